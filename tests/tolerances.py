@@ -1,0 +1,24 @@
+"""The one table of tolerances: relative error against a float64 oracle."""
+
+import torch
+
+TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    "tf32": 2e-3,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1e-2,
+}
+
+
+def relative_error(got, want):
+    """|got - want| / |want| in the Euclidean norm; absolute where `want` is all zero."""
+    got, want = got.detach().cpu().double(), want.detach().cpu().double()
+    return ((got - want).norm() / (want.norm().item() or 1.0)).item()
+
+
+def assert_close(got, want, precision=None):
+    """`precision` is a key of TOLERANCES, by default the dtype of `got`."""
+    assert got.shape == want.shape, f"shape {tuple(got.shape)}, expected {tuple(want.shape)}"
+    error, limit = relative_error(got, want), TOLERANCES[precision or got.dtype]
+    assert error <= limit, f"relative error {error:.2e} exceeds {limit:.0e}"
