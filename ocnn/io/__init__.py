@@ -1,0 +1,10 @@
+"""Point files: read them, write them, and copy them with new labels.
+
+Only LAS and LAZ need a package beyond the core's. See `docs/files.md` for the formats.
+"""
+
+from ocnn.io._formats import SUFFIXES
+from ocnn.io._read import read_fields, read_points
+from ocnn.io._write import write_labels, write_points
+
+__all__ = ["SUFFIXES", "read_fields", "read_points", "write_labels", "write_points"]

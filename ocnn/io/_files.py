@@ -1,0 +1,57 @@
+"""What every format does with a file: name it in errors, check its size, write it whole."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+class _NamedError(ValueError):
+    """A `ValueError` whose message already starts with a file's name."""
+
+
+@contextlib.contextmanager
+def errors_name(path: Path) -> Iterator[None]:
+    """Starts each `ValueError` with `path`, so that the parsers need only give the cause."""
+    try:
+        yield
+    except _NamedError:
+        raise
+    except ValueError as error:
+        raise _NamedError(f"{path}: {error}") from error
+    except MemoryError as error:
+        raise MemoryError(f"{path}: too large for this machine's memory. Split it.") from error
+
+
+def damaged(cause: str) -> ValueError:
+    """The error for a file that breaks the rules of its format."""
+    return ValueError(f"{cause}. The file is truncated or damaged: copy or export it again.")
+
+
+def check_size(count: int, what: str, needed: int, available: int) -> None:
+    """Refuses a header's `count` of items unless the bytes for them are in the file."""
+    if needed > available:
+        raise damaged(
+            f"the header promises {count:,} {what} in {needed:,} bytes, "
+            f"but only {max(available, 0):,} follow"
+        )
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a stream whose content appears at `path` complete, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not tempfile: its files are private to the user, whatever the umask says.
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("x+b") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

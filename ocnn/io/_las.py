@@ -1,0 +1,187 @@
+"""LAS and LAZ, through laspy, a million points at a time."""
+
+import contextlib
+import copy
+import multiprocessing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ocnn._extras import require
+from ocnn.io._files import damaged
+from ocnn.io._las_checks import check_chunks, check_layout
+from ocnn.io._names import NORMALS, XYZ, canonical_names, check_writable, find, match
+from ocnn.io._table import Fields, Request, Table, check_label_count, label_column
+
+_BATCH_POINTS = 1_000_000
+
+
+def read(path: Path, request: Request) -> Table:
+    with _opened(path) as reader:
+        dimensions = _dimensions(reader.header.point_format)
+        wanted = list(dimensions)
+        if request.fields is not None:
+            asked = {find(name, dimensions) for name in request.fields}
+            wanted = [name for name in dimensions if name in {*XYZ, *NORMALS, *asked}]
+        # Grown a batch at a time: only decompressing them proves that the points are there.
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+        for batch in _batches(reader):
+            for name in wanted:
+                dimension, element = dimensions[name]
+                values = np.array(batch[dimension])
+                parts[name].append(values if element is None else values[:, element])
+    return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
+
+
+def relabel(
+    source: Path, stream: BinaryIO, labels: np.ndarray, field: str, *, compress: bool
+) -> None:
+    laspy = require("laspy", "io")
+    with _opened(source) as reader:
+        check_label_count(labels, reader.header.point_count)
+        header = copy.deepcopy(reader.header)
+        dimensions = _dimensions(header.point_format)
+        existing = match(field, dimensions)
+        if existing is None:
+            check_writable(field)
+            header.add_extra_dim(laspy.ExtraBytesParams(field, label_column(labels).dtype))
+        dimension = field if existing is None else dimensions[existing][0]
+        _check_fit(header.point_format, dimension, labels)
+
+        # A COPC index gives byte offsets into the source, which would be wrong in the copy.
+        header.vlrs[:] = [record for record in header.vlrs if record.user_id != "copc"]
+        evlrs = [record for record in header.evlrs or () if record.user_id != "copc"]
+        with _writer(stream, header, compress, len(labels)) as writer:
+            start = 0
+            for batch in _batches(reader):
+                if existing is None:
+                    batch = _widened(batch, header)
+                batch[dimension] = labels[start : start + len(batch)]
+                writer.write_points(batch)
+                start += len(batch)
+            if evlrs:
+                writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(evlrs))
+
+
+def write(stream: BinaryIO, table: Table, *, compress: bool) -> None:
+    laspy = require("laspy", "io")
+    fields = table.fields
+    point_format = 8 if "nir" in fields else 7 if "red" in fields else 6
+    header = laspy.LasHeader(version="1.4", point_format=point_format)
+    header.generating_software = "ocnn"
+    header.global_encoding.wkt = True  # Required of these point formats.
+    header.scales, header.offsets = _grid(fields)
+    standard = set(header.point_format.dimension_names)
+    for name, values in fields.items():
+        if name in standard:
+            _check_fit(header.point_format, name, values)
+        elif name not in XYZ:
+            header.add_extra_dim(laspy.ExtraBytesParams(name, values.dtype.newbyteorder("<")))
+
+    count = len(fields["x"])
+    with _writer(stream, header, compress, count) as writer:
+        for start in range(0, count, _BATCH_POINTS):
+            size = min(_BATCH_POINTS, count - start)
+            batch = laspy.ScaleAwarePointRecord.zeros(size, header=header)
+            batch["return_number"] = batch["number_of_returns"] = np.ones(size, np.uint8)
+            for name, values in fields.items():
+                dtype = np.float64 if name in XYZ else np.asarray(batch[name]).dtype
+                batch[name] = values[start : start + size].astype(dtype)
+            writer.write_points(batch)
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    """Turns the many exceptions that laspy and lazrs raise on a bad file into one."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError):
+        raise
+    except BaseException as error:  # A panic in lazrs is not an Exception.
+        raise damaged(f"it cannot be decoded ({type(error).__name__}: {error})") from error
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    laspy = require("laspy", "io")
+    with path.open("rb") as stream:
+        check_layout(stream)
+        with _decoding():
+            reader = laspy.LasReader(stream, closefd=False)
+        reader.laz_backend = _backend(reader.header.point_count)
+        if reader.header.are_points_compressed and reader.header.point_count:
+            check_chunks(stream, reader.header, _decoding)
+        yield reader
+
+
+def _backend(count: int) -> Any:
+    backends = require("laspy", "io").LazBackend
+    # lazrs's thread pool does not survive a fork, so a data loader's worker would hang on it.
+    in_worker = multiprocessing.parent_process() is not None
+    return backends.Lazrs if in_worker or count < _BATCH_POINTS else backends.LazrsParallel
+
+
+def _writer(stream: BinaryIO, header: Any, compress: bool, count: int) -> Any:
+    if compress:
+        require("lazrs", "io")
+    return require("laspy", "io").LasWriter(
+        stream, header, compress, _backend(count), closefd=False, encoding_errors="ignore"
+    )
+
+
+def _batches(reader: Any) -> Iterator[Any]:
+    """At least one batch, so that a file without points still shows its fields' types."""
+    for _ in range(0, max(reader.header.point_count, 1), _BATCH_POINTS):
+        with _decoding():
+            batch = reader.read_points(_BATCH_POINTS)
+        yield batch
+
+
+def _dimensions(point_format: Any) -> dict[str, tuple[str, int | None]]:
+    """For each canonical name, laspy's dimension and, if that is an array, the element."""
+    names: list[str] = []
+    places: list[tuple[str, int | None]] = []
+    for dimension in point_format.dimensions:
+        # laspy's X, Y and Z are the stored integers; x, y and z are scaled and offset.
+        name = dimension.name.lower() if dimension.is_standard else dimension.name
+        elements = range(dimension.num_elements) if dimension.num_elements > 1 else [None]
+        names += [name if element is None else f"{name}_{element}" for element in elements]
+        places += [(name, element) for element in elements]
+    return dict(zip(canonical_names(names), places, strict=True))
+
+
+def _check_fit(point_format: Any, name: str, values: np.ndarray) -> None:
+    dimension = point_format.dimension_by_name(name)
+    whole = dimension.kind.name == "FloatingPoint" or (values == values.round()).all()
+    inside = not ((values < dimension.min) | (values > dimension.max)).any()
+    if not (whole and inside and dimension.num_elements == 1):
+        raise ValueError(
+            f"in LAS point format {point_format.id}, {name!r} holds whole numbers from "
+            f"{dimension.min} to {dimension.max}, and these values run from {values.min()} to "
+            f"{values.max()}. Give the field a name of its own, and it is stored as extra bytes."
+        )
+
+
+def _widened(batch: Any, header: Any) -> Any:
+    """`batch` in the point format of `header`, which has one more field."""
+    wider = require("laspy", "io").ScaleAwarePointRecord.zeros(len(batch), header=header)
+    for name in batch.array.dtype.names:
+        wider.array[name] = batch.array[name]
+    return wider
+
+
+def _grid(fields: Fields) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and offsets: the coarsest decimal grid that the points lie on, else the finest."""
+    xyz = np.stack([fields[axis] for axis in XYZ], axis=1).astype(np.float64)
+    if not np.isfinite(xyz).all():
+        raise ValueError("LAS cannot hold non-finite coordinates. Drop them, or write PLY or PCD.")
+    offsets = np.round(xyz.min(0) / 2 + xyz.max(0) / 2) if len(xyz) else np.zeros(3)
+    noise = 2 * float(np.spacing(abs(xyz).max(initial=1.0)))
+    xyz -= offsets
+    finest = int(np.floor(np.log10((2**31 - 2) / abs(xyz).max(initial=1.0))))
+    for digits in range(2, finest):
+        if abs(xyz - xyz.round(digits)).max(initial=0.0) <= noise:
+            return np.full(3, 10.0**-digits), offsets
+    return np.full(3, 10.0**-finest), offsets

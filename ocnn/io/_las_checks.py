@@ -1,0 +1,113 @@
+"""The counts in a LAS or LAZ file, checked against its size.
+
+laspy and lazrs loop over and allocate for whatever these counts say, and a failed allocation in
+lazrs ends the process instead of raising.
+"""
+
+import contextlib
+import io
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from ocnn._extras import require
+from ocnn.io._files import check_size, damaged
+
+_VLR_HEADER_BYTES = 54
+_EVLR_HEADER_BYTES = 60
+_COMPRESSED = 0xC0
+_LAYERED_COMPRESSOR = 3
+# By LASzip item type: the core fields, RGB, RGB with NIR, wave packets. Extra bytes have one each.
+_LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
+# A hundred times the usual chunk. lazrs allocates a whole chunk, however few points it has.
+_LARGEST_SPARE_CHUNK = 5_000_000
+
+
+def _unpack(stream: BinaryIO, offset: int, layout: str) -> tuple[Any, ...]:
+    size = struct.calcsize(layout)
+    if not 0 <= offset <= stream.seek(0, io.SEEK_END) - size:
+        raise damaged(f"it refers to byte {offset:,}, and has only {stream.tell():,}")
+    stream.seek(offset)
+    return struct.unpack(layout, stream.read(size))
+
+
+def check_layout(stream: BinaryIO) -> None:
+    """Checks the header, and rewinds."""
+    if stream.read(4) != b"LASF":
+        raise ValueError("not a LAS or LAZ file: it does not start with 'LASF'. Check its suffix.")
+    end = stream.seek(0, io.SEEK_END)
+    (minor,) = _unpack(stream, 25, "<B")
+    header_bytes, start, vlrs, point_format, point_bytes, count = _unpack(stream, 94, "<HIIBHI")
+    check_size(vlrs, "VLRs", max(start, header_bytes), end)
+    check_size(vlrs, "VLRs", vlrs * _VLR_HEADER_BYTES, start - header_bytes)
+    grid = _unpack(stream, 131, "<6d")
+    if not all(grid[:3]) or not all(math.isfinite(value * 2**32) for value in grid):
+        raise damaged(f"its scales {grid[:3]} and offsets {grid[3:]} give no coordinates")
+    if minor >= 4:
+        offset, evlrs, count = _unpack(stream, 235, "<QIQ")
+        check_size(evlrs, "EVLRs", evlrs * _EVLR_HEADER_BYTES, end - start)
+        points_end = offset if evlrs else end
+        for _ in range(evlrs):
+            offset += _EVLR_HEADER_BYTES + _unpack(stream, offset + 20, "<Q32x")[0]
+            check_size(evlrs, "EVLRs", offset - points_end, end - points_end)
+        end = points_end
+    if not point_format & _COMPRESSED:
+        check_size(count, "points", count * point_bytes, end - start)
+        if count == 0 and end - start >= point_bytes:
+            raise damaged("the header counts no points, yet points follow it")
+    stream.seek(0)
+
+
+def check_chunks(
+    stream: BinaryIO, header: Any, decoding: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Checks a LAZ file's chunks, and leaves `stream` at the first point."""
+    lazrs = require("lazrs", "io")
+    start, end = header.offset_to_point_data, stream.seek(0, io.SEEK_END)
+    with decoding():
+        description = header.vlrs.get("LasZipVlr")[0].record_data
+        vlr = lazrs.LazVlr(description)
+        compressor, item_count = struct.unpack_from("<H30xH", description)
+        items = list(struct.iter_unpack("<HHH", description[34 : 34 + 6 * item_count]))
+    if vlr.item_size() != header.point_format.size:
+        raise damaged("the header and the LASzip record disagree on the size of a point")
+    if compressor < 2:  # The first LASzip wrote one stream, without chunks.
+        stream.seek(start)
+        return
+
+    (table,) = _unpack(stream, start, "<q")
+    if table == -1:  # A writer that cannot seek puts the table's offset last.
+        (table,) = _unpack(stream, end - 8, "<q")
+    (chunk_count,) = _unpack(stream, table, "<4xI")
+    check_size(chunk_count, "chunks", (chunk_count - 1) * vlr.item_size(), table - start)
+    stream.seek(start)
+    with decoding():
+        chunks = lazrs.read_chunk_table(stream, vlr)
+    check_size(chunk_count, "chunks", sum(size for _, size in chunks), table - start)
+    capacities = [points for points, _ in chunks]
+    if max(capacities, default=0) > max(header.point_count, _LARGEST_SPARE_CHUNK):
+        raise damaged(f"it has {header.point_count:,} points, and a chunk of {max(capacities):,}")
+
+    held = sum(capacities)
+    if compressor == _LAYERED_COMPRESSOR:
+        layers = sum(_LAYERS.get(kind, size) for kind, size, _ in items)
+        held = _count_layered(stream, start + 8, chunks, f"<{vlr.item_size()}xI{layers}I")
+    if header.point_count > held:
+        raise damaged(f"the header promises {header.point_count:,} points, the chunks {held:,}")
+    stream.seek(start)
+
+
+def _count_layered(
+    stream: BinaryIO, offset: int, chunks: list[tuple[int, int]], layout: str
+) -> int:
+    """The points in chunks that open with one raw point, their count and their layers' sizes."""
+    total = 0
+    for capacity, size in chunks:
+        if capacity and size:
+            points, *layer_bytes = _unpack(stream, offset, layout)
+            if struct.calcsize(layout) + sum(layer_bytes) != size:
+                raise damaged(f"the layers of the chunk at byte {offset:,} do not fill it")
+            total += points
+        offset += size
+    return total

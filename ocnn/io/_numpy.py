@@ -1,0 +1,216 @@
+"""NPY and NPZ. Pickled arrays are never loaded."""
+
+import contextlib
+import math
+import shutil
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ocnn.io._files import check_size, damaged
+from ocnn.io._names import NORMALS, RGB, XYZ, canonical, check_writable, match
+from ocnn.io._table import (
+    Fields,
+    Request,
+    Table,
+    check_label_count,
+    column_names,
+    label_column,
+    named_fields,
+    record_fields,
+    to_records,
+)
+
+_POINT_ARRAYS = ("points", "xyz", "coord", "coords", "pos", "positions", "vertices")
+_TRIPLES = {
+    **dict.fromkeys(("normals", "normal"), NORMALS),
+    **dict.fromkeys(("colors", "color", "colours", "colour", "rgb"), RGB),
+}
+_MESH_ARRAYS = ("faces", "mesh", "triangles")
+_BLOCK_BYTES = 1 << 24
+
+
+def read_npy(path: Path, request: Request) -> Table:
+    with path.open("rb") as stream:
+        return Table(_point_fields(_load(stream, path.stat().st_size), request.columns))
+
+
+def write_npy(stream: BinaryIO, table: Table) -> None:
+    records = to_records(table.fields)
+    plain = tuple(table.fields) == XYZ
+    np.save(stream, np.stack(list(table.fields.values()), axis=1) if plain else records)
+
+
+def read_npz(path: Path, request: Request) -> Table:
+    with _archive(path) as archive:
+        return Table(_archive_fields(_arrays(archive), request.columns))
+
+
+def write_npz(stream: BinaryIO, table: Table) -> None:
+    """Uses the array names of `Points.save` and of the public training recipes."""
+    fields = dict(table.fields)
+    arrays = {}
+    for key, names in (("points", XYZ), ("normals", NORMALS), ("colors", RGB)):
+        if all(name in fields for name in names):
+            arrays[key] = np.stack([fields.pop(name) for name in names], axis=1)
+    arrays |= {"labels" if name == "label" else name: values for name, values in fields.items()}
+    with zipfile.ZipFile(stream, "w") as archive:
+        for key, array in arrays.items():
+            _add(archive, key, array)
+
+
+def relabel_npz(source: Path, stream: BinaryIO, labels: np.ndarray, field: str) -> None:
+    with _archive(source) as archive, zipfile.ZipFile(stream, "w") as copy:
+        arrays = _arrays(archive)
+        check_label_count(labels, len(_archive_fields(arrays, None)["x"]))
+        key, array = _labelled_array(arrays, labels, field)
+        for member in archive.infolist():
+            if member.filename != f"{key}.npy":
+                entry = zipfile.ZipInfo(member.filename, member.date_time)
+                entry.compress_type = member.compress_type
+                with archive.open(member) as old, copy.open(entry, "w", force_zip64=True) as new:
+                    shutil.copyfileobj(old, new)
+        _add(copy, key, array)
+
+
+def _labelled_array(arrays: Fields, labels: np.ndarray, field: str) -> tuple[str, np.ndarray]:
+    """The one array of an archive that changes or is added, and its key."""
+    key = _points_key(arrays)
+    if key is not None:
+        points = arrays[key].reshape(-1) if arrays[key].dtype.names else arrays[key]
+        fields = _point_fields(points, None)
+        if (name := match(field, fields)) is not None:
+            return key, to_records(fields | {name: label_column(labels, fields[name].dtype)})
+    for key, old in arrays.items():
+        if canonical(key) == canonical(field) and old.size == len(labels):
+            return key, label_column(labels, old.dtype).reshape(old.shape)
+    check_writable(field)
+    key = "labels" if field == "label" else field
+    if key in arrays:
+        raise ValueError(f"its array {key!r} is not one value a point. Choose another field.")
+    return key, label_column(labels)
+
+
+def _add(archive: zipfile.ZipFile, key: str, array: np.ndarray) -> None:
+    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+        npy.write_array(member, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with path.open("rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                if any(member.header_offset < 0 for member in archive.infolist()):
+                    raise zipfile.BadZipFile("a member starts before the file")
+                yield archive
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise damaged(f"it is not a readable NPZ archive ({error})") from error
+
+
+def _arrays(archive: zipfile.ZipFile) -> Fields:
+    """The arrays that can be read without unpickling."""
+    arrays = {}
+    for member in archive.infolist():
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise damaged(f"{member.filename!r} is not compressed as NumPy does it")
+        if member.filename.endswith(".npy"):
+            with archive.open(member) as stream, contextlib.suppress(_PickledError):
+                arrays[member.filename.removesuffix(".npy")] = _load(stream, member.file_size)
+    return arrays
+
+
+class _PickledError(ValueError):
+    pass
+
+
+def _load(stream: IO[bytes], size: int) -> np.ndarray:
+    """`np.load`, except that memory is taken as the bytes arrive and not on the header's word."""
+    try:
+        major, _ = npy.read_magic(stream)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise damaged(f"it has no valid NPY header ({error})") from error
+    if dtype.hasobject:
+        raise _PickledError(
+            "it holds pickled Python objects, which are not safe to load. Save an array of numbers."
+        )
+    if min(shape, default=0) < 0 or dtype.itemsize == 0:
+        raise damaged(f"its header gives the shape {shape} and the type {dtype}")
+    count = math.prod(shape)
+    needed = count * dtype.itemsize
+    check_size(count, "values", needed, size - stream.tell())
+    data = bytearray()
+    while block := stream.read(min(_BLOCK_BYTES, needed - len(data))):
+        data += block
+    check_size(count, "values", needed, len(data))
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+def _point_fields(array: np.ndarray, columns: Sequence[str] | None) -> Fields:
+    if array.dtype.names:
+        fields = record_fields(array.reshape(-1))
+        values = list(fields.values())
+        if columns is None:
+            return fields
+    else:
+        if array.ndim != 2 or array.dtype.kind not in "fiu":
+            raise ValueError(
+                f"its array has shape {array.shape} and type {array.dtype}. "
+                "Save one row of numbers for each point, starting with x, y and z."
+            )
+        # Nobody stores four points with dozens of fields; many store the transpose of a cloud.
+        if columns is None and len(array) < 10 and array.shape[1] > 32:
+            raise ValueError(
+                f"its array has shape {array.shape}, which looks like a column for each point. "
+                "Save its transpose."
+            )
+        values = list(array.T)
+    return named_fields(zip(column_names(values, columns), values, strict=True))
+
+
+def _points_key(arrays: Fields) -> str | None:
+    """The array that holds the coordinates; None if x, y and z are arrays of their own."""
+    keys = {canonical(key): key for key in arrays}
+    if all(axis in keys for axis in XYZ):
+        return None
+    for name in _POINT_ARRAYS:
+        if name in keys:
+            return keys[name]
+    if len(arrays) == 1:
+        return next(iter(arrays))
+    raise ValueError(
+        f"none of its arrays ({', '.join(arrays)}) is clearly the coordinates. "
+        "Save them as 'points', or as 'x', 'y' and 'z'."
+    )
+
+
+def _archive_fields(arrays: Fields, columns: Sequence[str] | None) -> Fields:
+    points_key = _points_key(arrays)
+    if points_key is None:
+        found = [(axis, arrays[key]) for axis in XYZ for key in arrays if canonical(key) == axis]
+        if any(values.ndim != 1 or len(values) != len(found[0][1]) for _, values in found):
+            raise ValueError(
+                "its arrays x, y and z differ in shape. Save one value a point in each."
+            )
+    else:
+        found = list(_point_fields(arrays[points_key], columns).items())
+    count = len(found[0][1])
+    for key, array in arrays.items():
+        name = canonical(key)
+        if key == points_key or name in (*XYZ, *_MESH_ARRAYS) or array.shape[:1] != (count,):
+            continue
+        if name in _TRIPLES and array.shape[1:] in ((3,), (4,)):
+            found += zip((*_TRIPLES[name], f"{name}_3"), array.T, strict=False)
+        elif array.dtype.names:
+            found += record_fields(array).items()
+        elif array.size or array.ndim == 1:
+            found.append((key, array))
+    return named_fields(found)
