@@ -1,0 +1,220 @@
+"""From points to levels.
+
+The points are sorted once, by a *code*: the key with the sample's index moved down to sit right
+above the cell's bits. Shifting a leaf's code gives the code of any ancestor, so all sparse levels
+come out of one pass whose number of launches does not depend on the depth. The host waits twice:
+for the number of leaves, and for the sizes of the levels.
+"""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from ocnn.octree._checks import as_tensor, batch_id_error, check_level_size, invalid_batch_ids
+from ocnn.octree._levels import Level, full_level
+from ocnn.octree._tensors import find_true, float_dtype, upload, widened
+from ocnn.octree.points import Points
+from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _spread
+
+# The lowest corner (x, y, z) and the side of the cube that an octree divides.
+Box = tuple[float, float, float, float]
+UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
+
+
+class Leaves(NamedTuple):
+    """N points grouped into M occupied cells."""
+
+    codes: Tensor  # (M,), ascending
+    order: Tensor  # (N,), the points leaf by leaf
+    offsets: Tensor  # (M + 1,), where each leaf starts in `order`
+    of_point: Tensor  # (N,), the leaf of each point
+    position: Tensor  # (N, 3), in cell units
+
+
+def as_box(bbmin: Any, bbmax: Any) -> Box:
+    low, high = _corner(bbmin, "bbmin"), _corner(bbmax, "bbmax")
+    sides = [upper - lower for lower, upper in zip(low, high, strict=True)]
+    if not all(0 <= side < math.inf for side in sides) or max(sides) == 0:
+        raise ValueError(f"the box must be finite with bbmax above bbmin, got {low} to {high}")
+    return low[0], low[1], low[2], max(sides)
+
+
+def _corner(value: Any, name: str) -> list[float]:
+    # Python floats must not pass through float32: map coordinates would move by decimetres.
+    is_plain = isinstance(value, int | float | list | tuple)
+    tensor = torch.tensor(value, dtype=torch.float64) if is_plain else as_tensor(value, name)
+    if tensor.numel() not in (1, 3):
+        raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(tensor.shape)}")
+    return [float(number) for number in tensor.flatten().expand(3).tolist()]
+
+
+def find_leaves(cloud: Points, depth: int, box: Box) -> Leaves:
+    """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
+    device, side = cloud.points.device, 2**depth
+    # float64 puts a point of any narrower type in the cell that its exact value names. The cell
+    # size is a tensor because CUDA turns division by a number into an inexact multiplication.
+    grid = upload([*box[:3], box[3] / side], torch.float64, device)
+    unclamped = (cloud.points - grid[:3]) / grid[3:]
+    position = unclamped.nan_to_num().clamp(0, side)
+    x, y, z = _spread(_cells(position, depth)).unbind(1)
+    codes = z.add(y, alpha=2).add_(x, alpha=4)
+
+    # A box taken from the points themselves may miss them by a rounding error.
+    excess = (unclamped.detach() - position.detach()).abs().amax(1)
+    faults = [(~cloud.points.isfinite().all(1)).sum(), (excess > side * 2**-40).sum()]
+    if cloud.batch_id is not None:
+        faults.append(invalid_batch_ids(cloud.batch_id, cloud.batch_size))
+        codes.add_(cloud.batch_id.flatten().long(), alpha=8**depth)
+    if cloud.batch_size * 8**depth <= 2**31:
+        codes = codes.int()  # Half the passes of a radix sort.
+
+    codes, order = codes.sort(stable=True)
+    opens_leaf = codes != codes.roll(1)
+    opens_leaf[:1].fill_(True)
+    count, *fault_counts = torch.stack([opens_leaf.sum(), *faults]).tolist()
+    _report_faults(cloud, box, *fault_counts)
+
+    starts = find_true(opens_leaf, count)
+    of_point = torch.empty_like(order).scatter_(0, order, opens_leaf.cumsum(0) - 1)
+    offsets = pad(starts, (0, 1), value=len(order))
+    return Leaves(codes.index_select(0, starts).long(), order, offsets, of_point, position)
+
+
+def _cells(position: Tensor, depth: int) -> Tensor:
+    """The upper wall belongs to the last cell."""
+    return position.long().clamp_(max=2**depth - 1)
+
+
+def _report_faults(
+    cloud: Points, box: Box, non_finite: int, outside: int, bad_ids: int = 0
+) -> None:
+    if non_finite:
+        raise ValueError(
+            f"{non_finite} of {cloud.npt} points have a NaN or infinite coordinate; "
+            "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
+        )
+    if bad_ids:
+        raise batch_id_error(bad_ids, cloud.batch_size)
+    if outside:
+        warnings.warn(
+            f"{outside} of {cloud.npt} points are outside the box (corner {box[:3]}, side "
+            f"{box[3]}) and were moved to its walls; rescale or clip the points, or pass bbmin "
+            "and bbmax to build_octree",
+            stacklevel=5,
+        )
+
+
+def build_levels(
+    leaf_codes: Tensor, depth: int, full_depth: int, start_depth: int, batch_size: int
+) -> dict[int, Level]:
+    """Levels `start_depth` to `depth` of the octree that has the given occupied leaves."""
+    device = leaf_codes.device
+    levels = {d: full_level(d, batch_size, device) for d in range(start_depth, full_depth + 1)}
+    top = max(full_depth, start_depth - 1)
+    nodes = _occupied_nodes(leaf_codes, depth, top, batch_size)
+    sizes = [sum(counts) for counts in nodes.counts]
+
+    if top in levels:  # In a full level, a node's code is its row.
+        children = torch.full_like(levels[top].children, -1)
+        children.scatter_(0, nodes.codes[: sizes[0]], nodes.ranks[: sizes[0]])
+        levels[top] = levels[top]._replace(children=children, nempty_nodes=nodes.counts[0])
+    if top == depth:
+        return levels
+
+    # Each occupied node above the leaves brings eight rows to the level below it.
+    level_sizes = [8 * size for size in sizes[:-1]]
+    check_level_size(max(level_sizes))
+    keys = _child_keys(nodes.keys[: sum(sizes[:-1])])
+    children = torch.full_like(keys, -1, dtype=torch.int32)
+    rows = (nodes.codes[sizes[0] :] & 7).add_(nodes.parents, alpha=8)
+    children.scatter_(0, rows, nodes.ranks[sizes[0] :])
+    # Copies, because views would share one edit counter, and each would pickle the whole buffer.
+    level_keys = torch.split_with_sizes_copy(keys, level_sizes)
+    level_children = torch.split_with_sizes_copy(children, level_sizes)
+    for i, (above, here) in enumerate(zip(nodes.counts, nodes.counts[1:], strict=False)):
+        counts = [8 * count for count in above]
+        levels[top + 1 + i] = Level(level_keys[i], level_children[i], counts, here, True)
+    return levels
+
+
+class _Nodes(NamedTuple):
+    """The occupied nodes of several levels, the coarsest level first."""
+
+    codes: Tensor
+    keys: Tensor
+    ranks: Tensor  # int32, the position within the node's level
+    parents: Tensor  # the parent's position in this list, for nodes below the first level
+    counts: list[list[int]]  # by level and sample
+
+
+def _occupied_nodes(leaf_codes: Tensor, depth: int, top: int, batch_size: int) -> _Nodes:
+    device, leaves = leaf_codes.device, leaf_codes.shape[0]
+    shifts = torch.arange(3 * (depth - top), -1, -3, device=device)
+    samples = leaf_codes >> 3 * depth
+
+    # opens[l, i]: leaf i is the first one under its ancestor in level top + l.
+    opens = (leaf_codes ^ leaf_codes.roll(1)) >= (1 << shifts)[:, None]
+    opens[:, :1].fill_(True)
+    opens = opens.flatten()
+    opened = pad(opens, (1, 0)).cumsum(0)
+
+    sample_starts = torch.searchsorted(samples, torch.arange(batch_size + 1, device=device))
+    level_starts = torch.arange(len(shifts), device=device)[:, None] * leaves
+    bounds = opened.take(level_starts + sample_starts)
+    counts = bounds.diff().tolist()
+
+    total = sum(map(sum, counts))
+    position = find_true(opens, total)
+    level = position // max(leaves, 1)
+    leaf = position.sub(level, alpha=leaves)
+    shift, leaf_code = shifts.take(level), leaf_codes.take(leaf)
+    keys = ((leaf_code & 8**depth - 1) >> shift).add_(samples.take(leaf), alpha=1 << _BATCH_SHIFT)
+    ranks = torch.arange(total, device=device) - bounds[:, 0].take(level)
+    parents = opened.take(position[sum(counts[0]) :] - (leaves - 1)) - 1
+    return _Nodes(leaf_code >> shift, keys, ranks.int(), parents, counts)
+
+
+class _LeafSum(torch.autograd.Function):
+    """Sums rows by leaf in a fixed order, which `index_add` does not do on a GPU."""
+
+    @staticmethod
+    def forward(values: Tensor, order: Tensor, offsets: Tensor, of_point: Tensor) -> Tensor:
+        if not values.numel():
+            return values.new_zeros(len(offsets) - 1, values.shape[1])
+        grouped = values.index_select(0, order)
+        return torch.segment_reduce(grouped, "sum", offsets=offsets, unsafe=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        # A copy: build_octree returns this tensor, and callers are free to edit it.
+        ctx.of_point = inputs[3].clone() if inputs[0].requires_grad else None
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return grad.index_select(0, ctx.of_point), None, None, None
+
+
+def leaf_signals(cloud: Points, leaves: Leaves, depth: int) -> dict[str, Tensor]:
+    """The mean position, unit normal and mean feature of each leaf, for the fields that exist."""
+
+    def leaf_sum(values: Tensor) -> Tensor:
+        return _LeafSum.apply(widened(values), leaves.order, leaves.offsets, leaves.of_point)
+
+    sizes = leaves.offsets.diff()[:, None]
+    mean = (leaf_sum(leaves.position) / sizes).to(
+        torch.promote_types(cloud.points.dtype, torch.float32)
+    )
+    # The fraction of a position must say where it lies in its cell, so one that is on the upper
+    # face, or was rounded onto it, steps back inside. Its gradient is kept.
+    first_points = leaves.order.index_select(0, leaves.offsets[:-1])
+    corner = _cells(leaves.position.index_select(0, first_points), depth).to(mean.dtype)
+    signals = {"points": mean - (mean.detach() - (corner + 1).nextafter(corner)).clamp_(min=0)}
+    if cloud.normals is not None:
+        signals["normals"] = normalize(leaf_sum(cloud.normals)).to(float_dtype(cloud.normals))
+    if cloud.features is not None:
+        signals["features"] = (leaf_sum(cloud.features) / sizes).to(float_dtype(cloud.features))
+    return signals

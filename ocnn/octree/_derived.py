@@ -1,0 +1,182 @@
+"""Data derived from a level of an octree: built on first use, and never stale.
+
+Programs replace `keys[d]` and `children[d]`, or edit them in place, without telling the octree. So
+the record of each level remembers which tensors it describes, and is discarded once they differ.
+Records refer to tensors only, never to the octree, so that memory is freed without the collector.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import ShapeError, as_depth
+from ocnn.octree._tensors import find_true
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+T = TypeVar("T")
+
+
+class LevelRecord:
+    """What is known about one version of a level's keys and children.
+
+    Attributes:
+        counted: the level is as the octree wrote it, so the octree's counts are right.
+        linked: it was made from the level above, which the octree has not rewritten since.
+        entries: the derived data.
+    """
+
+    def __init__(
+        self, keys: Tensor, children: Tensor, counted: bool = False, linked: bool = False
+    ) -> None:
+        self.keys, self.children = keys, children
+        self.versions = _version(keys), _version(children)
+        self.counted, self.linked = counted, linked
+        self.entries: dict[Hashable, Any] = {}
+
+
+def _version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # Inference tensors do not count their edits.
+        return -1
+
+
+def level_record(octree: Octree, depth: int) -> LevelRecord:
+    """The current record of a level. Raises a ValueError if the level is not there."""
+    record = octree._records.get(depth)
+    if (
+        record is not None
+        and depth < len(octree.keys)
+        and record.keys is octree.keys[depth]
+        and record.children is octree.children[depth]
+        and record.versions == (_version(record.keys), _version(record.children))
+    ):
+        return record
+    if type(depth) is not int:
+        return level_record(octree, as_depth(depth))
+    if not is_built(octree, depth):
+        raise _missing_level(octree, depth)
+    record = octree._records[depth] = LevelRecord(octree.keys[depth], octree.children[depth])
+    return record
+
+
+def is_built(octree: Octree, depth: int) -> bool:
+    # The lists decide, because programs assign to `depth` and `start_depth` for their own ends.
+    return (
+        0 <= depth < len(octree.keys)
+        and octree.keys[depth] is not None
+        and octree.children[depth] is not None
+    )
+
+
+def built_depths(octree: Octree) -> list[int]:
+    return [depth for depth in range(len(octree.keys)) if is_built(octree, depth)]
+
+
+def _missing_level(octree: Octree, depth: int) -> ValueError:
+    built = built_depths(octree)
+    if not built:
+        remedy = "it is not built yet; call build_octree first, or start from init_octree"
+    elif depth < 0:
+        remedy = "the network downsamples past the root; use a deeper octree or fewer stages"
+    elif depth < built[0]:
+        remedy = f"its levels start at depth {built[0]}; build it with a lower start_depth"
+    else:
+        remedy = f"the built depths are {built}; build a deeper one, or call octree_grow"
+    return ValueError(f"the octree has no level at depth {depth}: {remedy}")
+
+
+def follows_parent(octree: Octree, depth: int) -> bool:
+    """Whether rows 8r..8r+7 of a level are known to be the children of non-empty node r above."""
+    return (
+        level_record(octree, depth).linked
+        and is_built(octree, depth - 1)
+        and level_record(octree, depth - 1).counted
+    )
+
+
+def derived(octree: Octree, depth: int, key: Hashable, build: Callable[[], T]) -> T:
+    """The result of `build()`, kept under `key` until level `depth` changes.
+
+    The result must depend on that level alone, and must not refer to the octree.
+    """
+    entries = level_record(octree, depth).entries
+    try:
+        return entries[key]
+    except KeyError:
+        pass
+    # A table first needed during validation is later saved for a backward pass.
+    with torch.inference_mode(False):
+        value = build()
+    if not torch.compiler.is_exporting():  # An export computes with stand-ins for tensors.
+        entries[key] = value
+    return value
+
+
+def row_count(octree: Octree, depth: int, nempty: bool) -> int:
+    """The number of nodes of a level, or of its non-empty nodes."""
+    return _row_count(level_record(octree, depth), octree, depth, nempty)
+
+
+def _row_count(record: LevelRecord, octree: Octree, depth: int, nempty: bool) -> int:
+    if not nempty:
+        return record.keys.shape[0]
+    count = record.entries.get("nempty_count")
+    if count is None:
+        total = octree.nnum_nempty[depth] if record.counted else (record.children >= 0).sum()
+        count = record.entries["nempty_count"] = int(total)
+    return count
+
+
+def check_rows(data: Tensor, octree: Octree, depth: int, nempty: bool) -> None:
+    """Raises unless `data` is a (rows, channels) tensor for the level, on the level's device."""
+    if not isinstance(data, Tensor):
+        raise TypeError(f"data must be a tensor (rows, channels), got {type(data).__name__}")
+    record = level_record(octree, depth)
+    rows = _row_count(record, octree, depth, nempty)
+    if data.dim() != 2 or data.shape[0] != rows:
+        raise ShapeError(
+            f"expected data of shape ({rows}, channels), one row for each node at depth {depth} "
+            f"with nempty={bool(nempty)}, got {tuple(data.shape)}{_row_hint(data, octree, depth)}"
+        )
+    if data.device != record.keys.device:
+        raise ValueError(
+            f"data is on device {data.device} but the octree is on {record.keys.device}; "
+            f"use octree = octree.to('{data.device}')"
+        )
+
+
+def _row_hint(data: Tensor, octree: Octree, depth: int) -> str:
+    if data.dim() == 2:
+        for other in sorted(built_depths(octree), key=lambda other: abs(other - depth)):
+            for nempty in (False, True):
+                if row_count(octree, other, nempty) == data.shape[0]:
+                    return f"; that many rows fit depth {other} with nempty={nempty}"
+    return ""
+
+
+def nempty_mask(octree: Octree, depth: int) -> Tensor:
+    """Bool (nnum,): which nodes are non-empty."""
+    return derived(octree, depth, "nempty_mask", lambda: octree.children[depth] >= 0)
+
+
+def nempty_index(octree: Octree, depth: int) -> Tensor:
+    """Int64 (nnum_nempty,): the rows of the non-empty nodes."""
+    return derived(
+        octree,
+        depth,
+        "nempty_index",
+        lambda: find_true(nempty_mask(octree, depth), row_count(octree, depth, True)),
+    )
+
+
+def level_keys(octree: Octree, depth: int, nempty: bool) -> Tensor:
+    """The keys of a level, or of its non-empty nodes."""
+    keys = level_record(octree, depth).keys
+    return keys.index_select(0, nempty_index(octree, depth)) if nempty else keys

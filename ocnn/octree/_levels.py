@@ -1,0 +1,141 @@
+"""Writing levels. Every change to an octree's structure goes through `store_level`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import ShapeError, as_tensor, check_full_level, check_level_size
+from ocnn.octree._derived import LevelRecord, follows_parent, is_built, level_keys, level_record
+from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _full_keys
+from ocnn.utils import cumsum
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+SIGNALS = ("points", "normals", "features")
+TENSOR_LISTS = ("keys", "children", *SIGNALS)
+COUNTS = ("nnum", "nnum_nempty", "batch_nnum", "batch_nnum_nempty")
+
+
+class Level(NamedTuple):
+    """A level ready to be stored. The counts have one entry for each sample."""
+
+    keys: Tensor
+    children: Tensor
+    nodes: list[int]
+    nempty_nodes: list[int]
+    linked: bool
+
+
+def clear_levels(octree: Octree) -> None:
+    """Gives `octree` new, empty containers; an octree that shares the old ones keeps them."""
+    size = octree.depth + 1
+    for name in (*TENSOR_LISTS, "_neighs"):
+        setattr(octree, name, [None] * size)
+    for name in COUNTS:
+        shape = (size, octree.batch_size) if name.startswith("batch") else (size,)
+        setattr(octree, name, torch.zeros(shape, dtype=torch.int64, device="cpu"))
+    octree._records = {}
+    octree._pending_neighs = set()
+    octree._boxes = None
+
+
+def append_level(octree: Octree) -> None:
+    """Makes room for one more level, in place."""
+    for name in (*TENSOR_LISTS, "_neighs"):
+        getattr(octree, name).append(None)
+    for name in COUNTS:
+        counts = getattr(octree, name)
+        counts.set_(torch.cat([counts, torch.zeros_like(counts[:1])]))
+
+
+def store_level(octree: Octree, depth: int, level: Level) -> None:
+    """Writes a level in place, and drops what was derived from the one it replaces."""
+    if level.keys is not octree.keys[depth]:
+        octree._neighs[depth] = None
+        octree._pending_neighs.discard(depth)
+    octree.keys[depth], octree.children[depth] = level.keys, level.children
+    for total, by_sample, counts in (
+        (octree.nnum, octree.batch_nnum, level.nodes),
+        (octree.nnum_nempty, octree.batch_nnum_nempty, level.nempty_nodes),
+    ):
+        if by_sample.shape[1] != len(counts):  # `batch_size` was assigned after construction.
+            by_sample.set_(by_sample.new_zeros(len(total), len(counts)))
+        total[depth] = sum(counts)
+        by_sample[depth] = by_sample.new_tensor(counts)
+    octree._records[depth] = LevelRecord(level.keys, level.children, True, level.linked)
+    if depth + 1 in octree._records:
+        octree._records[depth + 1].linked = False
+
+
+def read_level(octree: Octree, depth: int) -> Level:
+    """A stored level. One that was edited from outside is counted anew."""
+    record = level_record(octree, depth)
+    if record.counted and octree.batch_nnum.shape[1] == octree.batch_size:
+        counts = [octree.batch_nnum[depth].tolist(), octree.batch_nnum_nempty[depth].tolist()]
+    else:
+        ranks = cumsum(record.children >= 0, 0, exclusive=True)
+        counts = _count_by_sample(record.keys, ranks, octree.batch_size).tolist()
+    return Level(record.keys, record.children, counts[0], counts[1], follows_parent(octree, depth))
+
+
+def _count_by_sample(keys: Tensor, ranks: Tensor, batch_size: int) -> Tensor:
+    """(2, B): each sample's nodes and non-empty nodes, given the running count of the latter."""
+    samples = torch.arange(batch_size + 1, device=keys.device)
+    bounds = torch.searchsorted(keys >> _BATCH_SHIFT, samples)
+    return torch.stack([bounds, ranks.take(bounds)]).diff()
+
+
+def _all_nempty(keys: Tensor, counts: list[int], linked: bool) -> Level:
+    children = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
+    return Level(keys, children, counts, counts, linked)
+
+
+def full_level(depth: int, batch_size: int, device: torch.device, linked: bool = True) -> Level:
+    """Every cell of a level, all non-empty."""
+    check_full_level(depth, batch_size)
+    return _all_nempty(_full_keys(depth, batch_size, device), [8**depth] * batch_size, linked)
+
+
+def is_full(octree: Octree, depth: int) -> bool:
+    """Whether every cell of a level is there and non-empty."""
+    return is_built(octree, depth) and (
+        read_level(octree, depth).nempty_nodes == [8**depth] * octree.batch_size
+    )
+
+
+def grown_level(octree: Octree, depth: int) -> Level:
+    """Eight non-empty children for each non-empty node of level `depth - 1`."""
+    counts = [8 * count for count in read_level(octree, depth - 1).nempty_nodes]
+    check_level_size(sum(counts))
+    return _all_nempty(_child_keys(level_keys(octree, depth - 1, True)), counts, True)
+
+
+def split_level(octree: Octree, depth: int, split: Tensor) -> Level:
+    """Level `depth` with the nodes that `split` marks with 1 as its non-empty ones."""
+    keys = level_record(octree, depth).keys
+    split = as_tensor(split, "split").to(keys.device)
+    if split.shape not in (keys.shape, (*keys.shape, 1)):
+        raise ShapeError(
+            f"split must have shape ({len(keys)},), a 0 or 1 for every node at depth {depth}, "
+            f"empty ones included (nempty=False), got {tuple(split.shape)}"
+        )
+    split = split.flatten()
+    chosen = split != 0
+    invalid = (chosen != split).sum()
+    # A decoder that predicts no node at all still needs rows to run its next level on.
+    chosen[:1] |= ~chosen.any()
+    ranks = cumsum(chosen, 0, exclusive=True)
+    counts = _count_by_sample(keys, ranks, octree.batch_size)
+    *numbers, invalid_count = torch.cat([counts.flatten(), invalid[None]]).tolist()
+    if invalid_count:
+        raise ValueError(
+            f"split must hold only 0 and 1, but {invalid_count} values are neither; "
+            "take an argmax or apply a threshold first"
+        )
+    children = torch.where(chosen, ranks[:-1], -1).int()
+    nodes, nempty_nodes = numbers[: octree.batch_size], numbers[octree.batch_size :]
+    return Level(keys, children, nodes, nempty_nodes, follows_parent(octree, depth))

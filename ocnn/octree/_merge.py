@@ -1,0 +1,75 @@
+"""Joining the octrees of single samples into the levels of one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import as_batch_size, check_level_size
+from ocnn.octree._derived import built_depths, follows_parent, level_record, row_count
+from ocnn.octree._levels import SIGNALS, Level
+from ocnn.octree._tensors import upload
+from ocnn.octree.points import _concatenate
+from ocnn.octree.shuffled_key import _BATCH_SHIFT
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+
+def check_mergeable(octrees: Sequence[Octree]) -> None:
+    as_batch_size(len(octrees))
+    expected = _settings(octrees[0])
+    for i, octree in enumerate(octrees):
+        if octree.batch_size != 1:
+            raise ValueError(
+                f"octree {i} is already a batch (batch_size={octree.batch_size}); "
+                "only octrees of one sample can be merged"
+            )
+        for name, value in _settings(octree).items():
+            if value != expected[name]:
+                raise ValueError(
+                    f"octrees to merge must agree in {name}, but octree 0 has {expected[name]} "
+                    f"and octree {i} has {value}"
+                )
+
+
+def _settings(octree: Octree) -> dict[str, object]:
+    built = built_depths(octree)
+    if not built:
+        raise ValueError("an octree to merge is not built yet; call build_octree on it first")
+    return {
+        "depth": octree.depth,
+        "full_depth": octree.full_depth,
+        "start_depth": octree.start_depth,
+        "device": octree.keys[built[0]].device,
+        "built depths": built,
+    }
+
+
+def merged_level(octrees: Sequence[Octree], depth: int) -> Level:
+    records = [level_record(octree, depth) for octree in octrees]
+    nodes = [record.keys.shape[0] for record in records]
+    nempty_nodes = [row_count(octree, depth, True) for octree in octrees]
+    check_level_size(sum(nodes))
+    keys = torch.cat([record.keys for record in records])
+    children = torch.cat([record.children for record in records]).int()
+
+    first_ranks = [0, *accumulate(nempty_nodes[:-1])]
+    sizes, offsets = upload([nodes, first_ranks], torch.int32, keys.device)
+    sample = torch.repeat_interleave(sizes, output_size=len(keys))
+    keys.add_(sample.long(), alpha=1 << _BATCH_SHIFT)
+    children.add_(offsets.index_select(0, sample).mul_(children >= 0))
+    linked = all(follows_parent(octree, depth) for octree in octrees)
+    return Level(keys, children, nodes, nempty_nodes, linked)
+
+
+def merged_signals(octrees: Sequence[Octree], depth: int) -> dict[str, Tensor | None]:
+    rows = [row_count(octree, depth, True) for octree in octrees]
+    return {
+        name: _concatenate(name, [getattr(octree, name)[depth] for octree in octrees], rows)
+        for name in SIGNALS
+    }

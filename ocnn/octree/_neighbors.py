@@ -1,0 +1,137 @@
+"""Neighbour tables: for each node, the rows of the nodes under a kernel, or -1.
+
+A neighbour of a node is a child of a neighbour of its parent, and only non-empty nodes have
+children. So any table of a level follows from the non-empty 3x3x3 table of the level above by a
+few gathers, with no search and no host synchronisation.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ocnn.octree._derived import derived, follows_parent, level_record, nempty_index
+from ocnn.octree._tensors import device_constant
+from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, _spread, key2xyz
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+KERNELS = ("333", "222", "311", "131", "113", "331", "313", "133")
+_AXIS_OFFSETS = {"1": (0,), "2": (0, 1), "3": (-1, 0, 1)}
+
+
+def neighbor_table(
+    octree: Octree, depth: int, kernel: str = "333", stride: int = 1, nempty: bool = False
+) -> Tensor:
+    """`Octree.get_neigh` as a contiguous int32 tensor (rows, K). It is shared: do not edit it."""
+    if type(kernel) is not str:
+        raise _unknown_kernel(kernel)
+    return derived(
+        octree,
+        depth,
+        ("neighbors", kernel, stride, nempty),
+        lambda: _build_table(octree, int(depth), kernel, stride, nempty),
+    )
+
+
+def _unknown_kernel(kernel: object) -> ValueError:
+    return ValueError(f"kernel must be one of the strings {KERNELS}, got {kernel!r}")
+
+
+def _build_table(octree: Octree, depth: int, kernel: str, stride: int, nempty: bool) -> Tensor:
+    if kernel not in KERNELS:
+        raise _unknown_kernel(kernel)
+    if stride not in (1, 2):
+        raise ValueError(f"stride must be 1 or 2, got {stride!r}")
+    if stride == 2 and depth == 0:
+        raise ValueError("stride 2 at depth 0 goes past the root; use a deeper octree")
+
+    level = level_record(octree, depth)
+    nodes, device = level.keys.shape[0], level.keys.device
+    children = level.children.int().contiguous() if nempty else None
+    if kernel == "222" and stride == 2:
+        if children is None:
+            return torch.arange(nodes, dtype=torch.int32, device=device).view(-1, 8)
+        return (children.clone() if children.is_inference() else children).view(-1, 8)
+
+    if stride == 2:
+        rows = torch.arange(0, nodes, 8, device=device)
+    else:
+        rows = nempty_index(octree, depth) if nempty else torch.arange(nodes, device=device)
+    if follows_parent(octree, depth):
+        parent_table = neighbor_table(octree, depth - 1, "333", 1, True)
+        return table_from_parent(parent_table, rows, sibling_luts(device, kernel), children)
+    return table_by_search(level.keys, depth, rows, kernel, children)
+
+
+def table_from_parent(
+    parent_table: Tensor, rows: Tensor, luts: Tensor, children: Tensor | None
+) -> Tensor:
+    """The int32 table (R, K) of some nodes of a level.
+
+    Args:
+        parent_table: int32 (P, 27), the non-empty table of the level above.
+        rows: (R,), the nodes; row a is child `a & 7` of parent `a >> 3`.
+        luts: int32 (2, 8, K), from `sibling_luts`.
+        children: int32 (8P,), to number the neighbours among the non-empty nodes, or None.
+    """
+    shape = rows.shape[0], luts.shape[2]
+    index_type = torch.int32 if parent_table.numel() < 2**31 else torch.int64
+    rows = rows.to(index_type)
+    slots = rows & 7
+    # `table` is rebound at each step, so that no more than two of its size are alive at once.
+    table = luts[0].to(index_type).index_select(0, slots).add_((rows >> 3)[:, None], alpha=27)
+    table = parent_table.view(-1).index_select(0, table.view(-1)).view(shape)
+    # The children of a missing parent, -1, come out as rows -8..-1.
+    table = luts[1].index_select(0, slots).add_(table, alpha=8)
+    if children is None:
+        return table.clamp_(min=-1)
+    return pad(children, (8, 0), value=-1).index_select(0, table.add_(8).view(-1)).view(shape)
+
+
+def table_by_search(
+    keys: Tensor, depth: int, rows: Tensor, kernel: str, children: Tensor | None
+) -> Tensor:
+    """The table of `table_from_parent`, found by looking each neighbour up in the level's keys."""
+    *xyz, sample = key2xyz(keys.index_select(0, rows), depth)
+    query = sample[:, None] << _BATCH_SHIFT
+    for coordinate, size, shift in zip(xyz, kernel, (2, 1, 0), strict=True):
+        offsets = _AXIS_OFFSETS[size]
+        moved = coordinate[:, None] + torch.arange(offsets[0], offsets[-1] + 1, device=keys.device)
+        inside = moved.clamp(0, 2**depth - 1)
+        # Beyond a wall all bits are set, and no node has a negative key.
+        bits = (_spread(inside) << shift).masked_fill_(moved != inside, -1)
+        query = (query[:, :, None] | bits[:, None, :]).flatten(1)
+    table = _find_keys(keys, query)
+    return (table if children is None else nempty_rows(table, children)).int()
+
+
+def nempty_rows(rows: Tensor, children: Tensor) -> Tensor:
+    """Renumbers rows of a level among its non-empty nodes. Empty nodes and -1 give -1."""
+    return pad(children, (1, 0), value=-1).take(rows.long().clamp(min=-1) + 1).to(rows.dtype)
+
+
+def _offsets(kernel: str) -> Tensor:
+    return torch.tensor(list(product(*(_AXIS_OFFSETS[size] for size in kernel))))
+
+
+def _column(offset: Tensor) -> Tensor:
+    return ((offset + 1) * torch.tensor([9, 3, 1])).sum(-1)
+
+
+def kernel_columns(kernel: str) -> Tensor:
+    """Int64 (K,): the columns of the 3x3x3 table that a kernel covers."""
+    return _column(_offsets(kernel))
+
+
+@device_constant
+def sibling_luts(kernel: str) -> Tensor:
+    """Int32 (2, 8, K), by slot and tap: the column of the neighbour's parent, and its slot."""
+    cell = _offsets("222")[:, None] + _offsets(kernel)
+    slot = ((cell & 1) * torch.tensor([4, 2, 1])).sum(-1)
+    return torch.stack([_column(cell >> 1), slot]).int()

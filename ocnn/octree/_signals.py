@@ -1,0 +1,75 @@
+"""Reading the points, normals and features that an octree keeps in its leaves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import ShapeError
+from ocnn.octree._derived import level_keys, nempty_index, row_count
+from ocnn.octree._tensors import upload
+from ocnn.octree.points import Points
+from ocnn.octree.shuffled_key import key2xyz
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+
+def _leaf_signal(octree: Octree, name: str) -> Tensor | None:
+    signal, rows = getattr(octree, name)[octree.depth], row_count(octree, octree.depth, True)
+    if signal is not None and (signal.dim() != 2 or signal.shape[0] != rows):
+        raise ShapeError(
+            f"octree.{name}[{octree.depth}] has shape {tuple(signal.shape)}, but depth "
+            f"{octree.depth} has {rows} non-empty nodes; assign one row for each (nempty=True)"
+        )
+    return signal
+
+
+def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
+    if not isinstance(feature, str):
+        raise TypeError(f"feature must be a string such as 'ND', got {feature!r}")
+    letters, depth = set(feature.upper()), octree.depth
+    if not letters or not letters <= set("NDLPF"):
+        raise ValueError(f"feature must be made of the letters N, D, L, P and F, got {feature!r}")
+    nodes = row_count(octree, depth, False)
+
+    def signal(name: str) -> Tensor:
+        values = _leaf_signal(octree, name)
+        if values is None:
+            raise ValueError(
+                f"feature {feature!r} needs {name}, and the octree has none at depth {depth}; "
+                f"build it from Points that have {name}, or choose other letters"
+            )
+        return values
+
+    def offset() -> Tensor:
+        return signal("points").frac() - 0.5
+
+    channels = {
+        "N": lambda: signal("normals"),
+        "D": lambda: (offset() * signal("normals")).sum(1, keepdim=True),
+        "L": offset,
+        "P": lambda: signal("points") * 2.0 ** (1 - depth) - 1,
+        "F": lambda: signal("features"),
+    }
+    data = torch.cat([make() for letter, make in channels.items() if letter in letters], 1)
+    if nempty:
+        return data
+    return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(octree, depth), data)
+
+
+def leaf_points(octree: Octree, rescale: bool) -> Points:
+    depth = octree.depth
+    *xyz, sample = key2xyz(level_keys(octree, depth, True), depth)
+    points = _leaf_signal(octree, "points")
+    if points is None:
+        points = torch.stack(xyz, 1) + 0.5
+    if rescale and octree._boxes is None:
+        points = points * 2.0 ** (1 - depth) - 1
+    elif rescale and octree._boxes is not None:
+        box = upload(octree._boxes, torch.float64, points.device).index_select(0, sample)
+        points = (box[:, :3] + points * (box[:, 3:] / 2**depth)).to(points.dtype)
+    normals, features = _leaf_signal(octree, "normals"), _leaf_signal(octree, "features")
+    return Points(points, normals, features, batch_id=sample, batch_size=octree.batch_size)

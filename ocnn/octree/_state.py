@@ -1,0 +1,77 @@
+"""An octree as plain data, for pickles, copies and other devices. No table is ever part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import FORMAT_VERSION, check_format
+from ocnn.octree._derived import LevelRecord, built_depths, follows_parent, level_record
+from ocnn.octree._levels import COUNTS, TENSOR_LISTS, read_level, store_level
+
+if TYPE_CHECKING:
+    from ocnn.octree.octree import Octree
+
+_SETTINGS = ("depth", "full_depth", "batch_size", "start_depth", "device", "_boxes")
+# Attributes in which ocnn 2.x saved what is computed on demand here.
+_COMPUTED = (
+    *("neighs", "nempty_masks", "nempty_indices", "nempty_neighs"),
+    *("lut_parent", "lut_child", "lut_kernel"),
+)
+_CACHES = ("_records", "_neighs", "_pending_neighs")
+
+
+def get_state(octree: Octree, with_extras: bool = True) -> dict[str, Any]:
+    """Lists, numbers and tensors only. The extras are attributes that others have added."""
+    names = vars(octree) if with_extras else (*_SETTINGS, *TENSOR_LISTS, *COUNTS)
+    state = {name: getattr(octree, name) for name in names if name not in _CACHES}
+    built = built_depths(octree)
+    filled = {depth for depth, table in enumerate(octree._neighs) if table is not None}
+    return state | {
+        "_format": FORMAT_VERSION,
+        "_counted": [depth for depth in built if level_record(octree, depth).counted],
+        "_linked": [depth for depth in built if follows_parent(octree, depth)],
+        "_with_neighs": sorted(filled | octree._pending_neighs),
+    }
+
+
+def set_state(octree: Octree, state: dict[str, Any], convert: Callable[[Tensor], Tensor]) -> None:
+    """Fills `octree` from a state of any version, passing the levels' tensors through `convert`."""
+    from_2x = "_format" not in state
+    state = _upgraded(state) if from_2x else dict(state)
+    check_format(state.pop("_format"), "octree")
+    counted, linked = state.pop("_counted"), state.pop("_linked")
+    state["_pending_neighs"] = set(state.pop("_with_neighs"))
+    state["_neighs"], state["_records"] = [None] * len(state["keys"]), {}
+    for name in TENSOR_LISTS:
+        state[name] = [None if tensor is None else convert(tensor) for tensor in state[name]]
+    for name in COUNTS:  # torch.load's map_location moves these too, but they belong on the host.
+        state[name] = state[name].to("cpu", torch.int64, copy=True)
+    vars(octree).update(state)
+
+    for depth in built_depths(octree):
+        keys, children = octree.keys[depth], octree.children[depth]
+        octree.device = keys.device
+        octree._records[depth] = LevelRecord(keys, children, depth in counted, depth in linked)
+        if from_2x:  # Its counts by sample are zeros unless the octree was merged.
+            store_level(octree, depth, read_level(octree, depth))
+
+
+def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """The state of an octree saved by ocnn 2.x, in today's format."""
+    by_sample = torch.zeros(len(old["keys"]), int(old["batch_size"]), dtype=torch.int64)
+    return {name: value for name, value in old.items() if name not in _COMPUTED} | {
+        "start_depth": old.get("start_depth", 0),
+        "batch_size": int(old["batch_size"]),
+        "device": torch.device(old["device"]),
+        "batch_nnum": by_sample,
+        "batch_nnum_nempty": by_sample,
+        "_boxes": None,
+        "_format": FORMAT_VERSION,
+        "_counted": [],
+        "_linked": [],
+        "_with_neighs": [d for d, table in enumerate(old["neighs"]) if table is not None],
+    }

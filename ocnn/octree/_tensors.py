@@ -1,0 +1,72 @@
+"""Tensor idioms that keep the host from waiting for a GPU, and results fit for training."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes `function` return normal tensors, which a later training step can save or update."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        # Leaving inference mode turns gradients back on, which the caller did not ask for.
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Turns `make(*args)` into `get(device, *args)`, which copies to each device only once."""
+    copies: dict[tuple, Tensor] = {}
+
+    @outside_inference_mode
+    def get(device: torch.device, *args: object) -> Tensor:
+        constant = copies.get((device, args))
+        if constant is None:
+            constant = make(*args).to(device, non_blocking=device.type != "cpu")
+            # The stand-ins that torch.export traces with must not outlive the trace.
+            if type(constant) is Tensor:
+                copies[device, args] = constant
+        return constant
+
+    return get
+
+
+def upload(values: Sequence, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor on `device`. Unlike `torch.tensor(device=...)`, it does not synchronise."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def find_true(mask: Tensor, count: int) -> Tensor:
+    """The int64 positions of the `count` true entries of a 1-D mask."""
+    return mask.nonzero().squeeze(1) if mask.is_cpu else find_true_by_rank(mask, count)
+
+
+def find_true_by_rank(mask: Tensor, count: int) -> Tensor:
+    """`find_true` without `nonzero`, which makes the host wait to learn the result's size."""
+    return torch.searchsorted(mask.cumsum(0), torch.arange(1, count + 1, device=mask.device))
+
+
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    """The device that a tensor sent to `device` reports: 'cuda' becomes 'cuda:0', for example."""
+    return torch.empty(0, device=device).device
+
+
+def float_dtype(tensor: Tensor) -> torch.dtype:
+    """The type of a result computed from `tensor`: its own, or float32 for integers."""
+    return tensor.dtype if tensor.is_floating_point() else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in float32, unless it is float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

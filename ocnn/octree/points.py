@@ -1,0 +1,436 @@
+"""Point clouds, alone or in a batch."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ocnn.octree._checks import (
+    FORMAT_VERSION,
+    ShapeError,
+    as_batch_size,
+    as_tensor,
+    batch_id_error,
+    check_format,
+    invalid_batch_ids,
+)
+from ocnn.octree._tensors import float_dtype, resolve_device, upload, widened
+
+__all__ = ["Points", "merge_points"]
+
+# The tensors with one row a point, by their letter in `Points.save`.
+_FIELDS = {"P": "points", "N": "normals", "F": "features", "L": "labels", "B": "batch_id"}
+_COLUMNS = {"points": 3, "normals": 3, "batch_id": 1}
+
+_Vector = Tensor | np.ndarray | Sequence[float] | float
+
+
+class Points:
+    """A point cloud, or a batch of them.
+
+    Tensors are stored as they are, and numpy arrays are converted. Methods that move points bind
+    new tensors to the attributes; they never write into the ones that were passed in.
+
+    Args:
+        points: (N, 3) coordinates.
+        normals: (N, 3).
+        features: (N, C), or (N,) for one channel.
+        labels: (N, K), or (N,), which is stored as (N, 1).
+        batch_id: (N, 1) or (N,), the sample of each point, in any order.
+        batch_size: the number of samples, of which any may be empty.
+
+    Attributes:
+        device: the device of the tensors.
+        batch_npt: CPU int64 (batch_size,), the points in each sample; None until merged.
+    """
+
+    def __init__(
+        self,
+        points: Tensor | np.ndarray,
+        normals: Tensor | np.ndarray | None = None,
+        features: Tensor | np.ndarray | None = None,
+        labels: Tensor | np.ndarray | None = None,
+        batch_id: Tensor | np.ndarray | None = None,
+        batch_size: int = 1,
+    ) -> None:
+        self.points = as_tensor(points, "points")
+        self.device = self.points.device
+        self.normals = _as_field(normals, "normals", self.device)
+        self.features = _as_field(features, "features", self.device)
+        self.labels = _as_field(labels, "labels", self.device)
+        self.batch_id = _as_field(batch_id, "batch_id", self.device)
+        self.batch_size = as_batch_size(batch_size)
+        self.batch_npt: Tensor | None = None
+        # Reading the ids would stall a GPU; build_octree checks them when it has to wait anyway.
+        if self.points.is_cpu:
+            self.check_input()
+        else:
+            self._check_shapes()
+
+    @property
+    def npt(self) -> int:
+        """The number of points."""
+        return self.points.shape[0]
+
+    def check_input(self) -> None:
+        """Raises a ValueError if the shapes, devices or batch ids do not fit together."""
+        self._check_shapes()
+        if self.batch_id is not None:
+            invalid = int(invalid_batch_ids(self.batch_id, self.batch_size))
+            if invalid:
+                raise batch_id_error(invalid, self.batch_size)
+
+    def orient_normal(self, axis: str = "x") -> None:
+        """Turns the normals toward the positive end of 'x', 'y' or 'z'; 'xyz' takes `abs`."""
+        if axis not in ("x", "y", "z", "xyz"):
+            raise ValueError(f"axis must be 'x', 'y', 'z' or 'xyz', got {axis!r}")
+        if self.normals is None:
+            return
+        if axis == "xyz":
+            self.normals = self.normals.abs()
+        else:
+            forward = self.normals[:, "xyz".index(axis), None] > 0
+            self.normals = torch.where(forward, self.normals, -self.normals)
+
+    def scale(self, factor: _Vector) -> None:
+        """Multiplies the axes by `factor`, (3,) or a number. Normals stay perpendicular."""
+        factor = self._vector(factor, "factor")
+        factors = factor.expand(3).tolist()
+        if 0 in factors:
+            raise ValueError(f"factor must not contain 0, got {factors}")
+        self.points = self.points * factor
+        if self.normals is not None and len(set(factors)) > 1:
+            self.normals = normalize(widened(self.normals) / factor).to(float_dtype(self.normals))
+        elif self.normals is not None and factors[0] < 0:
+            self.normals = -self.normals
+
+    def rotate(self, angle: _Vector) -> None:
+        """Rotates about x, then y, then z, by `angle` (3,) in radians, right-handed."""
+        angle = self._vector(angle, "angle")
+        if angle.numel() != 3:
+            raise ValueError("angle must be three numbers, the radians about x, y and z")
+        self.points = _rotated(self.points, angle)
+        if self.normals is not None:
+            self.normals = _rotated(self.normals, angle)
+
+    def translate(self, dis: _Vector) -> None:
+        """Adds `dis`: a number, (3,), or (N, 3) to move each point on its own."""
+        self.points = self.points + self._vector(dis, "dis", per_point=True)
+
+    def flip(self, axis: str) -> None:
+        """Mirrors points and normals along each axis in a string such as 'xz'."""
+        if not set(axis) <= set("xyz"):
+            raise ValueError(f"axis must be made of the letters x, y and z, got {axis!r}")
+        if axis:
+            signs = [(-1) ** axis.count(name) for name in "xyz"]
+            sign = upload(signs, torch.int8, self.points.device)
+            self.points = self.points * sign
+            if self.normals is not None:
+                self.normals = self.normals * sign
+
+    def inbox_mask(self, bbmin: _Vector = -1.0, bbmax: _Vector = 1.0) -> Tensor:
+        """Bool (N,): which points are strictly inside the box."""
+        points = widened(self.points)
+        above, below = points > self._vector(bbmin, "bbmin"), points < self._vector(bbmax, "bbmax")
+        return (above & below).all(1)
+
+    def clip(self, min: float = -1.0, max: float = 1.0, esp: float = 0.01) -> Tensor:
+        """Keeps the points strictly between `min + esp` and `max - esp`, and returns their mask."""
+        mask = self.inbox_mask(min + esp, max - esp)
+        was_counted = self.batch_npt is not None
+        self.copy_from(self[mask])
+        if was_counted and self.batch_id is not None:
+            self.batch_npt = self._sample_ids().bincount(minlength=self.batch_size).cpu()
+        return mask
+
+    def bbox(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest corner of the bounding box, each (3,)."""
+        if not self.npt:
+            raise ValueError("an empty point cloud has no bounding box; check npt first")
+        return self.points.amin(0), self.points.amax(0)
+
+    def centralize_scale(self, bbmin: _Vector, bbmax: _Vector, scale: float = 1.0) -> None:
+        """Centres the box on the origin, and fits its longest side to [-scale, scale]."""
+        low, high = widened(self._vector(bbmin, "bbmin")), widened(self._vector(bbmax, "bbmax"))
+        factor = 2 * scale / ((high - low).max() + 1e-6)
+        self.points = (self.points - (low + high) / 2) * factor
+
+    def normalize(
+        self,
+        bbmin: _Vector,
+        bbmax: _Vector,
+        scale: float | None = None,
+        inplace: bool | None = None,
+    ) -> Tensor:
+        """Returns the points (N, 3) with the box's longest side mapped to [0, scale].
+
+        The cloud keeps the result only if `inplace`. Up to ocnn 2.3.1 this name meant
+        `centralize_scale`, so a call without `inplace` could mean either, and warns. A call
+        without `scale` as well can only have the old meaning, and gets it.
+        """
+        if inplace is None:
+            done = "centred the cloud" if scale is None else "leaves the cloud unchanged"
+            warnings.warn(
+                f"Points.normalize {done}. Call centralize_scale to centre it in [-scale, scale], "
+                "as normalize did up to ocnn 2.3.1, or pass scale and inplace to map to [0, scale]",
+                stacklevel=2,
+            )
+            if scale is None:
+                self.centralize_scale(bbmin, bbmax)
+                return self.points
+        if scale is None:
+            raise TypeError("normalize needs scale, the length that the longest side is given")
+        low, high = widened(self._vector(bbmin, "bbmin")), widened(self._vector(bbmax, "bbmax"))
+        side = (high - low).max()
+        # The box of a single point has no extent, and the point belongs at the origin.
+        points = (self.points - low) * (scale / side.where(side != 0, 1))
+        if inplace:
+            self.points = points
+        return points
+
+    def __getitem__(self, idx: Any) -> Points:
+        """The points that a mask, a slice or indices select, with all their fields."""
+        if isinstance(idx, int | np.integer) or (isinstance(idx, Tensor) and not idx.dim()):
+            idx = [int(idx)]
+        selection = self._map(lambda field: field[idx])
+        selection.batch_npt = None
+        return selection
+
+    def copy_from(self, points: Points) -> None:
+        """Makes this cloud share every field of `points`."""
+        for name in (*_FIELDS.values(), "batch_size", "batch_npt", "device"):
+            setattr(self, name, getattr(points, name))
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """This cloud if it is on `device` already, else a copy there."""
+        if resolve_device(device) == self.points.device:
+            return self
+        return self._map(lambda field: field.to(device, non_blocking=non_blocking))
+
+    def cuda(self, non_blocking: bool = False) -> Self:
+        """`to('cuda')`."""
+        return self.to("cuda", non_blocking)
+
+    def cpu(self) -> Self:
+        """`to('cpu')`."""
+        return self.to("cpu")
+
+    def pin_memory(self) -> Self:
+        """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        return self._map(lambda field: field.pin_memory())
+
+    def save(self, filename: str | os.PathLike, info: str = "PNFL") -> None:
+        """Writes an `.npz` archive, or an `.xyz` text file with a line for each point.
+
+        Args:
+            info: the fields to write, in order: P points, N normals, F features, L labels and
+                B batch_id. Those that the cloud lacks are skipped.
+        """
+        path, fields = Path(filename), self._fields()
+        if path.suffix not in (".npz", ".xyz"):
+            raise ValueError(f"filename must end in .npz or .xyz, got {path.name!r}")
+        if not set(info.upper()) <= set(_FIELDS):
+            raise ValueError(f"info must be made of the letters P, N, F, L and B, got {info!r}")
+        names = [_FIELDS[letter] for letter in info.upper() if _FIELDS[letter] in fields]
+        if not names:
+            raise ValueError(f"info={info!r} selects no field; the cloud has {list(fields)}")
+        arrays: dict[str, Any] = {name: _to_numpy(fields[name]) for name in names}
+        if path.suffix == ".npz":
+            np.savez(path, **arrays)
+        else:
+            np.savetxt(path, np.column_stack(list(arrays.values())), fmt="%.6f")
+
+    def merge_points(self, points: Iterable[Points], update_batch_info: bool = True) -> Self:
+        """Replaces this cloud with the concatenation of `points`, and returns it.
+
+        With `update_batch_info`, each cloud becomes one sample. Without, `batch_size` stays, and
+        `batch_id` is left for the caller to assign.
+        """
+        clouds = _as_clouds(points)
+        sizes = [cloud.npt for cloud in clouds]
+        if update_batch_info and any(cloud.batch_size != 1 for cloud in clouds):
+            raise ValueError("a cloud to merge is already a batch; call split_points on it first")
+        fields = {
+            name: _concatenate(name, [cloud._fields().get(name) for cloud in clouds], sizes)
+            for name in ("points", "normals", "features", "labels")
+        }
+        vars(self).update(fields)
+        self.device = self.points.device
+        if update_batch_info:
+            self.batch_size = as_batch_size(len(clouds))
+            self.batch_npt = torch.tensor(sizes, device="cpu")
+            ids = upload(sizes, torch.int64, self.device)
+            ids = torch.repeat_interleave(ids, output_size=self.npt)
+            self.batch_id = ids.to(_batch_id_dtype(self.points.dtype, len(clouds)))[:, None]
+        elif self.batch_id is not None and len(self.batch_id) != self.npt:
+            self.batch_id = self.batch_npt = None
+        return self
+
+    def split_points(self) -> list[Points]:
+        """One cloud for each sample, with its points in their present order."""
+        self.check_input()
+        ids = self._sample_ids()
+        sizes = ids.bincount(minlength=self.batch_size).tolist()
+        samples = [self[rows] for rows in ids.argsort(stable=True).split(sizes)]
+        for sample in samples:
+            sample.batch_id, sample.batch_size = None, 1
+        return samples
+
+    @classmethod
+    def init_points(cls, device: torch.device | str | None = None, batch_size: int = 1) -> Self:
+        """A batch with one point at the origin in each sample."""
+        batch_size = as_batch_size(batch_size)
+        ids = torch.arange(batch_size, device=device) if batch_size > 1 else None
+        return cls(torch.zeros(batch_size, 3, device=device), batch_id=ids, batch_size=batch_size)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={tuple(f.shape)}" for name, f in self._fields().items())
+        return (
+            f"{type(self).__name__}({fields}, batch_size={self.batch_size}, "
+            f"dtype={self.points.dtype}, device='{self.points.device}')"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_format": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"batch_npt": None} | state
+        check_format(state.pop("_format", 0), "point cloud")
+        vars(self).update(state)
+        # torch.load's map_location moves every tensor, and nothing else.
+        self.device = self.points.device
+        if self.batch_npt is not None:
+            self.batch_npt = self.batch_npt.cpu()
+
+    def _fields(self) -> dict[str, Tensor]:
+        """The fields that are present, in their stored form even if they were assigned later."""
+        points = as_tensor(self.points, "points")
+        others = {n: _as_field(getattr(self, n), n, points.device) for n in _FIELDS.values()}
+        return {n: field for n, field in others.items() if field is not None} | {"points": points}
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        result = copy.copy(self)
+        vars(result).update({name: function(field) for name, field in self._fields().items()})
+        result.device = result.points.device
+        return result
+
+    def _check_shapes(self) -> None:
+        fields = self._fields()
+        points = fields["points"]
+        for name, field in fields.items():
+            columns = _COLUMNS.get(name)
+            if (
+                field.dim() != 2
+                or len(field) != len(points)
+                or columns not in (None, field.size(1))
+            ):
+                rows = "N" if name == "points" else len(points)
+                raise ShapeError(
+                    f"{name} must have shape ({rows}, {columns or 'C'}), one row for each point, "
+                    f"got {tuple(field.shape)}"
+                )
+            if field.is_complex():
+                raise TypeError(f"{name} must be real numbers, got dtype {field.dtype}")
+            if field.device != points.device:
+                raise ValueError(
+                    f"{name} is on device {field.device} but points is on {points.device}; "
+                    "move them to one device"
+                )
+
+    def _check_has_ids(self) -> None:
+        if self.batch_id is None and self.batch_size > 1:
+            raise ValueError(
+                f"the cloud has batch_size={self.batch_size} but no batch_id; give the sample of "
+                "each point, or make the batch with merge_points"
+            )
+
+    def _sample_ids(self) -> Tensor:
+        self._check_has_ids()
+        if self.batch_id is None:
+            return self.points.new_zeros(self.npt, dtype=torch.int64)
+        return self.batch_id.flatten().long()
+
+    def _vector(self, value: _Vector, name: str, per_point: bool = False) -> Tensor:
+        """An argument as a tensor, of shape () or (3,), that combines with the points."""
+        if not isinstance(value, Tensor):
+            dtype = torch.promote_types(self.points.dtype, torch.float32)
+            value = torch.tensor(np.array(value, dtype=np.float64), dtype=dtype)
+        value = value.to(self.points.device)
+        if per_point and value.shape == self.points.shape:
+            return value
+        if value.numel() not in (1, 3):
+            raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(value.shape)}")
+        return value.squeeze()
+
+
+def merge_points(points: Iterable[Points], update_batch_info: bool = True) -> Points:
+    """A new batch with one sample for each cloud. See `Points.merge_points`."""
+    clouds = _as_clouds(points)
+    return Points.init_points(batch_size=len(clouds)).merge_points(clouds, update_batch_info)
+
+
+def _as_field(value: Any, name: str, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    field = as_tensor(value, name, device)
+    return field[:, None] if field.dim() == 1 and _COLUMNS.get(name) != 3 else field
+
+
+def _as_clouds(points: Iterable[Points]) -> list[Points]:
+    clouds = None if isinstance(points, Points) else list(points)
+    if clouds is None or not all(isinstance(cloud, Points) for cloud in clouds):
+        raise TypeError("merge_points takes a list of Points")
+    if not clouds:
+        raise ValueError("merge_points needs at least one cloud, got an empty list")
+    return clouds
+
+
+def _concatenate(name: str, parts: Sequence[Tensor | None], rows: Sequence[int]) -> Tensor | None:
+    """Joins one field of several samples. Only a sample without rows may lack it."""
+    present = [part for part in parts if part is not None]
+    if not present:
+        return None
+    # An empty placeholder has no say in the type or the width of the result.
+    present = [part for part in present if len(part)] or present[:1]
+    for i, (part, count) in enumerate(zip(parts, rows, strict=True)):
+        if part is None and count:
+            raise ValueError(f"sample {i} has no {name} but others do; give them to all or none")
+        if part is not None and len(part) != count:
+            raise ShapeError(f"sample {i} has {len(part)} rows of {name}, expected {count}")
+    layouts = {f"{tuple(part.shape[1:])} on device {part.device}" for part in present}
+    if len(layouts) > 1:
+        raise ShapeError(f"the rows of {name} must be alike in all samples, got {sorted(layouts)}")
+    return torch.cat(present)
+
+
+def _batch_id_dtype(coordinates: torch.dtype, batch_size: int) -> torch.dtype:
+    """The coordinates' type, so that the two concatenate, unless it cannot count that far."""
+    if coordinates.is_floating_point:
+        return coordinates if batch_size <= 2 / torch.finfo(coordinates).eps else torch.float32
+    return coordinates if batch_size <= torch.iinfo(coordinates).max else torch.int64
+
+
+def _rotated(vectors: Tensor, angle: Tensor) -> Tensor:
+    # No matrix product, which autocast and TF32 would round to a few digits.
+    axes = list(widened(vectors).unbind(1))
+    angle = angle.to(axes[0].dtype)
+    for about, (cos, sin) in enumerate(zip(angle.cos(), angle.sin(), strict=True)):
+        u, v = (about + 1) % 3, (about + 2) % 3
+        axes[u], axes[v] = cos * axes[u] - sin * axes[v], sin * axes[u] + cos * axes[v]
+    return torch.stack(axes, 1).to(float_dtype(vectors))
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+torch.serialization.add_safe_globals([Points])
