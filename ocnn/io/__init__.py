@@ -1,6 +1,6 @@
 """Point files: read them, write them, and copy them with new labels.
 
-Only LAS and LAZ need a package beyond the core's. See `docs/files.md` for the formats.
+LAS, LAZ and compressed PCD need the `io` extra. See `docs/files.md` for the formats.
 """
 
 from ocnn.io._formats import SUFFIXES

@@ -32,12 +32,28 @@ def damaged(cause: str) -> ValueError:
     return ValueError(f"{cause}. The file is truncated or damaged: copy or export it again.")
 
 
+def check_rows(promised: int, what: str, found: int) -> None:
+    """Refuses a header's count unless it is the number of rows that were found."""
+    if promised != found:
+        raise damaged(f"the header promises {promised:,} {what}, but there are {found:,}")
+
+
 def check_size(count: int, what: str, needed: int, available: int) -> None:
     """Refuses a header's `count` of items unless the bytes for them are in the file."""
     if needed > available:
         raise damaged(
             f"the header promises {count:,} {what} in {needed:,} bytes, "
             f"but only {max(available, 0):,} follow"
+        )
+
+
+def check_distinct(source: Path, destination: Path) -> None:
+    """Refuses a `destination` that is `source` under any name."""
+    # Resolved first: "new/../scan.las" does not exist until the folder "new" has been made.
+    resolved = destination.resolve()
+    if resolved.exists() and resolved.samefile(source):
+        raise ValueError(
+            f"writing {destination} would replace the input {source.name}. Write somewhere else."
         )
 
 

@@ -2,35 +2,39 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
-import numpy as np
-
-from ocnn.io import _las, _numpy
-from ocnn.io._table import Request, Table
+from ocnn.io import _las, _meshes, _numpy, _pcd, _ply, _scans, _text
+from ocnn.io._table import Labelling, Request, Table
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
     read: Callable[[Path, Request], Table]
-    write: Callable[[BinaryIO, Table], None] | None = None
-    relabel: Callable[[Path, BinaryIO, np.ndarray, str], None] | None = None
-    """Copies a file that has the same `read`, keeping what a `Table` would lose."""
+    write: Callable[[Path, Table], None] | None = None
+    relabel: Callable[[Path, Path, Labelling], None] | None = None
+    """Copies a file of this same format, keeping what a `Table` would lose."""
     label_field: str = "label"
+    takes_columns: bool = False
+    """Whether the caller may name the columns."""
 
 
-def _las_format(compress: bool) -> Format:
-    write = partial(_las.write, compress=compress)
-    return Format(_las.read, write, partial(_las.relabel, compress=compress), "classification")
-
+_LAS = Format(_las.read, _las.write, _las.relabel, label_field="classification")
+_TEXT = Format(_text.read, _text.write, _text.relabel, takes_columns=True)
 
 FORMATS = {
-    ".las": _las_format(compress=False),
-    ".laz": _las_format(compress=True),
-    ".npy": Format(_numpy.read_npy, _numpy.write_npy),
-    ".npz": Format(_numpy.read_npz, _numpy.write_npz, _numpy.relabel_npz),
+    ".las": _LAS,
+    ".laz": _LAS,
+    ".ply": Format(_ply.read, _ply.write, _ply.relabel),
+    ".pcd": Format(_pcd.read, _pcd.write, _pcd.relabel),
+    ".npy": Format(_numpy.read_npy, _numpy.write_npy, _numpy.relabel_npy, takes_columns=True),
+    ".npz": Format(_numpy.read_npz, _numpy.write_npz, _numpy.relabel_npz, takes_columns=True),
+    ".bin": Format(_scans.read, _scans.write, _scans.relabel, takes_columns=True),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".asc", ".xyz", ".xyzn", ".xyzrgb"), _TEXT),
+    ".pts": Format(_text.read, takes_columns=True),
+    ".off": Format(_meshes.read_off),
+    ".obj": Format(_meshes.read_obj),
+    ".stl": Format(_meshes.read_stl),
 }
 
 SUFFIXES: tuple[str, ...] = tuple(FORMATS)
@@ -39,5 +43,8 @@ SUFFIXES: tuple[str, ...] = tuple(FORMATS)
 
 def format_of(path: Path) -> Format:
     if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"the suffix {path.suffix!r} is not one of {', '.join(SUFFIXES)}.")
+        raise ValueError(
+            f"the suffix {path.suffix!r} is not that of a point file. "
+            f"Use one of {', '.join(SUFFIXES)}."
+        )
     return FORMATS[path.suffix.lower()]

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ocnn._extras import require
-from ocnn.io._files import damaged
+from ocnn.io._files import damaged, replacing
 from ocnn.io._las_checks import check_chunks, check_layout
-from ocnn.io._names import NORMALS, XYZ, canonical_names, check_writable, find, match
-from ocnn.io._table import Fields, Request, Table, check_label_count, label_column
+from ocnn.io._names import NORMALS, XYZ, canonical_names, find
+from ocnn.io._table import Fields, Labelling, Request, Table, label_column, storable
 
 _BATCH_POINTS = 1_000_000
 
@@ -35,28 +35,27 @@ def read(path: Path, request: Request) -> Table:
     return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
 
 
-def relabel(
-    source: Path, stream: BinaryIO, labels: np.ndarray, field: str, *, compress: bool
-) -> None:
+def relabel(source: Path, destination: Path, labelling: Labelling) -> None:
     laspy = require("laspy", "io")
-    with _opened(source) as reader:
-        check_label_count(labels, reader.header.point_count)
+    labels = labelling.labels
+    with replacing(destination) as stream, _opened(source) as reader:
+        labelling.check_count(reader.header.point_count)
         header = copy.deepcopy(reader.header)
         dimensions = _dimensions(header.point_format)
-        existing = match(field, dimensions)
-        if existing is None:
-            check_writable(field)
-            header.add_extra_dim(laspy.ExtraBytesParams(field, label_column(labels).dtype))
-        dimension = field if existing is None else dimensions[existing][0]
+        position = labelling.position(list(dimensions))
+        is_new = position == len(dimensions)
+        dimension = labelling.field if is_new else list(dimensions.values())[position][0]
+        if is_new:
+            header.add_extra_dim(laspy.ExtraBytesParams(dimension, label_column(labels).dtype))
         _check_fit(header.point_format, dimension, labels)
 
         # A COPC index gives byte offsets into the source, which would be wrong in the copy.
         header.vlrs[:] = [record for record in header.vlrs if record.user_id != "copc"]
         evlrs = [record for record in header.evlrs or () if record.user_id != "copc"]
-        with _writer(stream, header, compress, len(labels)) as writer:
+        with _writer(stream, header, destination, len(labels)) as writer:
             start = 0
             for batch in _batches(reader):
-                if existing is None:
+                if is_new:
                     batch = _widened(batch, header)
                 batch[dimension] = labels[start : start + len(batch)]
                 writer.write_points(batch)
@@ -65,9 +64,9 @@ def relabel(
                 writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(evlrs))
 
 
-def write(stream: BinaryIO, table: Table, *, compress: bool) -> None:
+def write(path: Path, table: Table) -> None:
     laspy = require("laspy", "io")
-    fields = table.fields
+    fields = {name: storable(name, values) for name, values in table.fields.items()}
     point_format = 8 if "nir" in fields else 7 if "red" in fields else 6
     header = laspy.LasHeader(version="1.4", point_format=point_format)
     header.generating_software = "ocnn"
@@ -78,10 +77,10 @@ def write(stream: BinaryIO, table: Table, *, compress: bool) -> None:
         if name in standard:
             _check_fit(header.point_format, name, values)
         elif name not in XYZ:
-            header.add_extra_dim(laspy.ExtraBytesParams(name, values.dtype.newbyteorder("<")))
+            header.add_extra_dim(laspy.ExtraBytesParams(name, values.dtype))
 
     count = len(fields["x"])
-    with _writer(stream, header, compress, count) as writer:
+    with replacing(path) as stream, _writer(stream, header, path, count) as writer:
         for start in range(0, count, _BATCH_POINTS):
             size = min(_BATCH_POINTS, count - start)
             batch = laspy.ScaleAwarePointRecord.zeros(size, header=header)
@@ -123,7 +122,8 @@ def _backend(count: int) -> Any:
     return backends.Lazrs if in_worker or count < _BATCH_POINTS else backends.LazrsParallel
 
 
-def _writer(stream: BinaryIO, header: Any, compress: bool, count: int) -> Any:
+def _writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
+    compress = path.suffix.lower() == ".laz"
     if compress:
         require("lazrs", "io")
     return require("laspy", "io").LasWriter(

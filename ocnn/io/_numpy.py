@@ -8,22 +8,22 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from ocnn.io._files import check_size, damaged
-from ocnn.io._names import NORMALS, RGB, XYZ, canonical, check_writable, match
+from ocnn.io._files import check_size, damaged, replacing
+from ocnn.io._names import NORMALS, RGB, XYZ, canonical
 from ocnn.io._table import (
     Fields,
+    Labelling,
     Request,
     Table,
-    check_label_count,
     column_names,
+    from_records,
     label_column,
     named_fields,
-    record_fields,
     to_records,
 )
 
@@ -38,13 +38,23 @@ _BLOCK_BYTES = 1 << 24
 
 def read_npy(path: Path, request: Request) -> Table:
     with path.open("rb") as stream:
-        return Table(_point_fields(_load(stream, path.stat().st_size), request.columns))
+        array = _load(stream, path.stat().st_size)
+    return Table(named_fields(_columns(array, request.columns).items()))
 
 
-def write_npy(stream: BinaryIO, table: Table) -> None:
-    records = to_records(table.fields)
-    plain = tuple(table.fields) == XYZ
-    np.save(stream, np.stack(list(table.fields.values()), axis=1) if plain else records)
+def write_npy(path: Path, table: Table) -> None:
+    """Bare coordinates make a plain (N, 3) array; more fields make a structured one."""
+    fields = _without_objects(table.fields)
+    plain = tuple(fields) == XYZ
+    with replacing(path) as stream:
+        np.save(stream, np.stack(list(fields.values()), axis=1) if plain else to_records(fields))
+
+
+def relabel_npy(source: Path, destination: Path, labelling: Labelling) -> None:
+    with source.open("rb") as stream:
+        array = _load(stream, source.stat().st_size)
+    with replacing(destination) as copy:
+        np.save(copy, to_records(labelling.set_in(_columns(array, labelling.columns))))
 
 
 def read_npz(path: Path, request: Request) -> Table:
@@ -52,49 +62,54 @@ def read_npz(path: Path, request: Request) -> Table:
         return Table(_archive_fields(_arrays(archive), request.columns))
 
 
-def write_npz(stream: BinaryIO, table: Table) -> None:
+def write_npz(path: Path, table: Table) -> None:
     """Uses the array names of `Points.save` and of the public training recipes."""
-    fields = dict(table.fields)
+    fields = _without_objects(table.fields)
     arrays = {}
     for key, names in (("points", XYZ), ("normals", NORMALS), ("colors", RGB)):
         if all(name in fields for name in names):
             arrays[key] = np.stack([fields.pop(name) for name in names], axis=1)
     arrays |= {"labels" if name == "label" else name: values for name, values in fields.items()}
-    with zipfile.ZipFile(stream, "w") as archive:
+    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for key, array in arrays.items():
             _add(archive, key, array)
 
 
-def relabel_npz(source: Path, stream: BinaryIO, labels: np.ndarray, field: str) -> None:
-    with _archive(source) as archive, zipfile.ZipFile(stream, "w") as copy:
+def relabel_npz(source: Path, destination: Path, labelling: Labelling) -> None:
+    with (
+        replacing(destination) as stream,
+        _archive(source) as archive,
+        zipfile.ZipFile(stream, "w") as copy,
+    ):
         arrays = _arrays(archive)
-        check_label_count(labels, len(_archive_fields(arrays, None)["x"]))
-        key, array = _labelled_array(arrays, labels, field)
+        labelling.check_count(len(next(iter(_archive_fields(arrays, labelling.columns).values()))))
+        key, array = _labelled_array(arrays, labelling)
         for member in archive.infolist():
             if member.filename != f"{key}.npy":
-                entry = zipfile.ZipInfo(member.filename, member.date_time)
+                entry = zipfile.ZipInfo(member.filename)
                 entry.compress_type = member.compress_type
                 with archive.open(member) as old, copy.open(entry, "w", force_zip64=True) as new:
                     shutil.copyfileobj(old, new)
         _add(copy, key, array)
 
 
-def _labelled_array(arrays: Fields, labels: np.ndarray, field: str) -> tuple[str, np.ndarray]:
+def _labelled_array(arrays: Fields, labelling: Labelling) -> tuple[str, np.ndarray]:
     """The one array of an archive that changes or is added, and its key."""
-    key = _points_key(arrays)
-    if key is not None:
-        points = arrays[key].reshape(-1) if arrays[key].dtype.names else arrays[key]
-        fields = _point_fields(points, None)
-        if (name := match(field, fields)) is not None:
-            return key, to_records(fields | {name: label_column(labels, fields[name].dtype)})
-    for key, old in arrays.items():
-        if canonical(key) == canonical(field) and old.size == len(labels):
-            return key, label_column(labels, old.dtype).reshape(old.shape)
-    check_writable(field)
-    key = "labels" if field == "label" else field
-    if key in arrays:
-        raise ValueError(f"its array {key!r} is not one value a point. Choose another field.")
-    return key, label_column(labels)
+    labels, field = labelling.labels, labelling.field
+    if (key := _points_key(arrays)) is not None:
+        columns = _columns(arrays[key], labelling.columns)
+        if labelling.position(list(columns)) < len(columns):
+            return key, to_records(labelling.set_in(columns))
+    if labelling.position(list(arrays)) < len(arrays):
+        key = list(arrays)[labelling.position(list(arrays))]
+        if arrays[key].shape not in ((len(labels),), (len(labels), 1)):
+            raise ValueError(f"its array {key!r} is not one value a point. Name another field.")
+        return key, label_column(labels, arrays[key].dtype).reshape(arrays[key].shape)
+    return "labels" if field == "label" else field, label_column(labels)
+
+
+def _without_objects(fields: Fields) -> Fields:
+    return {name: v.astype(str) if v.dtype.hasobject else v for name, v in fields.items()}
 
 
 def _add(archive: zipfile.ZipFile, key: str, array: np.ndarray) -> None:
@@ -154,9 +169,10 @@ def _load(stream: IO[bytes], size: int) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
 
 
-def _point_fields(array: np.ndarray, columns: Sequence[str] | None) -> Fields:
+def _columns(array: np.ndarray, columns: Sequence[str] | None) -> Fields:
+    """The columns of the array that holds the coordinates, by name."""
     if array.dtype.names:
-        fields = record_fields(array.reshape(-1))
+        fields = from_records(array.reshape(-1))
         values = list(fields.values())
         if columns is None:
             return fields
@@ -201,7 +217,7 @@ def _archive_fields(arrays: Fields, columns: Sequence[str] | None) -> Fields:
                 "its arrays x, y and z differ in shape. Save one value a point in each."
             )
     else:
-        found = list(_point_fields(arrays[points_key], columns).items())
+        found = list(_columns(arrays[points_key], columns).items())
     count = len(found[0][1])
     for key, array in arrays.items():
         name = canonical(key)
@@ -210,7 +226,7 @@ def _archive_fields(arrays: Fields, columns: Sequence[str] | None) -> Fields:
         if name in _TRIPLES and array.shape[1:] in ((3,), (4,)):
             found += zip((*_TRIPLES[name], f"{name}_3"), array.T, strict=False)
         elif array.dtype.names:
-            found += record_fields(array).items()
+            found += from_records(array).items()
         elif array.size or array.ndim == 1:
             found.append((key, array))
     return named_fields(found)

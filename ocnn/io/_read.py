@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 from ocnn.io._files import PathLike, errors_name
-from ocnn.io._formats import format_of
+from ocnn.io._formats import Format, format_of
+from ocnn.io._lines import shown
 from ocnn.io._names import NORMALS, XYZ, find
+from ocnn.io._surface import sample_surface, vertex_normals
 from ocnn.io._table import Fields, Request, Table, holds
+from ocnn.io._text_cells import is_missing, to_number
 from ocnn.octree import Points
 
 
@@ -21,6 +24,8 @@ def read_points(
     normals: bool | None = None,
     columns: Sequence[str] | None = None,
     drop_nonfinite: bool = False,
+    samples: int | None = None,
+    seed: int = 0,
 ) -> Points:
     """Reads a point file, or the vertices of a mesh, in the file's order and units.
 
@@ -31,21 +36,39 @@ def read_points(
         features: The fields that become the float32 columns of `features`, unscaled, such as
             `["intensity", "red"]`. Letter case does not matter.
         labels: The field that becomes the int64 `labels`, such as `"classification"`.
-        normals: True requires normals, False skips them, None reads them if the file has them.
+        normals: None reads normals if the file has them, and False skips them. True requires
+            them, and for a mesh that stores none computes them from its faces.
         columns: A name for each column of a text file, a plain NumPy array or a `.bin` scan.
         drop_nonfinite: Leave out the rows with a NaN or infinite coordinate.
+        samples: Draw this many points evenly from a mesh's surface, with the normals of its
+            faces, instead of reading its vertices.
+        seed: Fixes which points `samples` draws.
 
     Raises:
         ValueError: The file is damaged or ambiguous, or lacks a field that was asked for.
     """
     path = Path(path)
     features = name_list(features)
+    if samples is not None and samples < 1:
+        raise ValueError(f"samples must be at least 1, not {samples}.")
     wanted = features if labels is None else [*features, labels]
+    request = Request(wanted, optional_names(columns), triangles=bool(samples or normals))
     with errors_name(path):
-        fields = read_table(path, Request(wanted, columns and name_list(columns))).fields
-        if drop_nonfinite:
-            finite = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in XYZ])
-            fields = {name: values[finite] for name, values in fields.items()}
+        table = read_table(path, request)
+        fields = table.fields
+        features = [_numeric_field(fields, name) for name in features]
+        label_values = None if labels is None else fields[_numeric_field(fields, labels)]
+        rows: np.ndarray | slice = slice(None)
+        if samples is not None:
+            fields, rows = sample_surface(table, samples, seed, blended=features)
+        elif (
+            normals and "nx" not in fields and table.triangles is not None and table.triangles.size
+        ):
+            fields = fields | vertex_normals(table)
+        if drop_nonfinite and samples is None:
+            rows = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in XYZ])
+            fields = {name: values[rows] for name, values in fields.items()}
+
         if normals is None:
             normals = all(name in fields for name in NORMALS)
         stored = np.result_type(np.float32, *(fields[axis] for axis in XYZ))
@@ -53,7 +76,7 @@ def read_points(
             _matrix(fields, XYZ, np.float32 if stored == np.float32 else np.float64),
             normals=_matrix(fields, NORMALS, np.float32) if normals else None,
             features=_matrix(fields, features, np.float32) if features else None,
-            labels=None if labels is None else _labels(fields, labels),
+            labels=None if label_values is None else _labels(label_values[rows], labels),
         )
 
 
@@ -65,9 +88,9 @@ def read_fields(path: PathLike, *, columns: Sequence[str] | None = None) -> dict
     """
     path = Path(path)
     with errors_name(path):
-        fields = read_table(path, Request(columns=columns and name_list(columns))).fields
+        fields = read_table(path, Request(columns=optional_names(columns))).fields
     return {
-        name: np.require(values, values.dtype.newbyteorder("="), "CAW")
+        name: np.require(values, values.dtype.newbyteorder("="), ["C", "A", "W"])
         for name, values in fields.items()
     }
 
@@ -77,40 +100,59 @@ def name_list(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def read_table(path: Path, request: Request) -> Table:
-    """Reads a file of any format, and checks that it has coordinates."""
+def optional_names(names: Sequence[str] | None) -> list[str] | None:
+    return name_list(names) if names else None
+
+
+def source_format(path: Path, columns: Sequence[str] | None) -> Format:
+    """The format of a file that is about to be read, after the checks that all formats share."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a point file in it.")
     size = path.stat().st_size
     file_format = format_of(path)
     if size == 0:
         raise ValueError("the file is empty. Copy or export it again.")
-    table = file_format.read(path, request)
+    if columns is not None:
+        if not file_format.takes_columns:
+            raise ValueError("this format names its own fields. Leave out columns=.")
+        if len(set(columns)) < len(columns):
+            raise ValueError("columns= repeats a name. Give each column its own.")
+    return file_format
+
+
+def read_table(path: Path, request: Request) -> Table:
+    """Reads a file of any format, and checks that it has coordinates."""
+    table = source_format(path, request.columns).read(path, request)
     for axis in XYZ:
-        _numbers(table.fields, axis)
+        _numeric_field(table.fields, axis)
     return table
 
 
-def _numbers(fields: Fields, name: str) -> np.ndarray:
-    values = fields[find(name, fields)]
-    if values.dtype.kind not in "fiub":
-        raise ValueError(
-            f"the field {name!r} does not hold numbers: it starts with {values[:3].tolist()}. "
-            "Replace its values with numbers, or choose another field."
-        )
-    return values
+def _numeric_field(fields: Fields, name: str) -> str:
+    """The field that `name` means, which must hold numbers."""
+    field = find(name, fields)
+    if fields[field].dtype.kind in "fiub":
+        return field
+    found = f"the type {fields[field].dtype}"
+    for row, value in enumerate(map(str, fields[field]), start=1):
+        if not is_missing(value) and all(to_number(value, mark) is None for mark in ".,"):
+            found = f"{shown(value)} at point {row:,}"
+            break
+    raise ValueError(
+        f"the field {name!r} must hold numbers, all written alike, but has {found}. "
+        "Correct it, or choose another field."
+    )
 
 
 def _matrix(fields: Fields, names: Sequence[str], dtype: type) -> torch.Tensor:
     matrix: np.ndarray = np.empty((len(fields["x"]), len(names)), dtype)
     for column, name in enumerate(names):
         with np.errstate(over="ignore", invalid="ignore"):
-            matrix[:, column] = _numbers(fields, name)
+            matrix[:, column] = fields[_numeric_field(fields, name)]
     return torch.from_numpy(matrix)
 
 
-def _labels(fields: Fields, name: str) -> torch.Tensor:
-    values = _numbers(fields, name)
+def _labels(values: np.ndarray, name: str | None) -> torch.Tensor:
     if not np.can_cast(values.dtype, np.int64) and not holds(np.dtype(np.int64), values):
         with np.errstate(invalid="ignore"):
             row = int(np.argmax(values.astype(np.int64) != values))

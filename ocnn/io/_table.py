@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ocnn.io._names import NORMALS, RGB, XYZ, canonical_names
+from ocnn.io._names import NORMALS, RGB, XYZ, canonical, canonical_names, check_writable, match
 
 Fields = dict[str, np.ndarray]
 
@@ -29,6 +29,43 @@ class Table:
     triangles: np.ndarray | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Labelling:
+    """The int64 (N,) labels for a copy of a file, and the field that takes them."""
+
+    labels: np.ndarray
+    field: str
+    columns: Sequence[str] | None = None
+
+    def check_count(self, rows: int) -> None:
+        if len(self.labels) != rows:
+            raise ValueError(
+                f"it has {rows:,} points, but {len(self.labels):,} labels were given. "
+                "Give one for each row, non-finite rows included."
+            )
+
+    def position(self, names: Sequence[str]) -> int:
+        """Where the field stands among a file's `names`; `len(names)` if it has to be added."""
+        names = canonical_names(names)
+        existing = match(self.field, names)
+        if existing in XYZ:
+            raise ValueError(
+                f"labels cannot replace the coordinate {existing}. Name another field."
+            )
+        if existing is None:
+            check_writable(self.field)
+            return len(names)
+        return names.index(existing)
+
+    def set_in(self, arrays: Fields) -> Fields:
+        """A copy of `arrays`, which may have a file's own names, with the field set."""
+        names = list(arrays)
+        self.check_count(len(arrays[names[0]]))
+        name = [*names, self.field][self.position(names)]
+        replaced = arrays[name].dtype if name in arrays else None
+        return arrays | {name: label_column(self.labels, replaced)}
+
+
 def named_fields(arrays: Iterable[tuple[str, np.ndarray]]) -> Fields:
     """Gives the arrays canonical names, and splits one of shape (N, C) into name_0, name_1, ..."""
     names, values = [], []
@@ -39,9 +76,9 @@ def named_fields(arrays: Iterable[tuple[str, np.ndarray]]) -> Fields:
     return dict(zip(canonical_names(names), values, strict=True))
 
 
-def record_fields(records: np.ndarray) -> Fields:
-    """The fields of a structured array."""
-    return named_fields((name, records[name]) for name in records.dtype.names or ())
+def from_records(records: np.ndarray) -> Fields:
+    """The fields of a structured array, under its own names."""
+    return {name: records[name] for name in records.dtype.names or ()}
 
 
 def to_records(arrays: Fields) -> np.ndarray:
@@ -69,7 +106,8 @@ def column_names(columns: Sequence[np.ndarray], given: Sequence[str] | None) -> 
         triple = columns[start : start + 3]
         if len(triple) < 3 or any(column.dtype.kind not in "fiu" for column in triple):
             continue
-        values = np.stack(triple).astype(np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = np.stack(triple).astype(np.float64)
         if "nx" not in names and _are_unit_vectors(values):
             names[start : start + 3] = NORMALS
         elif "red" not in names and len(columns) in (6, 9) and _are_bytes(values):
@@ -78,7 +116,7 @@ def column_names(columns: Sequence[np.ndarray], given: Sequence[str] | None) -> 
 
 
 def _are_unit_vectors(values: np.ndarray) -> bool:
-    lengths = np.hypot.reduce(values, axis=0)
+    lengths = np.linalg.norm(values.clip(-2, 2), axis=0)
     # Estimators leave a zero or NaN where they found no normal.
     lengths = lengths[lengths > 0]
     return bool(len(lengths) and (abs(lengths - 1) < 0.02).all())
@@ -102,9 +140,29 @@ def label_column(labels: np.ndarray, replaced: np.dtype | None = None) -> np.nda
     return labels
 
 
-def check_label_count(labels: np.ndarray, rows: int) -> None:
-    if len(labels) != rows:
+def storable(name: str, values: np.ndarray) -> np.ndarray:
+    """`values` in a little-endian type of number that PLY, PCD and LAS all have."""
+    if values.dtype.kind not in "fiub":
         raise ValueError(
-            f"it has {rows:,} points, but {len(labels):,} labels were given. "
-            "Give one for each row, non-finite rows included."
+            f"the field {name!r} is not numbers, and would be lost in another format. "
+            "Give the copy the suffix of its source."
         )
+    if values.dtype.kind == "b" or (name in (*RGB, "alpha") and holds(np.dtype("u1"), values)):
+        return values.astype("u1")
+    if values.dtype.kind == "f":
+        return values.astype("<f4" if values.itemsize <= 4 else "<f8", copy=False)
+    if values.itemsize <= 4:
+        return values.astype(values.dtype.newbyteorder("<"), copy=False)
+    for dtype in (np.dtype("<i4"), np.dtype("<f8")):
+        if (values.astype(dtype).astype(values.dtype) == values).all():
+            return values.astype(dtype)
+    raise ValueError(f"the field {name!r} needs 64-bit integers. Write NPY or NPZ.")
+
+
+def from_text(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Numbers parsed as float64, in the type that a header declares for them if that is safe."""
+    # Exporters declare map coordinates as "float" and then print all of their digits.
+    if canonical(name) in XYZ or (dtype.kind != "f" and not holds(dtype, values)):
+        return values
+    with np.errstate(over="ignore"):
+        return values.astype(dtype)

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn.io._files import PathLike, errors_name, replacing
+from ocnn.io._files import PathLike, check_distinct, errors_name
 from ocnn.io._formats import FORMATS, format_of
-from ocnn.io._names import NORMALS, XYZ, canonical, check_writable, match
-from ocnn.io._read import name_list, read_table
-from ocnn.io._table import Fields, Request, Table, check_label_count, holds, label_column
+from ocnn.io._names import NORMALS, XYZ, canonical, check_writable
+from ocnn.io._read import name_list, optional_names, read_table, source_format
+from ocnn.io._table import Fields, Labelling, Request, Table, holds, label_column, named_fields
 from ocnn.octree import Points
 
 
@@ -40,8 +40,7 @@ def write_points(
             writable = [suffix for suffix, other in FORMATS.items() if other.write]
             raise ValueError(f"this format is only read. Write one of {', '.join(writable)}.")
         fields = _fields_of(points, features, labels or file_format.label_field)
-        with replacing(path) as stream:
-            file_format.write(stream, Table(fields))
+        file_format.write(path, Table(fields))
 
 
 def write_labels(
@@ -49,6 +48,8 @@ def write_labels(
     destination: PathLike,
     labels: torch.Tensor | np.ndarray | Sequence[int],
     field: str | None = None,
+    *,
+    columns: Sequence[str] | None = None,
 ) -> Path:
     """Copies a point file with one field set to `labels`, and returns the path of the copy.
 
@@ -63,44 +64,29 @@ def write_labels(
         labels: A whole number for each row of `source`, of shape (N,) or (N, 1).
         field: The field to set, which is added if missing; by default "classification" in LAS
             and LAZ, and "label" elsewhere.
+        columns: What `read_points` was given for `source`.
     """
     source, destination = Path(source), Path(destination)
+    if destination.is_dir():
+        raise IsADirectoryError(f"{destination} is a folder. Name the file to write in it.")
     with errors_name(destination):
-        if destination.is_dir():
-            raise IsADirectoryError(f"{destination} is a folder. Name the file to write in it.")
+        if format_of(destination).write is None:
+            destination = destination.with_name(f"{destination.name}.ply")
         target = format_of(destination)
-        _check_distinct(source, destination)
-    field = field or target.label_field
     with errors_name(source):
-        if canonical(field) in XYZ:
-            raise ValueError(f"labels cannot replace the coordinate {field!r}. Name another field.")
-        values = _whole_numbers(labels)
-        with replacing(destination) as stream:
-            if target.relabel is not None and target.read is format_of(source).read:
-                target.relabel(source, stream, values, field)
-            else:
-                assert target.write is not None
-                target.write(stream, _labelled_table(source, values, field))
+        labelling = Labelling(
+            _whole_numbers(labels), field or target.label_field, optional_names(columns)
+        )
+        is_same_format = source_format(source, labelling.columns) is target
+        check_distinct(source, destination)
+        assert target.relabel is not None and target.write is not None
+        if is_same_format:
+            target.relabel(source, destination, labelling)
+        else:
+            table = read_table(source, Request(columns=labelling.columns, triangles=True))
+            fields = named_fields(labelling.set_in(table.fields).items())
+            target.write(destination, Table(fields, table.triangles))
     return destination
-
-
-def _check_distinct(source: Path, destination: Path) -> None:
-    # resolve() as well: "new/../scan.las" does not exist until the folder "new" has been made.
-    resolved = destination.resolve()
-    if resolved.exists() and resolved.samefile(source):
-        raise ValueError("this is the input, which is never overwritten. Write somewhere else.")
-
-
-def _labelled_table(source: Path, labels: np.ndarray, field: str) -> Table:
-    table = read_table(source, Request(triangles=True))
-    check_label_count(labels, len(table.fields["x"]))
-    name = match(field, table.fields)
-    if name is None:
-        check_writable(field)
-        table.fields[canonical(field)] = label_column(labels)
-    else:
-        table.fields[name] = label_column(labels, table.fields[name].dtype)
-    return table
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
