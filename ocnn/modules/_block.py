@@ -1,0 +1,56 @@
+"""The one forward pass behind every block of a convolution, a norm and perhaps a ReLU."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from ocnn.octree import Octree
+
+
+class ConvNormBlock(nn.Module):
+    """Holds and runs the children that `_steps` names.
+
+    They are looked up on each call, so a child that was replaced or hooked does what it says.
+    """
+
+    # ("conv" or "deconv", "bn" or "gn"), and then "relu" if the block has one.
+    _steps: ClassVar[tuple[str, ...]]
+    # A pointwise convolution takes the features alone.
+    _pointwise: ClassVar[bool] = False
+
+    def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
+        super().__init__()
+        for name, child in zip(self._steps, (conv, norm, nn.ReLU(inplace=True)), strict=False):
+            self.add_module(name, child)
+
+    def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
+        conv_name, norm_name, *activations = self._steps
+        conv, norm = getattr(self, conv_name), getattr(self, norm_name)
+        data = conv(data) if self._pointwise else conv(data, octree, depth)
+        if norm_name == "gn":
+            if not self._pointwise and self.stride == 2:
+                depth += 1 if conv_name == "deconv" else -1
+            data = norm(data, octree, depth)
+        else:
+            data = norm(data)
+        for name in activations:
+            data = getattr(self, name)(data)
+        return data
+
+
+class OctreeBlock(ConvNormBlock):
+    """A block that needs the octree."""
+
+    def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
+        """(rows at `depth`, in_channels) -> (rows at the output depth, out_channels)."""
+        return self._run(data, octree, depth)
+
+
+class RowBlock(ConvNormBlock):
+    """A block that needs only the rows."""
+
+    _pointwise = True
+
+    def forward(self, data: Tensor) -> Tensor:
+        """(rows, in_channels) -> (rows, out_channels)."""
+        return self._run(data)

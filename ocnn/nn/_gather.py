@@ -1,0 +1,103 @@
+"""Differentiable row gathers in which the index -1 stands for a row of zeros.
+
+The gradients are written out, and not left to autograd, for two reasons: sums of half-precision
+rows must be float32, and a weighted gather must not keep an (M, K, C) tensor for its backward
+pass. They are made of differentiable operators, so second derivatives work.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which values of `dtype` are added: float64 for itself, else float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def check_floating(data: Tensor, operation: str) -> None:
+    if not data.is_floating_point():
+        raise TypeError(
+            f"{operation} needs floating-point features, but their dtype is {data.dtype}. "
+            "Convert them with .float()."
+        )
+
+
+def gather_rows(data: Tensor, index: Tensor) -> Tensor:
+    """out[i] = data[index[i]], or zeros for -1. (N, ...) and (M,) -> (M, ...)."""
+    return _GatherRows.apply(data, index)
+
+
+def scatter_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
+    """The adjoint of `gather_rows`: out[index[i]] += data[i]. (M, ...) and (M,) -> (rows, ...)."""
+    dtype = sum_dtype(data.dtype) if data.is_floating_point() else data.dtype
+    total = data.new_zeros((rows + 1, *data.shape[1:]), dtype=dtype)
+    return total.index_add_(0, index + 1, data.to(dtype))[1:].to(data.dtype)
+
+
+def blend_rows(data: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+    """out[i] = sum over k of weights[i, k] * data[table[i, k]], skipping -1.
+
+    `data` is (N, C), `table` and `weights` are (M, K), and the result is (M, C) like `data`.
+    """
+    return _BlendRows.apply(data, table, weights.to(sum_dtype(data.dtype)))
+
+
+def _behind_zero_row(data: Tensor) -> Tensor:
+    # Unlike a clamped index with a zero weight, a real row of zeros cannot leak a NaN from row 0,
+    # and it exists even when `data` has no rows.
+    return functional.pad(data, (0, 0) * (data.dim() - 1) + (1, 0))
+
+
+class _GatherRows(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(data: Tensor, index: Tensor) -> Tensor:
+        return _behind_zero_row(data).index_select(0, index + 1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        data, index = inputs
+        ctx.rows = data.shape[0]
+        ctx.save_for_backward(index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (index,) = ctx.saved_tensors
+        return scatter_rows(grad, index, ctx.rows), None
+
+
+class _BlendRows(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(data: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+        source = _behind_zero_row(data.to(weights.dtype))
+        out = functional.embedding_bag(table + 1, source, mode="sum", per_sample_weights=weights)
+        return out.to(data.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        data, table, weights = inputs
+        ctx.rows = data.shape[0]
+        ctx.save_for_backward(data if weights.requires_grad else None, table, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        data, table, weights = ctx.saved_tensors
+        taps = (table + 1).t().contiguous().unbind()
+        wide_grad = grad.to(weights.dtype)
+        grad_data = grad_weights = None
+        if ctx.needs_input_grad[0]:
+            total = wide_grad.new_zeros(ctx.rows + 1, grad.shape[1])
+            for index, weight in zip(taps, weights.split(1, dim=1), strict=True):
+                total.index_add_(0, index, wide_grad * weight)
+            grad_data = total[1:].to(grad.dtype)
+        if ctx.needs_input_grad[2]:
+            source = _behind_zero_row(data.to(weights.dtype))
+            dots = [(source.index_select(0, index) * wide_grad).sum(1) for index in taps]
+            grad_weights = torch.stack(dots, dim=1)
+        return grad_data, None, grad_weights

@@ -1,0 +1,135 @@
+"""Normalisation over a batch, or over each sample's groups of channels."""
+
+import torch
+from torch import Tensor, nn
+
+from ocnn.nn._gather import check_floating, sum_dtype
+from ocnn.nn._samples import samples_of
+from ocnn.octree import Octree
+from ocnn.octree._checks import ShapeError
+
+__all__ = ["OctreeBatchNorm", "OctreeGroupNorm", "OctreeInstanceNorm", "OctreeNorm"]
+
+OctreeBatchNorm = nn.BatchNorm1d
+
+
+class OctreeGroupNorm(nn.Module):
+    """Normalises each group of consecutive channels over the rows of each sample.
+
+    (rows, C) -> (rows, C) in the dtype of the input; the statistics are at least float32.
+    `group` is lowered if a group would have fewer than `min_group_channels` channels. The rows
+    are those of `octree.batch_id(depth, nempty)`, which a subclass of Octree may redefine;
+    `nempty=None` accepts both kinds of rows. `weights` and `bias` have shape (1, C).
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        group: int,
+        nempty: bool | None = False,
+        min_group_channels: int = 4,
+    ) -> None:
+        super().__init__()
+        if min(in_channels, group, min_group_channels) < 1:
+            raise ValueError(
+                f"in_channels={in_channels}, group={group} and "
+                f"min_group_channels={min_group_channels} must all be at least 1."
+            )
+        group = max(1, min(group, in_channels // min_group_channels))
+        if in_channels % group:
+            raise ValueError(
+                f"{in_channels} channels do not split into {group} equal groups. Choose a group "
+                f"count that divides them into at least {min_group_channels} channels each."
+            )
+        self.in_channels = in_channels
+        self.group = group
+        self.nempty = nempty
+        self.min_group_channels = min_group_channels
+        self.channels_per_group = in_channels // group
+        self.eps = 1e-5
+        self.weights = nn.Parameter(torch.empty(1, in_channels))
+        self.bias = nn.Parameter(torch.empty(1, in_channels))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weights)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
+        samples = samples_of(data, octree, depth, self.nempty)
+        check_floating(data, "Group norm")
+        if data.shape[1] != self.in_channels:
+            raise ShapeError(
+                f"The features have {data.shape[1]} channels, but this norm was made with "
+                f"in_channels={self.in_channels}."
+            )
+        wide = data.to(sum_dtype(data.dtype))
+        count = samples.sizes.to(wide.dtype) * self.channels_per_group + self.eps
+
+        # Two passes: the mean of squares less the squared mean cancels when the mean is large.
+        centred = wide - samples.spread(self._group_total(samples.sum(wide)) / count)
+        variance = self._group_total(samples.sum(centred * centred)) / count
+        scale = torch.rsqrt(variance + self.eps) * self.weights
+        return torch.addcmul(self.bias, centred, samples.spread(scale)).to(data.dtype)
+
+    def _group_total(self, totals: Tensor) -> Tensor:
+        """(B, C) -> (B, C): each channel gets the sum over its group."""
+        if self.channels_per_group == 1:
+            return totals
+        groups = totals.unflatten(1, (self.group, self.channels_per_group))
+        return groups.sum(2, keepdim=True).expand_as(groups).flatten(1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_channels={self.in_channels}, group={self.group}, nempty={self.nempty}, "
+            f"min_group_channels={self.min_group_channels}"
+        )
+
+
+class OctreeInstanceNorm(OctreeGroupNorm):
+    """Group norm with one channel in each group."""
+
+    def __init__(self, in_channels: int, nempty: bool | None = False) -> None:
+        super().__init__(in_channels, in_channels, nempty, min_group_channels=1)
+
+    def extra_repr(self) -> str:
+        return f"in_channels={self.in_channels}, nempty={self.nempty}"
+
+
+class OctreeNorm(nn.Module):
+    """The norm that `norm_type` names: 'batch_norm', 'group_norm' or 'instance_norm'.
+
+    It takes the rows of all nodes or of the non-empty ones. Only batch norm needs no octree.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        norm_type: str = "batch_norm",
+        group: int = 32,
+        min_group_channels: int = 4,
+    ) -> None:
+        super().__init__()
+        self.in_channels = in_channels
+        self.norm_type = norm_type
+        self.group = group
+        self.min_group_channels = min_group_channels
+        self.norm: nn.Module
+        if norm_type == "batch_norm":
+            self.norm = OctreeBatchNorm(in_channels)
+        elif norm_type == "group_norm":
+            self.norm = OctreeGroupNorm(in_channels, group, None, min_group_channels)
+        elif norm_type == "instance_norm":
+            self.norm = OctreeInstanceNorm(in_channels, None)
+        else:
+            raise ValueError(
+                f"Unknown norm_type {norm_type!r}. "
+                "Use 'batch_norm', 'group_norm' or 'instance_norm'."
+            )
+
+    def forward(self, x: Tensor, octree: Octree | None = None, depth: int | None = None) -> Tensor:
+        if self.norm_type == "batch_norm":
+            return self.norm(x)
+        if octree is None or depth is None:
+            raise ValueError(f"{self.norm_type} works per sample: pass the octree and the depth.")
+        return self.norm(x, octree, depth)
