@@ -10,6 +10,8 @@ _scratch = tempfile.TemporaryDirectory()
 os.environ["OCNN_AUTOTUNE_CACHE_PATH"] = f"{_scratch.name}/autotune.json"
 os.environ.setdefault("OCNN_AUTOTUNE", "off")
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -23,6 +25,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("triton") and not (torch.cuda.is_available() or INTERPRETED):
+        pytest.skip("needs a GPU; test_interpreter.py runs it in Triton's interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +37,24 @@ def seed():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def triton_device():
+    """Where the kernels run, for tests marked `triton`."""
+    return torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def true_float32(monkeypatch):
+    """Tests that want TF32 ask for it through `precision`."""
+    monkeypatch.setattr("ocnn.nn.kernels.config.allow_tf32", False)
+
+
+@pytest.fixture(params=[torch.float32, "tf32", torch.float16, torch.bfloat16], ids=str)
+def precision(request, monkeypatch, true_float32):
+    """A key of the table of tolerances."""
+    if INTERPRETED and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
+    monkeypatch.setattr("ocnn.nn.kernels.config.allow_tf32", request.param == "tf32")
+    return request.param

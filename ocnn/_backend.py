@@ -1,0 +1,100 @@
+"""The environment variables, and whether Triton can run on a device."""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+AUTOTUNE_MODES = ("off", "quick", "full")
+
+_FLAG_DEFAULTS = {
+    "OCNN_DISABLE_TRITON": False,
+    "OCNN_ALLOW_TF32": True,
+    "OCNN_AUTOSAVE_AUTOTUNE": True,
+    "TRITON_PRINT_AUTOTUNING": False,
+    "TRITON_INTERPRET": False,
+}
+_OLDEST_TRITON = (3, 6)
+
+
+def flag(name: str) -> bool:
+    text = os.environ.get(name, "").strip().lower()
+    if not text:
+        return _FLAG_DEFAULTS[name]
+    if text in ("1", "true", "on", "yes"):
+        return True
+    if text in ("0", "false", "off", "no"):
+        return False
+    raise ValueError(f"The environment variable {name} is {text!r}; set it to 0 or 1.")
+
+
+def autotune_mode() -> str:
+    mode = os.environ.get("OCNN_AUTOTUNE", "").strip().lower() or "quick"
+    if mode not in AUTOTUNE_MODES:
+        raise ValueError(
+            f"The environment variable OCNN_AUTOTUNE is {mode!r}; set it to off, quick or full."
+        )
+    return mode
+
+
+def cache_path() -> Path:
+    # os.path.expanduser, unlike Path's, does not raise for a user without a home.
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    path = os.environ.get("OCNN_AUTOTUNE_CACHE_PATH") or f"{root}/ocnn/autotune.json"
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def candidates_path() -> Path | None:
+    path = os.environ.get("OCNN_AUTOTUNE_CANDIDATES")
+    return Path(path).expanduser() if path else None
+
+
+def settings() -> dict[str, object]:
+    """The value in force of every variable."""
+    return {
+        "OCNN_AUTOTUNE": autotune_mode(),
+        "OCNN_AUTOTUNE_CACHE_PATH": cache_path(),
+        "OCNN_AUTOTUNE_CANDIDATES": candidates_path(),
+        **{name: int(flag(name)) for name in _FLAG_DEFAULTS},
+    }
+
+
+@functools.cache
+def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
+    """Why the Triton kernels cannot serve such tensors, or None if they can."""
+    interpreted = flag("TRITON_INTERPRET")
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+        return f"the device is {device.type}, not a CUDA or ROCm GPU"
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"the kernels do not support {dtype}"
+    if interpreted and dtype == torch.bfloat16:
+        return "Triton's interpreter multiplies bfloat16 wrongly"
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than 3.6, which comes with torch 2.10"
+    if interpreted:
+        return None
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Triton builds its driver here, and fails in many ways.
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({error})"
+    return None
+
+
+def describe(device: torch.device | str) -> str:
+    """The backend that convolutions use on `device`, with the reason if it is not Triton."""
+    device = torch.device(device)
+    obstacle = (
+        "OCNN_DISABLE_TRITON is set" if flag("OCNN_DISABLE_TRITON") else triton_obstacle(device)
+    )
+    if obstacle:
+        return f"PyTorch ({obstacle})"
+    if flag("TRITON_INTERPRET"):
+        return "Triton's interpreter (TRITON_INTERPRET is set)"
+    return f"Triton on {torch.cuda.get_device_name(device)}"

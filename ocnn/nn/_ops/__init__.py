@@ -1,0 +1,1 @@
+"""Differentiable ops: autocast and gradients, over either backend."""

@@ -1,0 +1,87 @@
+"""The JSON file of tuning results, which many processes may read and write at once.
+
+    {"format": 1, "devices": {device name: {key: entry}}}
+
+Writers take a lock, merge with what is there and replace the file in one step, so readers need
+no lock and a killed writer leaves the old file whole. Whatever else the file holds is kept.
+"""
+
+import json
+import os
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+FORMAT = 1
+LOCK_WAIT_SECONDS = 10.0
+
+Devices = dict[str, dict[str, Any]]
+
+
+class DamagedError(ValueError):
+    """The content is not a tuning cache."""
+
+
+class NewerFormatError(ValueError):
+    """The content is from a later release, and must be left as it is."""
+
+
+def parse(content: Any) -> dict[str, Any]:
+    """Checks decoded JSON. An object with no format, as ocnn 2.x writes, is kept beside ours."""
+    if not isinstance(content, dict):
+        raise DamagedError("it is not a JSON object")
+    document = {"format": FORMAT, "devices": {}} | content
+    version, devices = document["format"], document["devices"]
+    if isinstance(version, int) and version > FORMAT:
+        raise NewerFormatError(
+            f"its format is {version} and this ocnn reads {FORMAT}; upgrade ocnn"
+        )
+    if version != FORMAT or not isinstance(devices, dict):
+        raise DamagedError(f"it is not in format {FORMAT}")
+    if not all(isinstance(entries, dict) for entries in devices.values()):
+        raise DamagedError("each device must map keys to entries")
+    return document
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"it is not valid JSON ({error})") from error
+    return parse(content)
+
+
+def update(path: Path, merge: Callable[[Devices], None]) -> None:
+    """Lets `merge` change the devices in the file. A damaged file is set aside first."""
+    path = path.resolve()  # so that a link stays a link, and all its names share one lock
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is not a regular file")
+    with filelock.FileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS):
+        try:
+            document = read(path)
+        except FileNotFoundError:
+            document = parse({})
+        except DamagedError as error:
+            aside = path.rename(f"{path}.damaged-{time.time_ns()}")
+            warnings.warn(f"Moved the tuning cache to {aside}, as {error}.", stacklevel=2)
+            document = parse({})
+        merge(document["devices"])
+        _replace(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
+
+
+def _replace(path: Path, text: str) -> None:
+    # One name is enough under the lock, and the next writer overwrites a killed one's leftovers.
+    draft = Path(f"{path}.tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    if path.exists():
+        shutil.copymode(path, draft)
+    draft.replace(path)

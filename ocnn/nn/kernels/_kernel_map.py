@@ -1,0 +1,62 @@
+"""Which input row meets which weight slice in which output row."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+Plan = TypeVar("Plan")
+
+
+class KernelMap:
+    """A neighbour table, with the forms of it that the backends ask for, each built once.
+
+    It stands for the convolution `y[i] = sum_k x[table[i, k]] @ w[k]`, from `sources` rows to
+    `targets` rows, and for its adjoint. The table is contiguous int32 of shape (targets, taps),
+    and holds -1 where there is no neighbour. `one_to_one` promises that no column names a row
+    twice, without which the adjoint is not a gather.
+
+    `symmetric` promises that column `taps - 1 - k` is the inverse of column `k`, as for every
+    odd kernel at stride 1. The adjoint then shares the table and its plan.
+    """
+
+    def __init__(
+        self, table: torch.Tensor, sources: int, symmetric: bool, one_to_one: bool = True
+    ) -> None:
+        self.table = table
+        self.sources = sources
+        self.targets, self.taps = table.shape
+        if torch.jit.is_tracing():  # Sizes are tensors then, and this object outlives the trace.
+            self.sources, self.targets, self.taps = map(int, (sources, *table.shape))
+        self.symmetric = symmetric
+        self.one_to_one = one_to_one
+        self._plans: dict[Hashable, Any] = {}
+
+    def plan(self, build: Callable[["KernelMap"], Plan]) -> Plan:
+        """`build(self)`, kept for the next caller."""
+        plan = self._plans.get(build)
+        if plan is None:
+            # A plan first needed in validation must still serve training.
+            with torch.inference_mode(False):
+                plan = self._plans[build] = build(self)
+        return plan
+
+    def oriented(self, adjoint: bool) -> tuple["KernelMap", bool]:
+        """The map that gathers for this direction, and whether its taps run backwards."""
+        if adjoint and not self.symmetric:
+            return self.plan(_invert), False
+        return self, adjoint
+
+
+def _invert(kernel_map: KernelMap) -> KernelMap:
+    if not kernel_map.one_to_one:
+        raise ValueError(
+            "A column of the neighbour table names a row twice, so the kernels cannot compute the "
+            "input gradient. Use a table from Octree.get_neigh."
+        )
+    table, sources = kernel_map.table, kernel_map.sources
+    # Missing neighbours land in a spare first row, which avoids a mask and its synchronisation.
+    inverse = table.new_full((sources + 1, kernel_map.taps), -1)
+    rows = torch.arange(kernel_map.targets, dtype=table.dtype, device=table.device)
+    inverse.scatter_(0, table.long() + 1, rows[:, None].expand_as(table))
+    return KernelMap(inverse[1:].clone(), kernel_map.targets, symmetric=False)

@@ -1,0 +1,79 @@
+"""Depthwise convolution: `y[i, c] = bias[c] + sum_k x[table[i, k], c] * w[k, 0, c]`.
+
+It reads the table as it is. With no matrix product to feed, rows that are close in space and
+share their neighbours in the L1 cache are worth more than rows sorted by their taps.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn.nn.kernels._triton.implicit_gemm import gather, within
+from ocnn.nn.kernels._triton.launch import ceil_div, specialize
+
+
+@triton.jit
+def _depthwise_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows: tl.tensor,
+    has_bias: tl.tensor,
+    mirrored: tl.tensor,
+    TAPS: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    row = (tl.program_id(0) // BLOCKS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+    inside = within(channel, C, BLOCK)
+
+    acc = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    acc += tl.load(bias_ptr + channel, mask=inside & (has_bias != 0), other=0.0)[None, :]
+    for column in tl.range(TAPS, loop_unroll_factor=3):
+        source = tl.load(table_ptr + row * TAPS + column, mask=row < rows, other=-1)
+        tap = tl.where(mirrored != 0, TAPS - 1 - column, column)
+        w = tl.load(w_ptr + tap * C + channel[None, :], mask=inside[None, :], other=0.0)
+        acc += gather(x_ptr, source, channel, C, BLOCK).to(tl.float32) * w.to(tl.float32)
+    mask = (row < rows)[:, None] & inside[None, :]
+    tl.store(y_ptr + row[:, None] * C + channel[None, :], acc, mask=mask)
+
+
+class Depthwise:
+    """Launches the op "depthwise", which is its own adjoint on the inverse table."""
+
+    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        self._block_rows = config.block_rows
+        self._blocks = ceil_div(problem.c_out, config.block_out)
+        dtype = problem.dtype
+        self._convolve = specialize(
+            _depthwise_kernel,
+            (dtype, dtype, torch.float32, dtype, torch.int32),
+            config.compiler_options,
+            TAPS=problem.taps,
+            C=problem.c_out,
+            BLOCK_ROWS=config.block_rows,
+            BLOCK=config.block_out,
+        )
+        self.kernels = (self._convolve,)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        bias: torch.Tensor | None,
+        kernel_map: KernelMap,
+        mirrored: bool,
+    ) -> torch.Tensor:
+        rows = kernel_map.targets
+        y = x.new_empty(rows, x.shape[1])
+        pointers = x, weights, y if bias is None else bias, y, kernel_map.table
+        programs = ceil_div(rows, self._block_rows) * self._blocks
+        self._convolve(programs, *pointers, rows, int(bias is not None), int(mirrored))
+        return y

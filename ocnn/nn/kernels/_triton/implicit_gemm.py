@@ -1,0 +1,198 @@
+"""The convolution and its adjoint: `y[i] = bias + sum_k x[table[i, k]] @ w[k]`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn.nn.kernels._triton.launch import ceil_div, head_and_tail, specialize
+from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan
+from ocnn.nn.kernels._triton.split_k import SumPartials
+
+# A shorter slice of the sum does not fill the pipeline, let alone repay its partial result.
+_MIN_STEPS_PER_SPLIT = 4
+
+
+@triton.jit
+def within(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index < SIZE`, or a constant where whole blocks cover SIZE exactly."""
+    if SIZE % BLOCK == 0:
+        return tl.full(index.shape, True, tl.int1)
+    else:
+        return index < SIZE
+
+
+@triton.jit
+def gather(
+    x_ptr: tl.tensor, row: tl.tensor, channel: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """x[row, channel] of a matrix with C columns; zero for row -1 and beyond the last column."""
+    pointers = x_ptr + row.to(tl.int64)[:, None] * C + channel[None, :]
+    mask = (row >= 0)[:, None] & within(channel, C, BLOCK)[None, :]
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def _load_weights(
+    w_ptr: tl.tensor,
+    ins: tl.tensor,
+    outs: tl.tensor,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    if TRANSPOSED:
+        offsets = outs[None, :] * C_IN + ins[:, None]
+    else:
+        offsets = ins[:, None] * C_OUT + outs[None, :]
+    mask = within(ins, C_IN, BLOCK_IN)[:, None] & within(outs, C_OUT, BLOCK_OUT)[None, :]
+    return tl.load(w_ptr + offsets, mask=mask, other=0.0)
+
+
+@triton.jit
+def _store_output(
+    y_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    acc: tl.tensor,
+    row: tl.tensor,
+    outs: tl.tensor,
+    add_bias: tl.tensor,
+    C_OUT: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+) -> None:
+    inside = within(outs, C_OUT, BLOCK_OUT)
+    acc += tl.load(bias_ptr + outs, mask=inside & add_bias, other=0.0)[None, :]
+    pointers = y_ptr + row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
+    tl.store(pointers, acc, mask=(row >= 0)[:, None] & inside[None, :])
+
+
+@triton.jit
+def _implicit_gemm_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    has_bias: tl.tensor,
+    mirrored: tl.tensor,
+    TAPS: tl.constexpr,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """One program: BLOCK_ROWS rows of a tile, HEAD + TAIL output channels, one slice of the sum."""
+    BLOCK_OUT: tl.constexpr = HEAD + TAIL
+    IN_BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN
+    OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
+    PARTS: tl.constexpr = TILE // BLOCK_ROWS
+    program = tl.program_id(0)
+    first_out = program % OUT_BLOCKS * BLOCK_OUT
+    slots = program // OUT_BLOCKS % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    split = program // (OUT_BLOCKS * PARTS) % splits
+    tile = program // (OUT_BLOCKS * PARTS) // splits
+    tile_ptr = tiles_ptr + tile.to(tl.int64) * (TILE + LANES + TAPS * TILE)
+
+    outs = first_out + tl.arange(0, HEAD)
+    acc = tl.zeros((BLOCK_ROWS, HEAD), tl.float32)
+    if TAIL:
+        tail_outs = first_out + HEAD + tl.arange(0, TAIL)
+        tail_acc = tl.zeros((BLOCK_ROWS, TAIL), tl.float32)
+
+    # One flat loop over (live tap, channel block): nested loops would restart the pipeline.
+    steps = tl.load(tile_ptr + TILE + LANES - 1) * IN_BLOCKS
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        column = step // IN_BLOCKS
+        ins = step % IN_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
+        source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
+        tap = tl.load(tile_ptr + TILE + column)
+        tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
+        slice_ptr = w_ptr + tap.to(tl.int64) * (C_IN * C_OUT)
+        x = gather(x_ptr, source, ins, C_IN, BLOCK_IN)
+        w = _load_weights(slice_ptr, ins, outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
+        acc = tl.dot(x, w, acc, input_precision=PRECISION)
+        if TAIL:
+            tail_w = _load_weights(
+                slice_ptr, ins, tail_outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED
+            )
+            tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
+
+    # A branch, not a constant, so that a change in the row count compiles nothing.
+    row = tl.load(tile_ptr + slots)
+    add_bias = (has_bias != 0) & (split == 0)
+    if splits == 1:
+        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, C_OUT, BLOCK_OUT)
+        if TAIL:
+            _store_output(y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, C_OUT, BLOCK_OUT)
+    else:
+        part_ptr = partials_ptr + split.to(tl.int64) * rows * C_OUT
+        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, C_OUT, BLOCK_OUT)
+        if TAIL:
+            _store_output(part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, C_OUT, BLOCK_OUT)
+
+
+class ImplicitGemm:
+    """Launches the ops "forward" and "adjoint". Weights are (taps, in, out) of the forward op."""
+
+    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        adjoint, tf32 = problem.op == "adjoint", problem.precision == "tf32"
+        # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
+        self._transpose = tf32 and not adjoint
+        self._c_out = problem.c_out
+        self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
+            TILE.value // config.block_rows
+        )
+        self._wanted_programs = config.split_k * gpu.multiprocessors
+        steps = problem.taps * ceil_div(problem.c_in, config.block_in)
+        self._max_splits = steps // _MIN_STEPS_PER_SPLIT
+
+        dtype = problem.dtype
+        head, tail = head_and_tail(config.block_out)
+        self._gemm = specialize(
+            _implicit_gemm_kernel,
+            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32),
+            config.compiler_options,
+            TAPS=problem.taps,
+            C_IN=problem.c_in,
+            C_OUT=problem.c_out,
+            TRANSPOSED=adjoint or tf32,
+            PRECISION="tf32" if tf32 else "ieee",
+            BLOCK_ROWS=config.block_rows,
+            BLOCK_IN=config.block_in,
+            HEAD=head,
+            TAIL=tail,
+        )
+        self._sum = SumPartials(dtype, problem.c_out)
+        self.kernels = (self._gemm, self._sum.kernel, *tile_kernels(problem.taps))
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        bias: torch.Tensor | None,
+        kernel_map: KernelMap,
+        mirrored: bool,
+    ) -> torch.Tensor:
+        tiles, rows = kernel_map.plan(tile_plan), kernel_map.targets
+        if self._transpose:
+            weights = weights.transpose(1, 2).contiguous()
+        programs = tiles.shape[0] * self._programs_per_tile
+        splits = max(1, min(self._wanted_programs // programs, self._max_splits))
+        partials = y = x.new_empty(rows, self._c_out)
+        if splits > 1:
+            partials = x.new_empty(splits, rows, self._c_out, dtype=torch.float32)
+        pointers = x, weights, y if bias is None else bias, y, partials, tiles
+        self._gemm(programs * splits, *pointers, rows, splits, int(bias is not None), int(mirrored))
+        if splits > 1:
+            self._sum(partials, y)
+        return y

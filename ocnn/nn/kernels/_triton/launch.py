@@ -1,0 +1,104 @@
+"""Compiles kernels for explicit signatures, and launches them with little work on the host.
+
+Triton's `kernel[grid](...)` inspects every argument on every call, and compiles again when an
+integer becomes 1 or a multiple of 16. Stating the signature once avoids both, and lets a machine
+without a GPU compile exactly what a GPU would run.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ocnn import _backend
+from ocnn.nn.kernels._problem import Gpu, gpu_of
+
+_INTERPRETED = _backend.flag("TRITON_INTERPRET")
+_POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+class Kernel:
+    """A `@triton.jit` function whose parameters are pointers, then int32s, then constants.
+
+    A launch checks nothing: each tensor must have the stated type and be 16-byte aligned.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        pointers: tuple[torch.dtype, ...],
+        options: tuple[tuple[str, int], ...],
+        constants: dict[str, Any],
+    ) -> None:
+        self._function = function
+        self._pointers = pointers
+        self._options = {"enable_fp_fusion": True, **dict(options)}
+        self._constants = {n: constants[n] for n in function.arg_names if n in constants}
+        self._values = tuple(self._constants.values())
+        self._loaded: dict[int, Any] = {}
+
+    def compile(self, gpu: Gpu) -> Any:
+        """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
+        types = dict.fromkeys(self._function.arg_names, "i32")
+        types |= zip(types, map(_POINTER_TYPES.__getitem__, self._pointers), strict=False)
+        types |= dict.fromkeys(self._constants, "constexpr")
+        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(self._pointers))}
+        if gpu.vendor == "amd":
+            target = GPUTarget("hip", gpu.architecture, gpu.warp_size)
+        else:
+            target = GPUTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
+        source = ASTSource(self._function, types, self._constants, aligned)
+        return triton.compile(source, target=target, options=self._options)
+
+    def load(self, device: torch.device) -> None:
+        """Makes the kernel ready to launch. Raises if it does not compile or fit."""
+        if not _INTERPRETED and device.index not in self._loaded:
+            compiled = self.compile(gpu_of(device))
+            with torch.cuda.device(device):
+                compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
+            self._loaded[device.index] = compiled
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        """Launches on the current stream of the first tensor's device."""
+        if _INTERPRETED:
+            self._function[programs,](*args, **self._constants)
+            return
+        index = args[0].get_device()
+        if index not in self._loaded:
+            self.load(args[0].device)
+        launch = self._loaded[index][programs, 1, 1]
+        if index == torch.cuda.current_device():
+            launch(*args, *self._values)
+        else:
+            with torch.cuda.device(index):
+                launch(*args, *self._values)
+
+
+@functools.cache
+def specialize(
+    function: Any,
+    pointers: tuple[torch.dtype, ...],
+    options: tuple[tuple[str, int], ...] = (),
+    **constants: Any,
+) -> Kernel:
+    """The one `Kernel` for these settings, shared by all who ask for them."""
+    return Kernel(function, pointers, options, constants)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def head_and_tail(block: int) -> tuple[int, int]:
+    """(64, 32) for 96, (128, 0) for 128: two accumulators beat one that is padded."""
+    head = 1 << block.bit_length() - 1
+    return head, block - head

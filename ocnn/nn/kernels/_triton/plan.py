@@ -1,0 +1,172 @@
+"""Rearranges a neighbour table for the matrix kernels, without synchronising with the host.
+
+A row has 13 of 27 neighbours on a dense surface and 3 on a LiDAR sweep, so both plans exist to
+skip the missing ones.
+
+The tile plan sorts rows by which taps they have and cuts them into tiles. Each tile is one row
+of an int32 matrix:
+
+    TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap
+
+The pair plan lists, for each tap, the (source, target) rows that it joins, in target order.
+In both, -1 is padding.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn.nn.kernels import _problem
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._triton.launch import Kernel, ceil_div, specialize
+
+TILE = tl.constexpr(_problem.TILE)
+LANES = tl.constexpr(_problem.MAX_TAPS + 1)  # the tap axis, padded to a power of two
+
+# With fewer rows there are too few tiles for a sort to separate the masks.
+_MIN_ROWS_TO_SORT = 8 * _problem.TILE
+
+
+class PairPlan(NamedTuple):
+    pairs: torch.Tensor  # (taps, 2, capacity): sources then targets, padded to a whole TILE
+    counts: torch.Tensor  # (taps,)
+
+
+@triton.jit
+def _load_rows(
+    table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, TAPS: tl.constexpr
+) -> tl.tensor:
+    tap = tl.arange(0, LANES)[None, :]
+    pointers = table_ptr + row.to(tl.int64)[:, None] * TAPS + tap
+    return tl.load(pointers, mask=valid[:, None] & (tap < TAPS), other=-1)
+
+
+@triton.jit
+def _sort_key_kernel(
+    table_ptr: tl.tensor, keys_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+) -> None:
+    """The Gray rank of each row's tap mask: neighbours in that order differ by few taps."""
+    tap = tl.arange(0, LANES)
+    bit = tap
+    if TAPS == 27:
+        # The rarest taps (corners, then edges) decide first, opposite taps side by side.
+        distance = tl.abs(tap // 9 - 1) + tl.abs(tap // 3 % 3 - 1) + tl.abs(tap % 3 - 1)
+        rarity = tl.where(tap < TAPS, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
+        bit = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.int32), 1)
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    present = _load_rows(table_ptr, row, row < rows, TAPS) >= 0
+    key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
+    for power in tl.static_range(5):
+        key ^= key >> (1 << power)
+    tl.store(keys_ptr + row, key, mask=row < rows)
+
+
+@triton.jit
+def _tile_kernel(
+    table_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    rows: tl.tensor,
+    is_sorted: tl.tensor,
+    TAPS: tl.constexpr,
+) -> None:
+    slot = tl.arange(0, TILE)
+    row = tl.program_id(0) * TILE + slot
+    valid = row < rows
+    if is_sorted:
+        row = tl.load(order_ptr + row, mask=valid, other=0).to(tl.int32)
+    sources = _load_rows(table_ptr, row, valid, TAPS)
+    live = tl.max(sources, 0) >= 0
+    column = tl.cumsum(live.to(tl.int32), 0) - 1
+
+    tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * (TILE + LANES + TAPS * TILE)
+    tl.store(tile_ptr + slot, tl.where(valid, row, -1))
+    tl.store(tile_ptr + TILE + column, tl.arange(0, LANES), mask=live)
+    tl.store(tile_ptr + TILE + LANES - 1, tl.sum(live.to(tl.int32)))
+    sources_ptr = tile_ptr + TILE + LANES + column[None, :] * TILE + slot[:, None]
+    tl.store(sources_ptr, sources, mask=live[None, :])
+
+
+@triton.jit
+def _count_pairs_kernel(
+    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+) -> None:
+    tap = tl.arange(0, LANES)
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    count = tl.sum((_load_rows(table_ptr, row, row < rows, TAPS) >= 0).to(tl.int32), 0)
+    tl.store(counts_ptr + tap * tl.num_programs(0) + tl.program_id(0), count, mask=tap < TAPS)
+
+
+@triton.jit
+def _list_pairs_kernel(
+    table_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    rows: tl.tensor,
+    TAPS: tl.constexpr,
+) -> None:
+    block, blocks = tl.program_id(0), tl.num_programs(0)
+    capacity = blocks.to(tl.int64) * TILE
+    tap, slot = tl.arange(0, LANES), tl.arange(0, TILE)
+    row = block * TILE + slot
+    sources = _load_rows(table_ptr, row, row < rows, TAPS)
+    present = sources >= 0
+    start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < TAPS) & (block > 0), other=0)
+    lists_ptr = (pairs_ptr + tap * 2 * capacity)[None, :]
+    pair_ptr = lists_ptr + start[None, :] + tl.cumsum(present.to(tl.int32), 0) - 1
+    tl.store(pair_ptr, sources, mask=present)
+    tl.store(pair_ptr + capacity, row[:, None], mask=present)
+
+    if block == blocks - 1:
+        count = tl.load(ends_ptr + tap * blocks + block, mask=tap < TAPS, other=0)
+        tl.store(counts_ptr + tap, count, mask=tap < TAPS)
+        after = count[None, :] + slot[:, None]
+        padding = after < (tl.cdiv(count, TILE) * TILE)[None, :]
+        tl.store(lists_ptr + after, -1, mask=padding)
+        tl.store(lists_ptr + after + capacity, -1, mask=padding)
+
+
+def tile_kernels(taps: int) -> tuple[Kernel, Kernel]:
+    return (
+        specialize(_sort_key_kernel, (torch.int32,) * 2, TAPS=taps),
+        specialize(_tile_kernel, (torch.int32, torch.int64, torch.int32), TAPS=taps),
+    )
+
+
+def pair_kernels(taps: int) -> tuple[Kernel, Kernel]:
+    return (
+        specialize(_count_pairs_kernel, (torch.int32,) * 2, TAPS=taps),
+        specialize(_list_pairs_kernel, (torch.int32,) * 4, TAPS=taps),
+    )
+
+
+def tile_plan(kernel_map: KernelMap) -> torch.Tensor:
+    table, rows, taps = kernel_map.table, kernel_map.targets, kernel_map.taps
+    make_keys, make_tiles = tile_kernels(taps)
+    count = ceil_div(rows, TILE.value)
+    order = table  # not read unless sorted
+    is_sorted = rows >= _MIN_ROWS_TO_SORT
+    if is_sorted:
+        keys = table.new_empty(rows)
+        make_keys(count, table, keys, rows)
+        # Descending, so that the tiles with the fewest taps run last and fill the gaps.
+        order = keys.argsort(descending=True, stable=True)
+    tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
+    make_tiles(count, table, order, tiles, rows, int(is_sorted))
+    return tiles
+
+
+def pair_plan(kernel_map: KernelMap) -> PairPlan:
+    table, rows, taps = kernel_map.table, kernel_map.targets, kernel_map.taps
+    count_pairs, list_pairs = pair_kernels(taps)
+    blocks = ceil_div(rows, TILE.value)
+    ends = table.new_empty(taps, blocks)
+    count_pairs(blocks, table, ends, rows)
+    ends.cumsum_(1)
+    # Room for a full table, since the true length is known only to the device.
+    plan = PairPlan(table.new_empty(taps, 2, blocks * TILE.value), table.new_empty(taps))
+    list_pairs(blocks, table, ends, *plan, rows)
+    return plan

@@ -1,0 +1,104 @@
+"""Shares a long sum among programs, and adds up their partial results in a fixed order."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn.nn.kernels._triton.launch import ceil_div, specialize
+from ocnn.nn.kernels._triton.plan import LANES
+
+
+@triton.jit
+def claim_pairs(
+    counts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    worker: tl.tensor,
+    workers: tl.tensor,
+    TAPS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Gives each tap workers in proportion to its pairs, and says what `worker` is to do.
+
+    Returns (tap, first, stride, steps): the worker takes blocks first, first + stride, ... below
+    `steps` of that tap's list. Interleaving makes all workers sweep through space together, so
+    that they find each other's rows in the L2 cache. A spare worker gets no steps.
+
+    Program 0 writes to `ends_ptr` where each tap's workers end.
+    """
+    taps = tl.arange(0, LANES)
+    steps = tl.cdiv(tl.load(counts_ptr + taps, mask=taps < TAPS, other=0), BLOCK_PAIRS)
+    at_least = (taps < TAPS).to(tl.int32)
+
+    # Rounding each share up wastes workers, so try several loads between the ideal one and one
+    # that is sure to fit, and take the lightest that does.
+    total = tl.sum(steps)
+    ideal = tl.maximum(tl.cdiv(total, workers), 1)
+    safe = tl.minimum(tl.cdiv(total, tl.maximum(workers - TAPS, 1)), tl.max(steps))
+    safe = tl.maximum(safe, ideal)
+    loads = ideal + (safe - ideal) * tl.arange(1, 9) // 8
+    needed = tl.sum(tl.maximum(tl.cdiv(steps[None, :], loads[:, None]), at_least[None, :]), 1)
+    shares = tl.maximum(tl.cdiv(steps, tl.min(tl.where(needed <= workers, loads, safe))), at_least)
+
+    ends = tl.cumsum(shares, 0)
+    tl.store(ends_ptr + taps, ends, mask=(taps < TAPS) & (tl.program_id(0) == 0))
+    mine = ((ends - shares <= worker) & (worker < ends)).to(tl.int32)
+    first = tl.sum(mine * (worker - ends + shares))
+    return tl.sum(mine * taps), first, tl.maximum(tl.sum(mine * shares), 1), tl.sum(mine * steps)
+
+
+@triton.jit
+def _sum_partials_kernel(
+    partials_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    partials: tl.tensor,
+    size: tl.tensor,
+    SEGMENTED: tl.constexpr,
+    SIZE_MULTIPLE: tl.constexpr,
+    BLOCK_PARTIALS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    size = size // SIZE_MULTIPLE * SIZE_MULTIPLE  # No change, but the compiler can now vectorise.
+    blocks = tl.cdiv(size, BLOCK)
+    segment = tl.program_id(0) // blocks
+    offsets = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    start, end = 0, partials
+    if SEGMENTED:
+        start = tl.load(ends_ptr + segment - 1, mask=segment > 0, other=0)
+        end = tl.load(ends_ptr + segment)
+
+    acc = tl.zeros((BLOCK_PARTIALS, BLOCK), tl.float32)
+    for first in range(start, end, BLOCK_PARTIALS):
+        partial = (first + tl.arange(0, BLOCK_PARTIALS))[:, None]
+        pointers = partials_ptr + partial.to(tl.int64) * size + offsets[None, :]
+        acc += tl.load(pointers, mask=(partial < end) & (offsets < size)[None, :], other=0.0)
+    tl.store(out_ptr + segment.to(tl.int64) * size + offsets, tl.sum(acc, 0), mask=offsets < size)
+
+
+class SumPartials:
+    """Adds float32 partial results of shape (partials, ..., width) along their first axis.
+
+    With `segment_size`, the elements of one partial, there is one sum for each segment of
+    consecutive partials, and `ends` says where the segments end.
+    """
+
+    def __init__(self, dtype: torch.dtype, width: int, segment_size: int | None = None) -> None:
+        # Small weights come in hundreds of partials and large ones in two or three.
+        deep = segment_size is not None and segment_size <= 64 * 64
+        self._block = 64 if deep else 512
+        self.kernel = specialize(
+            _sum_partials_kernel,
+            (torch.float32, torch.int32, dtype),
+            SEGMENTED=segment_size is not None,
+            SIZE_MULTIPLE=4 if width % 4 == 0 else 1,
+            BLOCK_PARTIALS=64 if deep else 4,
+            BLOCK=self._block,
+        )
+
+    def __call__(
+        self, partials: torch.Tensor, out: torch.Tensor, ends: torch.Tensor | None = None
+    ) -> None:
+        count = partials.shape[0]
+        size = partials.numel() // count
+        programs = out.numel() // size * ceil_div(size, self._block)
+        self.kernel(programs, partials, partials if ends is None else ends, out, count, size)

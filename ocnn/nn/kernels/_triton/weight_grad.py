@@ -1,0 +1,186 @@
+"""The weight gradient: `dw[k] = sum over the pairs (s, t) of tap k of outer(a[s], b[t])`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn.nn.kernels._triton.implicit_gemm import gather, within
+from ocnn.nn.kernels._triton.launch import ceil_div, head_and_tail, specialize
+from ocnn.nn.kernels._triton.plan import TILE, pair_kernels, pair_plan
+from ocnn.nn.kernels._triton.scaled_half import ScaleToHalf, unscale
+from ocnn.nn.kernels._triton.split_k import SumPartials, claim_pairs
+
+# A worker with fewer rows than this spends longer on its partial result than on its sum.
+_MIN_ROWS_PER_WORKER = 512
+
+
+@triton.jit
+def _store_partial(
+    partial_ptr: tl.tensor,
+    exponents_ptr: tl.tensor,
+    acc: tl.tensor,
+    ins: tl.tensor,
+    outs: tl.tensor,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> None:
+    if SCALED:
+        acc = unscale(acc, exponents_ptr, ins, outs, C_IN, C_OUT)
+    mask = (ins < C_IN)[:, None] & (outs < C_OUT)[None, :]
+    tl.store(partial_ptr + ins[:, None] * C_OUT + outs[None, :], acc, mask=mask)
+
+
+@triton.jit
+def _weight_grad_kernel(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    exponents_ptr: tl.tensor,
+    rows: tl.tensor,
+    workers: tl.tensor,
+    TAPS: tl.constexpr,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SCALED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """One program: one worker's pairs, for a block of BLOCK_IN by HEAD + TAIL weights."""
+    BLOCK_OUT: tl.constexpr = HEAD + TAIL
+    OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
+    BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN * OUT_BLOCKS
+    worker, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    tap, first, stride, steps = claim_pairs(
+        counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
+    )
+    capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
+    sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
+
+    ins = block // OUT_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
+    outs = block % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, HEAD)
+    acc = tl.zeros((BLOCK_IN, HEAD), tl.float32)
+    if TAIL:
+        tail_outs = block % OUT_BLOCKS * BLOCK_OUT + HEAD + tl.arange(0, TAIL)
+        tail_acc = tl.zeros((BLOCK_IN, TAIL), tl.float32)
+
+    for turn in range(tl.cdiv(steps - first, stride)):
+        offset = (first + turn * stride) * BLOCK_PAIRS
+        source = tl.load(sources_ptr + offset)
+        target = tl.load(sources_ptr + capacity + offset)
+        a = tl.trans(gather(a_ptr, source, ins, C_IN, BLOCK_IN))
+        b = gather(b_ptr, target, outs, C_OUT, BLOCK_OUT)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        if TAIL:
+            tail_b = gather(b_ptr, target, tail_outs, C_OUT, BLOCK_OUT)
+            tail_acc = tl.dot(a, tail_b, tail_acc, input_precision=PRECISION)
+
+    partial_ptr = partials_ptr + worker.to(tl.int64) * (C_IN * C_OUT)
+    _store_partial(partial_ptr, exponents_ptr, acc, ins, outs, C_IN, C_OUT, SCALED)
+    if TAIL:
+        _store_partial(partial_ptr, exponents_ptr, tail_acc, ins, tail_outs, C_IN, C_OUT, SCALED)
+
+
+@triton.jit
+def _depthwise_weight_grad_kernel(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    exponents_ptr: tl.tensor,
+    rows: tl.tensor,
+    workers: tl.tensor,
+    TAPS: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The diagonal of the above, with the same arguments."""
+    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    worker = tl.program_id(0) // BLOCKS
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    tap, first, stride, steps = claim_pairs(
+        counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
+    )
+    capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
+    sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
+
+    acc = tl.zeros((BLOCK_PAIRS, BLOCK), tl.float32)
+    for turn in range(tl.cdiv(steps - first, stride)):
+        offset = (first + turn * stride) * BLOCK_PAIRS
+        a = gather(a_ptr, tl.load(sources_ptr + offset), channel, C, BLOCK)
+        b = gather(b_ptr, tl.load(sources_ptr + capacity + offset), channel, C, BLOCK)
+        acc += a.to(tl.float32) * b.to(tl.float32)
+    partial_ptr = partials_ptr + worker.to(tl.int64) * C
+    tl.store(partial_ptr + channel, tl.sum(acc, 0), mask=within(channel, C, BLOCK))
+
+
+class WeightGrad:
+    """Launches the ops "weight_grad" and "depthwise_weight_grad". The result is float32."""
+
+    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        taps, c_in, c_out = self._shape = problem.taps, problem.c_in, problem.c_out
+        self._blocks = ceil_div(c_in, config.block_in) * ceil_div(c_out, config.block_out)
+        self._wanted_workers = config.split_k * gpu.multiprocessors // self._blocks
+        scaled = config.variant == "scaled_half"
+        self._scalers = [ScaleToHalf(c, gpu.multiprocessors) for c in (c_in, c_out) if scaled]
+
+        dtype = torch.float16 if scaled else problem.dtype
+        pointers = (dtype, dtype, torch.float32, *[torch.int32] * 4)
+        if problem.op == "depthwise_weight_grad":
+            function = _depthwise_weight_grad_kernel
+            constants: dict[str, object] = {"C": c_out, "BLOCK": config.block_out}
+        else:
+            function = _weight_grad_kernel
+            head, tail = head_and_tail(config.block_out)
+            constants = {
+                "C_IN": c_in,
+                "C_OUT": c_out,
+                "PRECISION": "tf32" if problem.precision == "tf32" and not scaled else "ieee",
+                "SCALED": scaled,
+                "BLOCK_IN": config.block_in,
+                "HEAD": head,
+                "TAIL": tail,
+            }
+        self._multiply = specialize(
+            function,
+            pointers,
+            config.compiler_options,
+            TAPS=taps,
+            BLOCK_PAIRS=config.block_rows,
+            **constants,
+        )
+        self._sum = SumPartials(torch.float32, c_out, segment_size=c_in * c_out)
+        scaling = [kernel for scaler in self._scalers for kernel in scaler.kernels]
+        self.kernels = (self._multiply, self._sum.kernel, *scaling, *pair_kernels(taps))
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap) -> torch.Tensor:
+        taps, c_in, c_out = self._shape
+        pairs, counts = kernel_map.plan(pair_plan)
+        rows = kernel_map.targets
+        exponents = counts  # not read unless scaled
+        if self._scalers:
+            second = ceil_div(c_in, 4) * 4
+            exponents = counts.new_zeros(second + c_out)
+            a, b = self._scalers[0](a, exponents), self._scalers[1](b, exponents[second:])
+
+        workers = max(taps, min(self._wanted_workers, taps * rows // _MIN_ROWS_PER_WORKER))
+        partials = a.new_empty(workers, c_in, c_out, dtype=torch.float32)
+        ends = torch.empty_like(counts)
+        pointers = a, b, partials, pairs, counts, ends, exponents
+        self._multiply(workers * self._blocks, *pointers, rows, workers)
+        if workers == taps:
+            return partials
+        grad = partials.new_empty(taps, c_in, c_out)
+        self._sum(partials, grad, ends)
+        return grad

@@ -1,0 +1,117 @@
+"""From a job to the launcher that runs it."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ocnn import _backend
+from ocnn.nn.kernels import _candidates, _search
+from ocnn.nn.kernels._problem import Config, Gpu, Job, Problem, gpu_of
+from ocnn.nn.kernels._results import Result, UserCache, find_preset, user_cache
+from ocnn.nn.kernels._triton import launchers
+
+# Within this factor of rows, a config that is already running beats one that must be compiled.
+_REUSE_RATIO = 8
+
+
+class Tuner:
+    """Decides once for each problem, row bucket and device, and remembers the launcher."""
+
+    def __init__(self, cache: UserCache) -> None:
+        self._cache = cache
+        self._lock = threading.RLock()
+        self._decided: dict[tuple, Any] = {}
+        self._running: dict[tuple[Problem, Gpu], dict[Config, int]] = {}
+        cache.on_load(self.forget)
+
+    def forget(self) -> None:
+        """Makes later jobs look at the cache again."""
+        with self._lock:
+            self._decided.clear()
+            self._running.clear()
+
+    def run(self, job: Job) -> torch.Tensor:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        key = job.problem, job.bucket, job.args[0].get_device(), deterministic
+        launcher = self._decided.get(key)
+        if launcher is None:
+            with self._lock:
+                launcher = self._decided.get(key) or self._decide(job, key, deterministic)
+        return launcher(*job.args)
+
+    def _decide(self, job: Job, key: tuple, deterministic: bool) -> Any:
+        gpu = gpu_of(job.device)
+        mode = "off" if gpu.name == "interpreter" else _backend.autotune_mode()
+        # An answer given in a hurry is not remembered, so that a later call can still search.
+        hurried = mode != "off" and _search.is_recording(job.device)
+        if deterministic:
+            # What was timed, or happened to run earlier, may differ in the next process.
+            choices = _untimed_choices(job.problem, gpu)
+        else:
+            choices = self._choices(job, gpu, "off" if hurried else mode)
+
+        for config in choices:
+            launcher = launchers.launcher_for(job.problem, config, gpu)
+            error = launchers.load([launcher], job.device).get(launcher)
+            if error is None:
+                break
+        else:
+            raise RuntimeError(
+                f"Triton cannot build {job.problem} for {gpu.name}. "
+                "Set OCNN_DISABLE_TRITON=1 to run on PyTorch instead."
+            ) from error
+
+        if not hurried:
+            self._decided[key] = launcher
+            if not deterministic:
+                self._running.setdefault((job.problem, gpu), {}).setdefault(config, job.rows)
+        return launcher
+
+    def _choices(self, job: Job, gpu: Gpu, mode: str) -> Iterator[Config]:
+        """Configs from the most to the least preferred. The search runs only if it is reached."""
+        problem, bucket = job.problem, job.bucket
+        self._cache.refresh()
+
+        def cached(*buckets: int) -> Iterator[Config]:
+            for near in buckets:
+                result = self._cache.find(problem, near, gpu)
+                if result and (mode != "full" or result.search == "full"):
+                    yield result.config
+
+        yield from cached(bucket)
+        for config, rows in self._running.get((problem, gpu), {}).items():
+            if max(rows, job.rows) <= _REUSE_RATIO * min(rows, job.rows):
+                yield config
+        yield from cached(bucket + 1, bucket - 1)
+        if mode != "full" and (result := find_preset(problem, bucket, gpu)):
+            yield result.config
+        if mode != "off" and (result := self._timed(job, gpu, mode)):
+            yield result.config
+        yield from _untimed_choices(problem, gpu)
+
+    def _timed(self, job: Job, gpu: Gpu, mode: str) -> Result | None:
+        times = _search.rank(job, _candidates.candidates(job.problem, gpu, mode))
+        if not times:
+            return None
+        best = next(iter(times))
+        default_ms = times.get(_candidates.default_config(job.problem, gpu))
+        result = Result(best, mode, times[best], default_ms)
+        self._cache.record(job.problem, job.bucket, gpu, result)
+        if _backend.flag("TRITON_PRINT_AUTOTUNING"):
+            print(
+                f"ocnn timed {len(times)} configs for {job.problem} on {job.rows} rows: "
+                f"{best} takes {result.ms:.3f} ms"
+            )
+        return result
+
+
+def _untimed_choices(problem: Problem, gpu: Gpu) -> Iterator[Config]:
+    default = _candidates.default_config(problem, gpu)
+    if _candidates.is_feasible(default, problem, gpu):
+        yield default
+    yield _candidates.smallest_config(problem, gpu)
+
+
+tuner = Tuner(user_cache)

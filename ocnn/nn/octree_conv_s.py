@@ -1,0 +1,48 @@
+"""Convolutions with the two simplest kernels."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ocnn.nn._arguments import positive_int
+from ocnn.nn.octree_conv import _ConvLayer
+
+__all__ = ["OctreeConvK1", "OctreeConvK2", "OctreeDeconvK2"]
+
+
+class OctreeConvK1(nn.Module):
+    """A 1x1x1 convolution, which is the linear layer `linear`. Other keywords are ignored."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, use_bias: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__()
+        self.in_channels = positive_int(in_channels, "in_channels")
+        self.out_channels = positive_int(out_channels, "out_channels")
+        self.use_bias = use_bias
+        self.linear = nn.Linear(self.in_channels, self.out_channels, bias=use_bias)
+
+    def forward(self, data: Tensor) -> Tensor:
+        """(rows, in_channels) -> (rows, out_channels)."""
+        return self.linear(data)
+
+
+class OctreeConvK2(_ConvLayer):
+    """`OctreeConv` with kernel size 2 and stride 2. Other keywords are ignored."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        nempty: bool = False,
+        use_bias: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size=2, stride=2, nempty=nempty)
+        self._create_parameters(use_bias)
+
+
+class OctreeDeconvK2(OctreeConvK2):
+    """`OctreeDeconv` with kernel size 2 and stride 2."""
+
+    _transposed = True

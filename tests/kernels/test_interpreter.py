@@ -1,0 +1,28 @@
+"""Runs the tests of the kernels' values without a GPU.
+
+Triton reads TRITON_INTERPRET when it is imported, so they need a process of their own.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("tests", ["tests/kernels", "tests/conv"])
+def test_kernels_in_the_interpreter(tests):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-rN", "-m", "triton and not gpu", tests],
+        cwd=ROOT,
+        env=environment | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr

@@ -1,0 +1,137 @@
+"""Each kernel, under configs that reach each of its branches, equals brute force."""
+
+import pytest
+import torch
+
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._problem import TILE, Config, gpu_of
+from tests.conftest import INTERPRETED
+from tests.conv.oracle import dtype_of
+from tests.kernels.tables import brute_force, random_table
+from tests.tolerances import assert_close
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.triton
+
+from ocnn.nn.kernels._triton import plan
+from ocnn.nn.kernels._triton.launchers import launcher_for
+from ocnn.nn.kernels._triton_backend import TritonBackend
+
+DENSE = TritonBackend(depthwise=False)
+
+
+def launch(job, config):
+    return launcher_for(job.problem, config, gpu_of(job.device))(*job.args)
+
+
+def operands(device, dtype, targets, sources, taps, c_in, c_out):
+    kernel_map = KernelMap(random_table(targets, sources, taps).to(device), sources, False)
+    shapes = (sources, c_in), (taps, c_in, c_out), (targets, c_out)
+    return kernel_map, *(torch.randn(shape).to(device, dtype) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    "c_in, c_out, config",
+    [
+        (32, 32, Config(128, 32, 32, stages=5, split_k=0)),
+        (40, 96, Config(128, 16, 96, stages=5, split_k=4)),
+        (7, 100, Config(64, 16, 48, stages=3, split_k=64)),
+    ],
+    ids=["whole", "tail-split", "ragged-split"],
+)
+def test_convolution_and_adjoint(c_in, c_out, config, precision, triton_device):
+    kernel_map, x, w, grad = operands(triton_device, dtype_of(precision), 141, 77, 8, c_in, c_out)
+    bias = torch.randn(c_out, device=triton_device)
+    out, grad_x, _ = brute_force(kernel_map.table, x, w, grad)
+    got = launch(DENSE.convolve_job(x, w, bias, kernel_map, False), config)
+    assert_close(got, out + bias.cpu(), precision)
+    got = launch(DENSE.convolve_job(grad, w, None, kernel_map, True), config)
+    assert_close(got, grad_x, precision)
+
+
+@pytest.mark.parametrize(
+    "c_in, c_out, config",
+    [
+        (32, 32, Config(128, 32, 32, warps=1, stages=3, split_k=0)),
+        (96, 96, Config(64, 128, 96, stages=3, split_k=1)),
+        (19, 99, Config(128, 16, 80, warps=2, stages=3, split_k=2)),
+    ],
+    ids=["whole", "tail-split", "ragged-split"],
+)
+def test_weight_gradient(c_in, c_out, config, precision, triton_device):
+    kernel_map, x, w, grad = operands(triton_device, dtype_of(precision), 1300, 999, 3, c_in, c_out)
+    job = DENSE.weight_grad_job(x, grad, kernel_map)
+    got = launch(job, config)
+    assert_close(got, brute_force(kernel_map.table, x, w, grad)[2], precision)
+    assert torch.equal(got, launch(job, config))
+
+
+@pytest.mark.parametrize("precision", ["tf32"], indirect=True)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, about NaN
+def test_scaled_half_keeps_every_channel(precision, triton_device):
+    kernel_map, x, w, grad = operands(triton_device, torch.float32, 700, 600, 3, 9, 21)
+    x *= torch.tensor([1, 1e30, 1e-30, 0, 1e-7, 7e4, 1e-36, 1, 1], device=triton_device)
+    grad *= (torch.randn_like(grad) * 2).exp() * torch.logspace(-1, 3, 21, device=triton_device)
+    x[kernel_map.table[:, 0].max(), 7:] = torch.tensor([torch.inf, torch.nan], device=triton_device)
+    config = Config(64, 16, 32, stages=3, split_k=1, variant="scaled_half")
+    got = launch(DENSE.weight_grad_job(x, grad, kernel_map), config).cpu()
+    want = brute_force(kernel_map.table, x, w, grad)[2]
+    for channel in range(7):
+        assert_close(got[:, channel], want[:, channel], "tf32")
+    assert torch.equal(got.isnan(), want.isnan())
+    assert got[0, 7].isinf().all() and torch.equal(got[0, 7].double(), want[0, 7])
+
+
+@pytest.mark.parametrize("rows, taps", [(1, 27), (TILE, 8), (1100, 27), (1024, 31)])
+def test_plans_hold_exactly_the_table(rows, taps, triton_device):
+    table = random_table(rows, rows, taps, density=0.02)
+    kernel_map = KernelMap(table.to(triton_device), rows, False)
+
+    rebuilt = torch.full_like(table, -2)
+    for tile in plan.tile_plan(kernel_map).cpu():
+        targets, (*live, count), sources = tile.split([TILE, 32, taps * TILE])
+        assert (rebuilt[targets[targets >= 0]] == -2).all()
+        rebuilt[targets[targets >= 0]] = -1
+        for tap, column in zip(live[:count], sources.view(taps, TILE), strict=False):
+            assert (column >= 0).any() and (column[targets < 0] == -1).all()
+            rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
+    assert torch.equal(rebuilt, table)
+
+    pairs, counts = (t.cpu() for t in plan.pair_plan(kernel_map))
+    for column, listed, count in zip(table.t(), pairs, counts.tolist(), strict=True):
+        targets = (column >= 0).nonzero()[:, 0]
+        assert listed[:, :count].tolist() == [column[targets].tolist(), targets.tolist()]
+        assert (listed[:, count : count + -count % TILE] == -1).all()
+
+
+def test_sorting_leaves_fewer_live_taps(triton_device):
+    rows = 8 * TILE
+    table = torch.full((rows, 8), -1, dtype=torch.int32)
+    table[torch.arange(rows), torch.arange(rows) % 8] = 0
+    tiles = plan.tile_plan(KernelMap(table.to(triton_device), 1, False))
+    assert tiles[:, TILE + 31].tolist() == [1] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize("rows, taps, channels", [(17_000_000, 3, 128), (80_000_000, 27, 16)])
+def test_offsets_beyond_int32(rows, taps, channels):
+    """First the features, then the table and its plans, have more than 2^31 elements."""
+    if torch.cuda.mem_get_info()[0] < 55 << 30:
+        pytest.skip("needs 55 GB of free GPU memory")
+    # Row i reads row i + k - taps // 2. Only the last rows are non-zero in the gradient.
+    shifts = torch.arange(taps, dtype=torch.int32, device="cuda") - taps // 2
+    table = torch.arange(rows, dtype=torch.int32, device="cuda")[:, None] + shifts
+    table[:taps].clamp_(min=-1)
+    table[-taps:].masked_fill_(table[-taps:] >= rows, -1)
+    x, grad = (torch.randn(rows, channels, dtype=torch.half, device="cuda") for _ in range(2))
+    w = torch.randn(taps, channels, channels, dtype=torch.half, device="cuda")
+    grad[:-900] = 0
+    kernel_map = KernelMap(table, rows, symmetric=True)
+    tail = (table[-1000:] - (rows - 1000)).clamp(min=-1)
+    out, grad_x, grad_w = brute_force(tail, x[-1000:], w, grad[-1000:])
+    assert_close(DENSE.convolve(x, w, None, kernel_map, False)[-900:], out[-900:])
+    assert_close(DENSE.convolve(grad, w, None, kernel_map, True)[-1000:], grad_x)
+    assert_close(DENSE.weight_grad(x, grad, kernel_map), grad_w, torch.float16)
+    del kernel_map, table, x, grad
+    torch.cuda.empty_cache()
