@@ -1,0 +1,40 @@
+"""The whole job in small: generate scenes, train a UNet, label unseen scenes."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ocnn._text import printable
+from ocnn.octree import Points
+from ocnn.train._builtin import load_task
+from ocnn.train._config_file import load_config
+from ocnn.train._demo_scenes import CLASSES, make_scene
+from ocnn.train._loop import CHECKPOINT_NAME, train
+from ocnn.train._preview import save_preview
+
+_SCENES = {"train": 32, "val": 4}
+
+
+def run_demo(picture: Path, overrides: list[str]) -> None:
+    if picture.suffix.lower() != ".png" or picture.is_dir():
+        raise ValueError(f"The picture is a PNG file, so {picture} cannot be its name.")
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    config = load_config(Path(__file__).with_name("demo.yaml"), overrides)
+    config.data.classes = {name: [index] for index, name in enumerate(CLASSES)}
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        config.data.root = config.output = folder
+        for split, count in _SCENES.items():
+            Path(folder, split).mkdir()
+            for number in range(count):
+                points, labels = make_scene(rng)
+                np.savez(Path(folder, split, f"{number}.npz"), points=points, labels=labels)
+        scores = train(config).last_scores
+        task = load_task(Path(folder, CHECKPOINT_NAME), config.train.device)
+
+    xyz, truth = map(torch.from_numpy, make_scene(rng))
+    save_preview(picture, xyz, {"truth": truth, "prediction": task.predict(Points(xyz))}, CLASSES)
+    print(f"mIoU on {_SCENES['val']} unseen scenes: {scores['miou']:.1f}")
+    print(f"Truth beside prediction: {printable(picture)}")

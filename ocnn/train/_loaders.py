@@ -1,0 +1,105 @@
+"""Batches whose content depends only on the seed and the epoch.
+
+So neither the number of workers or processes, nor a restart, changes what a step sees.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
+
+from ocnn.octree import Points, merge_points
+from ocnn.train._config import TrainConfig
+from ocnn.train._processes import Processes
+
+# A batch, as the index and the seed of each of its samples.
+_Draws = list[tuple[int, int]]
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+def train_loader(
+    dataset: Any, settings: TrainConfig, processes: Processes, first_epoch: int
+) -> DataLoader[Any]:
+    sampler = _Shuffled(len(dataset), settings, processes, first_epoch)
+    return _loader(dataset, sampler, processes.workers)
+
+
+def val_loader(dataset: Any, batch_size: int, processes: Processes) -> DataLoader[Any]:
+    """Deals whole batches to the processes, and evens their shares with batches of None.
+
+    Padding with real samples, as DistributedSampler does, would count them twice.
+    """
+    draws = [(index, index) for index in range(len(dataset))]
+    batches = [draws[start : start + batch_size] for start in range(0, len(draws), batch_size)]
+    batches += [[]] * (-len(batches) % processes.count)
+    share = batches[processes.rank :: processes.count]
+    # A worker is worth its start only if it has several batches to make.
+    return _loader(dataset, share, min(processes.workers, len(share) // 8))
+
+
+def _loader(dataset: Any, sampler: Any, workers: int) -> DataLoader[Any]:
+    return DataLoader(
+        _Batches(dataset),
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        # Otherwise starting the workers would draw from the generator that dropout uses.
+        generator=torch.Generator(),
+    )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _collate(samples: Sequence[Any]) -> Any:
+    if isinstance(samples[0], Points):
+        return merge_points(list(samples))
+    if isinstance(samples[0], tuple):
+        return tuple(_collate(column) for column in zip(*samples, strict=True))
+    return default_collate(list(samples))
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, draws: _Draws) -> Any:
+        samples = []
+        with torch.random.fork_rng(devices=[]):
+            for index, seed in draws:
+                torch.default_generator.manual_seed(seed)
+                samples.append(self.dataset[index])
+        return _collate(samples) if samples else None
+
+
+class _Shuffled(Sampler[_Draws]):
+    """Full batches from one shuffle of the data set after another."""
+
+    def __init__(self, size: int, settings: TrainConfig, processes: Processes, epoch: int) -> None:
+        self.size, self.settings, self.processes, self.epoch = size, settings, processes, epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return math.ceil((self.settings.samples_per_epoch or self.size) / self.settings.batch_size)
+
+    def __iter__(self) -> Iterator[_Draws]:
+        batch_size = self.settings.batch_size
+        total = len(self) * batch_size
+        rng = np.random.default_rng([self.settings.seed, self.epoch])
+        order = np.concatenate([rng.permutation(self.size) for _ in range(0, total, self.size)])
+        draws = list(
+            zip(order[:total].tolist(), rng.integers(2**32, size=total).tolist(), strict=True)
+        )
+        for start in range(0, total, batch_size):
+            yield draws[start + self.processes.rank : start + batch_size : self.processes.count]

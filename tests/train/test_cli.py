@@ -1,0 +1,48 @@
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+from matplotlib.image import imread
+
+from ocnn.cli import main
+from tests.train.support import REPOSITORY, arguments, child_environment
+
+
+def test_the_demo_learns_and_draws(tmp_path, capsys):
+    main(["demo", "-o", str(tmp_path / "demo.png"), "train.epochs=1", "train.samples_per_epoch=90"])
+    output = capsys.readouterr().out
+    assert re.search("Backend: (PyTorch|Triton)", output)
+    assert float(re.search(r"unseen scenes: (\S+)", output)[1]) > 50
+    assert imread(tmp_path / "demo.png").std() > 0
+
+
+def test_a_mistake_ends_in_a_message_not_a_traceback(scenes, tmp_path):
+    with pytest.raises(SystemExit, match=r"ocnn: error: .*'train\.epochs'"):
+        main(["train", *arguments(scenes, tmp_path, "train.epoch=1")])
+
+
+@pytest.mark.parametrize(
+    ("task", "data"), [("segmentation", "scenes"), ("classification", "objects")]
+)
+def test_the_project_scripts_train(task, data, tmp_path, monkeypatch, request):
+    script = str(REPOSITORY / "projects" / f"{task}.py")
+    overrides = "train.epochs=1", "train.samples_per_epoch=1"
+    argv = arguments(request.getfixturevalue(data), tmp_path, *overrides)
+    monkeypatch.setattr(sys, "argv", [script, *argv])
+    runpy.run_path(script, run_name="__main__")
+    assert (tmp_path / "last.ckpt").exists()
+
+
+def test_without_lightning_the_command_says_what_to_install():
+    program = "import sys, ocnn.cli; sys.modules['lightning'] = None; ocnn.cli.main()"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "demo"],
+        env=child_environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("ocnn: error:")
+    assert 'pip install ".[train]"' in result.stderr
