@@ -61,8 +61,9 @@ class Transform:
 
     def __call__(self, sample: dict[str, Any], idx: int) -> dict[str, Any]:
         """Returns a new dict with 'points', 'inbox_mask', 'octree' and the sample's other keys."""
-        # A data set that keeps its samples in memory hands out the same dict in every epoch.
-        sample = dict(sample) if isinstance(sample, dict) else sample
+        # A data set that keeps its samples in memory hands out the same objects in every epoch.
+        if isinstance(sample, Mapping):
+            sample = {k: copy.copy(v) if isinstance(v, Points) else v for k, v in sample.items()}
         output = self.transform(self.preprocess(sample, idx), idx)
         output["octree"] = self.points2octree(output["points"])
         return output
@@ -76,8 +77,8 @@ class Transform:
         return sample
 
     def transform(self, sample: dict[str, Any], idx: int) -> dict[str, Any]:
-        """Augments 'points' and clips them to the cube; 'inbox_mask' (N,) marks those kept."""
-        points = sample["points"] = copy.copy(sample["points"])
+        """Augments and clips the cloud 'points' itself; 'inbox_mask' (N,) marks the points kept."""
+        points = sample["points"]
         if not points.points.isfinite().all():
             raise ValueError(f"sample {idx} has NaN or infinite coordinates; drop those points")
         if self.distort:
@@ -134,7 +135,7 @@ class CollateBatch:
     - Octrees under a key that contains 'octree' are merged.
     - `Points` under a key that contains 'points' are merged if `merge_points`.
     - 'label' becomes a tensor: stacked if all samples have one shape, else concatenated. Without
-      that key, it is made from the last key that contains 'label', such as 'labels'.
+      that key, it is made from the shortest key that contains 'label', such as 'labels'.
     """
 
     def __init__(self, merge_points: bool = False) -> None:
@@ -151,12 +152,10 @@ class CollateBatch:
             elif self.merge_points and "points" in str(key) and isinstance(values[0], Points):
                 output[key] = merge_points(values)
 
-        aliases = [key for key in reversed(output) if "label" in str(key)]
-        for key in ["label"] if "label" in output else aliases:
-            labels = _collate_labels(output[key])
-            if labels is not None:
-                output["label"] = labels
-                break
+        label_keys = [key for key in output if "label" in str(key)]
+        labels = _collate_labels(output[min(label_keys, key=len)]) if label_keys else None
+        if labels is not None:
+            output["label"] = labels
         return output
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import embedding_bag, normalize, pad
 
 from ocnn.octree._checks import as_tensor, batch_id_error, check_level_size, invalid_batch_ids
 from ocnn.octree._levels import Level, full_level
@@ -54,20 +54,25 @@ def _corner(value: Any, name: str) -> list[float]:
 
 def find_leaves(cloud: Points, depth: int, box: Box) -> Leaves:
     """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
-    device, side = cloud.points.device, 2**depth
+    side = 2**depth
     # float64 puts a point of any narrower type in the cell that its exact value names. The cell
     # size is a tensor because CUDA turns division by a number into an inexact multiplication.
-    grid = upload([*box[:3], box[3] / side], torch.float64, device)
-    unclamped = (cloud.points - grid[:3]) / grid[3:]
-    position = unclamped.nan_to_num().clamp(0, side)
+    grid = upload([*box[:3], box[3] / side], torch.float64, cloud.points.device)
+    position = cloud.points.to(torch.float64, copy=True).sub_(grid[:3]).div_(grid[3:])
+    leaves, (lowest, highest) = _group_by_cell(cloud, position, depth)
+    if lowest >= 0 and highest <= side:  # False for NaN too.
+        return leaves
+    _report_strays(cloud, position.detach() / side, box)
+    return _group_by_cell(cloud, position.clamp(0, side), depth)[0]
+
+
+def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[Leaves, list[float]]:
+    """The leaves, and the range of `position`, which reaches the host in the same transfer."""
     x, y, z = _spread(_cells(position, depth)).unbind(1)
     codes = z.add(y, alpha=2).add_(x, alpha=4)
-
-    # A box taken from the points themselves may miss them by a rounding error.
-    excess = (unclamped.detach() - position.detach()).abs().amax(1)
-    faults = [(~cloud.points.isfinite().all(1)).sum(), (excess > side * 2**-40).sum()]
+    checks = list((position.detach() if cloud.npt else position.new_zeros(1)).aminmax())
     if cloud.batch_id is not None:
-        faults.append(invalid_batch_ids(cloud.batch_id, cloud.batch_size))
+        checks.append(invalid_batch_ids(cloud.batch_id, cloud.batch_size).double())
         codes.add_(cloud.batch_id.flatten().long(), alpha=8**depth)
     if cloud.batch_size * 8**depth <= 2**31:
         codes = codes.int()  # Half the passes of a radix sort.
@@ -75,30 +80,31 @@ def find_leaves(cloud: Points, depth: int, box: Box) -> Leaves:
     codes, order = codes.sort(stable=True)
     opens_leaf = codes != codes.roll(1)
     opens_leaf[:1].fill_(True)
-    count, *fault_counts = torch.stack([opens_leaf.sum(), *faults]).tolist()
-    _report_faults(cloud, box, *fault_counts)
+    count, lowest, highest, *bad_ids = torch.stack([opens_leaf.sum().double(), *checks]).tolist()
+    if any(bad_ids):
+        raise batch_id_error(int(bad_ids[0]), cloud.batch_size)
 
-    starts = find_true(opens_leaf, count)
-    of_point = torch.empty_like(order).scatter_(0, order, opens_leaf.cumsum(0) - 1)
+    starts = find_true(opens_leaf, int(count))
+    of_point = torch.empty_like(order).scatter_(0, order, opens_leaf.cumsum(0).sub_(1))
     offsets = pad(starts, (0, 1), value=len(order))
-    return Leaves(codes.index_select(0, starts).long(), order, offsets, of_point, position)
+    leaves = Leaves(codes.index_select(0, starts).long(), order, offsets, of_point, position)
+    return leaves, [lowest, highest]
 
 
 def _cells(position: Tensor, depth: int) -> Tensor:
-    """The upper wall belongs to the last cell."""
-    return position.long().clamp_(max=2**depth - 1)
+    """The upper wall belongs to the last cell. Any input, even NaN, gives a valid index."""
+    return position.long().clamp_(0, 2**depth - 1)
 
 
-def _report_faults(
-    cloud: Points, box: Box, non_finite: int, outside: int, bad_ids: int = 0
-) -> None:
+def _report_strays(cloud: Points, unit_position: Tensor, box: Box) -> None:
+    non_finite = int((~cloud.points.isfinite().all(1)).sum())
     if non_finite:
         raise ValueError(
             f"{non_finite} of {cloud.npt} points have a NaN or infinite coordinate; "
             "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
         )
-    if bad_ids:
-        raise batch_id_error(bad_ids, cloud.batch_size)
+    # A box computed from the points themselves may miss them by a rounding error.
+    outside = int(((unit_position - 0.5).abs() > 0.5 + 1e-12).any(1).sum())
     if outside:
         warnings.warn(
             f"{outside} of {cloud.npt} points are outside the box (corner {box[:3]}, side "
@@ -133,8 +139,8 @@ def build_levels(
     rows = (nodes.codes[sizes[0] :] & 7).add_(nodes.parents, alpha=8)
     children.scatter_(0, rows, nodes.ranks[sizes[0] :])
     # Copies, because views would share one edit counter, and each would pickle the whole buffer.
-    level_keys = torch.split_with_sizes_copy(keys, level_sizes)
-    level_children = torch.split_with_sizes_copy(children, level_sizes)
+    level_keys = torch.ops.aten.split_with_sizes_copy(keys, level_sizes)
+    level_children = torch.ops.aten.split_with_sizes_copy(children, level_sizes)
     for i, (above, here) in enumerate(zip(nodes.counts, nodes.counts[1:], strict=False)):
         counts = [8 * count for count in above]
         levels[top + 1 + i] = Level(level_keys[i], level_children[i], counts, here, True)
@@ -179,14 +185,18 @@ def _occupied_nodes(leaf_codes: Tensor, depth: int, top: int, batch_size: int) -
 
 
 class _LeafSum(torch.autograd.Function):
-    """Sums rows by leaf in a fixed order, which `index_add` does not do on a GPU."""
+    """Sums rows by leaf in a fixed order, which `index_add` does not do on a GPU.
+
+    The gradient is written out because that of `embedding_bag` sorts again, and has no derivative.
+    """
 
     @staticmethod
     def forward(values: Tensor, order: Tensor, offsets: Tensor, of_point: Tensor) -> Tensor:
-        if not values.numel():
-            return values.new_zeros(len(offsets) - 1, values.shape[1])
-        grouped = values.index_select(0, order)
-        return torch.segment_reduce(grouped, "sum", offsets=offsets, unsafe=True)
+        # On a CPU index_add keeps the order too, and in float64 it is seven times as fast.
+        if not values.numel() or (values.is_cpu and values.dtype == torch.float64):
+            sums = values.new_zeros(len(offsets) - 1, values.shape[1])
+            return sums.index_add_(0, of_point, values)
+        return embedding_bag(order, values.detach().contiguous(), offsets[:-1], mode="sum")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -205,9 +215,8 @@ def leaf_signals(cloud: Points, leaves: Leaves, depth: int) -> dict[str, Tensor]
         return _LeafSum.apply(widened(values), leaves.order, leaves.offsets, leaves.of_point)
 
     sizes = leaves.offsets.diff()[:, None]
-    mean = (leaf_sum(leaves.position) / sizes).to(
-        torch.promote_types(cloud.points.dtype, torch.float32)
-    )
+    dtype = torch.promote_types(cloud.points.dtype, torch.float32)
+    mean = (leaf_sum(leaves.position) / sizes).to(dtype)
     # The fraction of a position must say where it lies in its cell, so one that is on the upper
     # face, or was rounded onto it, steps back inside. Its gradient is kept.
     first_points = leaves.order.index_select(0, leaves.offsets[:-1])

@@ -26,17 +26,19 @@ class LevelRecord:
     """What is known about one version of a level's keys and children.
 
     Attributes:
+        nempty_count: the number of non-empty nodes, if known.
         counted: the level is as the octree wrote it, so the octree's counts are right.
         linked: it was made from the level above, which the octree has not rewritten since.
         entries: the derived data.
     """
 
     def __init__(
-        self, keys: Tensor, children: Tensor, counted: bool = False, linked: bool = False
+        self, keys: Tensor, children: Tensor, nempty_count: int | None = None, linked: bool = False
     ) -> None:
         self.keys, self.children = keys, children
         self.versions = _version(keys), _version(children)
-        self.counted, self.linked = counted, linked
+        self.nempty_count, self.counted = nempty_count, nempty_count is not None
+        self.linked = linked
         self.entries: dict[Hashable, Any] = {}
 
 
@@ -121,17 +123,15 @@ def derived(octree: Octree, depth: int, key: Hashable, build: Callable[[], T]) -
 
 def row_count(octree: Octree, depth: int, nempty: bool) -> int:
     """The number of nodes of a level, or of its non-empty nodes."""
-    return _row_count(level_record(octree, depth), octree, depth, nempty)
+    return _row_count(level_record(octree, depth), nempty)
 
 
-def _row_count(record: LevelRecord, octree: Octree, depth: int, nempty: bool) -> int:
+def _row_count(record: LevelRecord, nempty: bool) -> int:
     if not nempty:
         return record.keys.shape[0]
-    count = record.entries.get("nempty_count")
-    if count is None:
-        total = octree.nnum_nempty[depth] if record.counted else (record.children >= 0).sum()
-        count = record.entries["nempty_count"] = int(total)
-    return count
+    if record.nempty_count is None:
+        record.nempty_count = int((record.children >= 0).sum())
+    return record.nempty_count
 
 
 def check_rows(data: Tensor, octree: Octree, depth: int, nempty: bool) -> None:
@@ -139,7 +139,7 @@ def check_rows(data: Tensor, octree: Octree, depth: int, nempty: bool) -> None:
     if not isinstance(data, Tensor):
         raise TypeError(f"data must be a tensor (rows, channels), got {type(data).__name__}")
     record = level_record(octree, depth)
-    rows = _row_count(record, octree, depth, nempty)
+    rows = _row_count(record, nempty)
     if data.dim() != 2 or data.shape[0] != rows:
         raise ShapeError(
             f"expected data of shape ({rows}, channels), one row for each node at depth {depth} "

@@ -49,7 +49,7 @@ def append_level(octree: Octree) -> None:
         getattr(octree, name).append(None)
     for name in COUNTS:
         counts = getattr(octree, name)
-        counts.set_(torch.cat([counts, torch.zeros_like(counts[:1])]))
+        counts.data = torch.cat([counts, torch.zeros_like(counts[:1])])
 
 
 def store_level(octree: Octree, depth: int, level: Level) -> None:
@@ -63,10 +63,11 @@ def store_level(octree: Octree, depth: int, level: Level) -> None:
         (octree.nnum_nempty, octree.batch_nnum_nempty, level.nempty_nodes),
     ):
         if by_sample.shape[1] != len(counts):  # `batch_size` was assigned after construction.
-            by_sample.set_(by_sample.new_zeros(len(total), len(counts)))
+            by_sample.data = by_sample.new_zeros(len(total), len(counts))
         total[depth] = sum(counts)
         by_sample[depth] = by_sample.new_tensor(counts)
-    octree._records[depth] = LevelRecord(level.keys, level.children, True, level.linked)
+    nempty_count = sum(level.nempty_nodes)
+    octree._records[depth] = LevelRecord(level.keys, level.children, nempty_count, level.linked)
     if depth + 1 in octree._records:
         octree._records[depth + 1].linked = False
 

@@ -55,7 +55,8 @@ def set_state(octree: Octree, state: dict[str, Any], convert: Callable[[Tensor],
     for depth in built_depths(octree):
         keys, children = octree.keys[depth], octree.children[depth]
         octree.device = keys.device
-        octree._records[depth] = LevelRecord(keys, children, depth in counted, depth in linked)
+        nempty_count = int(octree.nnum_nempty[depth]) if depth in counted else None
+        octree._records[depth] = LevelRecord(keys, children, nempty_count, depth in linked)
         if from_2x:  # Its counts by sample are zeros unless the octree was merged.
             store_level(octree, depth, read_level(octree, depth))
 
@@ -69,9 +70,9 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "device": torch.device(old["device"]),
         "batch_nnum": by_sample,
         "batch_nnum_nempty": by_sample,
-        "_boxes": None,
+        "_boxes": old.get("_boxes"),
         "_format": FORMAT_VERSION,
         "_counted": [],
         "_linked": [],
-        "_with_neighs": [d for d, table in enumerate(old["neighs"]) if table is not None],
+        "_with_neighs": [d for d, t in enumerate(old.get("neighs", ())) if t is not None],
     }

@@ -409,8 +409,8 @@ class Octree:
         counts = f"nnum={self.nnum.tolist()}, nnum_nempty={self.nnum_nempty.tolist()}"
         return (
             f"{type(self).__name__}(depth={self.depth}, full_depth={self.full_depth}, "
-            f"batch_size={self.batch_size}, device='{self.device}', start_depth={self.start_depth}, "
-            f"{counts if _derived.built_depths(self) else 'not built'})"
+            f"batch_size={self.batch_size}, start_depth={self.start_depth}, "
+            f"device='{self.device}', {counts if _derived.built_depths(self) else 'not built'})"
         )
 
     def _replace_levels(

@@ -259,8 +259,9 @@ class Points:
         sizes = [cloud.npt for cloud in clouds]
         if update_batch_info and any(cloud.batch_size != 1 for cloud in clouds):
             raise ValueError("a cloud to merge is already a batch; call split_points on it first")
+        parts = [cloud._fields() for cloud in clouds]
         fields = {
-            name: _concatenate(name, [cloud._fields().get(name) for cloud in clouds], sizes)
+            name: _concatenate(name, [part.get(name) for part in parts], sizes)
             for name in ("points", "normals", "features", "labels")
         }
         vars(self).update(fields)
@@ -313,9 +314,9 @@ class Points:
 
     def _fields(self) -> dict[str, Tensor]:
         """The fields that are present, in their stored form even if they were assigned later."""
-        points = as_tensor(self.points, "points")
-        others = {n: _as_field(getattr(self, n), n, points.device) for n in _FIELDS.values()}
-        return {n: field for n, field in others.items() if field is not None} | {"points": points}
+        device = as_tensor(self.points, "points").device
+        fields = {name: _as_field(getattr(self, name), name, device) for name in _FIELDS.values()}
+        return {name: field for name, field in fields.items() if field is not None}
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         result = copy.copy(self)
@@ -375,7 +376,8 @@ class Points:
 def merge_points(points: Iterable[Points], update_batch_info: bool = True) -> Points:
     """A new batch with one sample for each cloud. See `Points.merge_points`."""
     clouds = _as_clouds(points)
-    return Points.init_points(batch_size=len(clouds)).merge_points(clouds, update_batch_info)
+    batch = Points(torch.zeros(0, 3), batch_size=len(clouds))
+    return batch.merge_points(clouds, update_batch_info)
 
 
 def _as_field(value: Any, name: str, device: torch.device) -> Tensor | None:
