@@ -23,10 +23,6 @@ class ShapeError(ValueError, AssertionError):
 
 def as_int(value: Any, name: str, low: int, high: int) -> int:
     """`value` as a Python int in [low, high]. Numpy and tensor scalars are accepted."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        # `batch_id.max() + 1` is a float wherever the ids are.
-        value = value.item()
-        value = int(value) if float(value).is_integer() else value
     try:
         number = operator.index(value)
     except TypeError:
@@ -41,6 +37,9 @@ def as_depth(depth: Any) -> int:
 
 
 def as_batch_size(batch_size: Any) -> int:
+    # `batch_id.max() + 1` is a float wherever the ids are.
+    if isinstance(batch_size, Tensor | np.floating | float) and float(batch_size).is_integer():
+        batch_size = int(batch_size)
     return as_int(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
 
 

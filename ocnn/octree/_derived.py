@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError, as_depth
-from ocnn.octree._tensors import find_true
+from ocnn.octree._tensors import find_true, making_constants
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -113,8 +113,7 @@ def derived(octree: Octree, depth: int, key: Hashable, build: Callable[[], T]) -
         return entries[key]
     except KeyError:
         pass
-    # A table first needed during validation is later saved for a backward pass.
-    with torch.inference_mode(False):
+    with making_constants():
         value = build()
     if not torch.compiler.is_exporting():  # An export computes with stand-ins for tensors.
         entries[key] = value

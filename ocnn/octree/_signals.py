@@ -54,7 +54,12 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
         "P": lambda: signal("points") * 2.0 ** (1 - depth) - 1,
         "F": lambda: signal("features"),
     }
-    data = torch.cat([make() for letter, make in channels.items() if letter in letters], 1)
+    parts = {letter: make() for letter, make in channels.items() if letter in letters}
+    data = torch.cat(list(parts.values()), 1)
+    # Map coordinates need float64, but should not force it on float32 normals and features.
+    stored = {parts[letter].dtype for letter in letters & set("NF")}
+    if data.dtype == torch.float64 and stored and torch.float64 not in stored:
+        data = data.float()
     if nempty:
         return data
     return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(octree, depth), data)

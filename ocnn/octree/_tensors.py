@@ -1,7 +1,8 @@
 """Tensor idioms that keep the host from waiting for a GPU, and results fit for training."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -25,15 +26,31 @@ def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+@contextmanager
+def making_constants() -> Iterator[None]:
+    """Tensors made here can be cached, because they do not depend on how they were first asked for.
+
+    One first needed in inference mode can later be saved for a backward pass, and `torch.jit.trace`
+    records the same graph whether it was cached or not.
+    """
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
 def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Turns `make(*args)` into `get(device, *args)`, which copies to each device only once."""
     copies: dict[tuple, Tensor] = {}
 
-    @outside_inference_mode
     def get(device: torch.device, *args: object) -> Tensor:
         constant = copies.get((device, args))
         if constant is None:
-            constant = make(*args).to(device, non_blocking=device.type != "cpu")
+            with making_constants():
+                constant = make(*args).to(device, non_blocking=device.type != "cpu")
             # The stand-ins that torch.export traces with must not outlive the trace.
             if type(constant) is Tensor:
                 copies[device, args] = constant

@@ -257,6 +257,8 @@ class Octree:
         x, y, z, sample = query.long().unbind(1)
         keys = xyz2key(x, y, z, depth=depth) | sample << _BATCH_SHIFT
         keys.masked_fill_(sample.clamp(0, MAX_BATCH_SIZE - 1) != sample, -1)
+        if query.is_floating_point():
+            keys.masked_fill_(~query.isfinite().all(1), -1)
         return self.search_key(keys, depth, nempty)
 
     def get_input_feature(self, feature: str, nempty: bool = False) -> Tensor:

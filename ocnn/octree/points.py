@@ -62,6 +62,8 @@ class Points:
         batch_id: Tensor | np.ndarray | None = None,
         batch_size: int = 1,
     ) -> None:
+        if isinstance(points, list | tuple):  # Python floats are float64, and may be on a map.
+            points = np.array(points)
         self.points = as_tensor(points, "points")
         self.device = self.points.device
         self.normals = _as_field(normals, "normals", self.device)
@@ -107,7 +109,7 @@ class Points:
         factors = factor.expand(3).tolist()
         if 0 in factors:
             raise ValueError(f"factor must not contain 0, got {factors}")
-        self.points = self.points * factor
+        self.points = self._result(self.points * factor)
         if self.normals is not None and len(set(factors)) > 1:
             self.normals = normalize(widened(self.normals) / factor).to(float_dtype(self.normals))
         elif self.normals is not None and factors[0] < 0:
@@ -124,7 +126,7 @@ class Points:
 
     def translate(self, dis: _Vector) -> None:
         """Adds `dis`: a number, (3,), or (N, 3) to move each point on its own."""
-        self.points = self.points + self._vector(dis, "dis", per_point=True)
+        self.points = self._result(self.points + self._vector(dis, "dis", per_point=True))
 
     def flip(self, axis: str) -> None:
         """Mirrors points and normals along each axis in a string such as 'xz'."""
@@ -139,9 +141,9 @@ class Points:
 
     def inbox_mask(self, bbmin: _Vector = -1.0, bbmax: _Vector = 1.0) -> Tensor:
         """Bool (N,): which points are strictly inside the box."""
-        points = widened(self.points)
-        above, below = points > self._vector(bbmin, "bbmin"), points < self._vector(bbmax, "bbmax")
-        return (above & below).all(1)
+        low, high = self._box(bbmin, bbmax)
+        points = self.points.to(self._working_dtype())
+        return ((points > low) & (points < high)).all(1)
 
     def clip(self, min: float = -1.0, max: float = 1.0, esp: float = 0.01) -> Tensor:
         """Keeps the points strictly between `min + esp` and `max - esp`, and returns their mask."""
@@ -160,9 +162,9 @@ class Points:
 
     def centralize_scale(self, bbmin: _Vector, bbmax: _Vector, scale: float = 1.0) -> None:
         """Centres the box on the origin, and fits its longest side to [-scale, scale]."""
-        low, high = widened(self._vector(bbmin, "bbmin")), widened(self._vector(bbmax, "bbmax"))
+        low, high = self._box(bbmin, bbmax)
         factor = 2 * scale / ((high - low).max() + 1e-6)
-        self.points = (self.points - (low + high) / 2) * factor
+        self.points = self._result((self.points - (low + high) / 2) * factor)
 
     def normalize(
         self,
@@ -189,10 +191,10 @@ class Points:
                 return self.points
         if scale is None:
             raise TypeError("normalize needs scale, the length that the longest side is given")
-        low, high = widened(self._vector(bbmin, "bbmin")), widened(self._vector(bbmax, "bbmax"))
+        low, high = self._box(bbmin, bbmax)
         side = (high - low).max()
         # The box of a single point has no extent, and the point belongs at the origin.
-        points = (self.points - low) * (scale / side.where(side != 0, 1))
+        points = self._result((self.points - low) * (scale / side.where(side != 0, 1)))
         if inplace:
             self.points = points
         return points
@@ -201,6 +203,8 @@ class Points:
         """The points that a mask, a slice or indices select, with all their fields."""
         if isinstance(idx, int | np.integer) or (isinstance(idx, Tensor) and not idx.dim()):
             idx = [int(idx)]
+        if isinstance(idx, tuple) and len(idx) > 1:
+            raise TypeError("Points is indexed by point only; for columns, index its `points`")
         selection = self._map(lambda field: field[idx])
         selection.batch_npt = None
         return selection
@@ -363,14 +367,30 @@ class Points:
     def _vector(self, value: _Vector, name: str, per_point: bool = False) -> Tensor:
         """An argument as a tensor, of shape () or (3,), that combines with the points."""
         if not isinstance(value, Tensor):
-            dtype = torch.promote_types(self.points.dtype, torch.float32)
-            value = torch.tensor(np.array(value, dtype=np.float64), dtype=dtype)
+            value = torch.tensor(np.array(value, dtype=np.float64), dtype=self._working_dtype())
+        elif not self.points.is_floating_point():
+            value = value.double() if value.is_floating_point() else value.long()
         value = value.to(self.points.device)
         if per_point and value.shape == self.points.shape:
             return value
         if value.numel() not in (1, 3):
             raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(value.shape)}")
         return value.squeeze()
+
+    def _box(self, bbmin: _Vector, bbmax: _Vector) -> tuple[Tensor, Tensor]:
+        low, high = self._vector(bbmin, "bbmin"), self._vector(bbmax, "bbmax")
+        dtype = torch.promote_types(low.dtype, self._working_dtype())
+        return low.to(dtype), high.to(dtype)
+
+    def _working_dtype(self) -> torch.dtype:
+        """The raw integers of a LiDAR file have more digits than float32 holds."""
+        is_narrow = self.points.is_floating_point() and self.points.dtype != torch.float64
+        return torch.float32 if is_narrow else torch.float64
+
+    def _result(self, points: Tensor) -> Tensor:
+        """New coordinates. Integer points that became fractions get torch's usual float32."""
+        was_integer = points.is_floating_point() and not self.points.is_floating_point()
+        return points.float() if was_integer else points
 
 
 def merge_points(points: Iterable[Points], update_batch_info: bool = True) -> Points:

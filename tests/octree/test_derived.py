@@ -113,6 +113,14 @@ def test_an_export_leaves_no_stand_in_behind():
     assert_tables_right(octree, 3)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_table_first_built_while_tracing_is_a_constant_of_the_trace():
+    octree = build(random_cloud(), 3)
+    data = torch.arange(len(octree.keys[3]))
+    traced = torch.jit.trace(lambda data: data[neighbor_table(octree, 3)[:, 13]], data)
+    assert torch.equal(traced(data * 2), data * 2)
+
+
 def test_tables_are_freed_without_the_garbage_collector():
     gc.disable()
     try:

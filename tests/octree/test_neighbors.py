@@ -105,6 +105,11 @@ def test_search_finds_exactly_the_nodes(device, nempty):
     assert octree.search_key(keys, 3, nempty).flatten().tolist() == expected[1::6]
 
 
+def test_a_non_finite_query_finds_nothing(device):
+    query = torch.tensor([[torch.nan, 0, 0, 0], [0, torch.inf, 0, 0], [0, 0, 0, 0]], device=device)
+    assert init_octree(2, device=device).search_xyzb(query, 2).tolist() == [-1, -1, 0]
+
+
 def test_search_in_an_empty_level_finds_nothing(device):
     octree = build(torch.zeros(0, 3, device=device))
     assert octree.search_key(torch.tensor([0, 5], device=device), 4, True).tolist() == [-1, -1]

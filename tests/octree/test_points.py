@@ -102,9 +102,24 @@ def test_no_method_writes_into_the_callers_tensors():
 
 
 def test_map_coordinates_move_by_python_numbers_exactly():
-    cloud = Points(np.array([[500000.123, 4200000.456, 80.0]]))
+    cloud = Points([[500000.123, 4200000.456, 80.0]])
     cloud.translate([-500000.123, -4200000.456, -80])
-    assert not cloud.points.any()
+    assert cloud.points.dtype == torch.float64 and not cloud.points.any()
+
+
+def test_large_integer_coordinates_lose_no_digits(device):
+    raw = torch.tensor([[420000001, 0, 0], [420000009, 8, 8]], dtype=torch.int32, device=device)
+    centred, moved = Points(raw), Points(raw)
+    centred.centralize_scale(*centred.bbox())
+    assert_close(centred.points, torch.tensor([[-1.0] * 3, [1.0] * 3]))
+    assert moved.inbox_mask(-1, 420000002).tolist() == [True, False]
+    moved.translate([-420000000, 0, 0])
+    assert moved.points[:, 0].tolist() == [1, 9] and moved.points.dtype == torch.float32
+
+
+def test_columns_cannot_be_selected():
+    with pytest.raises(TypeError, match="indexed by point only"):
+        random_cloud()[:, 0]
 
 
 def test_clip_keeps_every_field_and_the_counts_in_step(device):

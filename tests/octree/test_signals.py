@@ -15,6 +15,14 @@ def test_input_features_come_in_a_fixed_order(device):
     assert padded.tolist() == [expected if c >= 0 else [0] * 11 for c in octree.children[2]]
 
 
+def test_float64_coordinates_do_not_widen_float32_features(device):
+    cloud = random_cloud(device=device)
+    cloud.points = cloud.points.double()
+    octree = build(cloud)
+    assert octree.get_input_feature("ND").dtype == torch.float32
+    assert octree.get_input_feature("P").dtype == torch.float64
+
+
 def test_editing_an_input_feature_leaves_the_octree_alone():
     octree = build(random_cloud())
     octree.get_input_feature("F", True).zero_()
