@@ -1,8 +1,9 @@
-"""The environment variables, and whether Triton can run on a device."""
+"""The environment variables, what a GPU is like, and whether Triton can run on it."""
 
 import functools
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -58,6 +59,31 @@ def settings() -> dict[str, object]:
         "OCNN_AUTOTUNE_CANDIDATES": candidates_path(),
         **{name: int(flag(name)) for name in _FLAG_DEFAULTS},
     }
+
+
+class Gpu(NamedTuple):
+    name: str
+    vendor: str
+    architecture: str
+    shared_memory: int  # bytes that one program may use
+    multiprocessors: int
+    warp_size: int = 32
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if flag("TRITON_INTERPRET"):
+        return Gpu("interpreter", "interpreter", "interpreter", 1 << 20, 32)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        vendor, architecture = "amd", card.gcnArchName.split(":")[0]
+        shared_memory = card.shared_memory_per_block
+    else:
+        vendor, architecture = "nvidia", f"sm_{card.major}{card.minor}"
+        shared_memory = card.shared_memory_per_block_optin
+    return Gpu(
+        card.name, vendor, architecture, shared_memory, card.multi_processor_count, card.warp_size
+    )
 
 
 @functools.cache

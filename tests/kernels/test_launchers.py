@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from ocnn._backend import gpu_of
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.nn.kernels._problem import TILE, Config, gpu_of
+from ocnn.nn.kernels._problem import TILE, Config
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.kernels.tables import brute_force, random_table

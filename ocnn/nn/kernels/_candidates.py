@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ocnn import _backend
-from ocnn.nn.kernels._problem import ALLOWED_VALUES, BLOCK_WIDTHS, OPS, Config, Gpu, Problem
+from ocnn._backend import Gpu
+from ocnn.nn.kernels._problem import ALLOWED_VALUES, BLOCK_WIDTHS, OPS, Config, Problem
 
 _FORMAT = 1
 _SHIPPED = Path(__file__).parent / "presets" / "candidates"
@@ -86,10 +87,11 @@ def _shared_memory(config: Config, problem: Problem, gpu: Gpu) -> int:
     """Bytes in the operands' buffers, a close lower bound of what Triton allocates."""
     if problem.op == "weight_grad":
         elements = config.block_rows * (config.block_in + config.block_out)
+        buffers = max(1, config.stages - 1)
     else:
         elements = config.block_in * (config.block_rows + config.block_out)
-    # The indices take half of the stages. Asynchronous matrix units hold one more buffer.
-    buffers = max(1, (config.stages - 1) // 2)
+        buffers = max(1, (config.stages - 1) // 2)
+    # Asynchronous matrix units hold one more buffer.
     asynchronous = gpu.architecture in ("sm_90", "sm_100") and problem.precision != "float32"
     buffers += asynchronous and config.warps % 4 == 0 and config.stages > 2
     return buffers * elements * (2 if config.variant == "scaled_half" else problem.dtype.itemsize)

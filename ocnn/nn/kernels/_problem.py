@@ -1,12 +1,9 @@
-"""What is to be computed, on which device, and with which launch settings."""
+"""What is to be computed, and with which launch settings."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import torch
-
-from ocnn import _backend
 
 PRECISION_DTYPES = {
     "float16": torch.float16,
@@ -77,7 +74,7 @@ class Config:
         block_in: Input channels of a block.
         block_out: Output channels of a block.
         warps: Warps of a program.
-        stages: Depth of the software pipeline. The index load takes half of it.
+        stages: Depth of the software pipeline. In a convolution the indices take half of it.
         split_k: The sum is split until there are this many programs for each multiprocessor.
             0 never splits.
         variant: "plain", or "scaled_half" for a TF32 weight gradient that runs in float16.
@@ -105,6 +102,12 @@ class Config:
                     else f"one of {', '.join(map(str, allowed))}"
                 )
                 raise ValueError(f"{name} is {value!r}, but must be {choices}")
+
+    @property
+    def head_and_tail(self) -> tuple[int, int]:
+        """(64, 32) for a block_out of 96: two accumulators beat one that is padded."""
+        head = 1 << self.block_out.bit_length() - 1
+        return head, self.block_out - head
 
     @property
     def vendor_options(self) -> dict[str, int]:
@@ -138,28 +141,3 @@ ALLOWED_VALUES: dict[str, tuple | range] = {
     "kpack": range(3),
     "matrix_instr_nonkdim": (0, 16, 32),
 }
-
-
-class Gpu(NamedTuple):
-    name: str
-    vendor: str
-    architecture: str
-    shared_memory: int  # bytes that one program may use
-    multiprocessors: int
-    warp_size: int = 32
-
-
-@functools.cache
-def gpu_of(device: torch.device) -> Gpu:
-    if _backend.flag("TRITON_INTERPRET"):
-        return Gpu("interpreter", "interpreter", "interpreter", 1 << 20, 32)
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        vendor, architecture = "amd", card.gcnArchName.split(":")[0]
-        shared_memory = card.shared_memory_per_block
-    else:
-        vendor, architecture = "nvidia", f"sm_{card.major}{card.minor}"
-        shared_memory = card.shared_memory_per_block_optin
-    return Gpu(
-        card.name, vendor, architecture, shared_memory, card.multi_processor_count, card.warp_size
-    )

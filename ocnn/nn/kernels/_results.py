@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ocnn import _backend
+from ocnn._backend import Gpu
 from ocnn.nn.kernels import _cache_file
 from ocnn.nn.kernels._cache_file import DamagedError, Devices, NewerFormatError
 from ocnn.nn.kernels._candidates import is_feasible, layers
-from ocnn.nn.kernels._problem import BUCKETS, Config, Gpu, Problem
+from ocnn.nn.kernels._problem import BUCKETS, Config, Problem
 
 _HERE = Path(__file__).parent
 

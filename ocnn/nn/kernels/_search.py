@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ocnn.nn.kernels._problem import Config, Job, gpu_of
+from ocnn._backend import gpu_of
+from ocnn.nn.kernels._problem import Config, Job
 from ocnn.nn.kernels._triton import launchers
 
-# About 0.25 ms, in which the host queues the whole call, so that the events see only the GPU.
-_LEAD_CYCLES = 500_000
+# About 0.5 ms, in which the host queues the whole call, so that the events see only the GPU.
+_LEAD_CYCLES = 1_000_000
 _SCREENING_REPEATS = 3
 _FINALISTS = 4
 _FINAL_REPEATS = 9

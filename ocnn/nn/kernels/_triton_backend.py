@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ocnn._launch import packed
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import Job, Problem
@@ -49,15 +50,15 @@ class TritonBackend:
         c_out = self._channels_written(weights, adjoint)
         problem = Problem(op, self._precision(x), kernel_map.taps, x.shape[1], c_out)
         kernel_map, mirrored = kernel_map.oriented(adjoint)
-        bias = None if bias is None else _packed(bias.float())
+        bias = None if bias is None else packed(bias.float())
         return Job(
-            problem, kernel_map.targets, (_packed(x), _packed(weights), bias, kernel_map, mirrored)
+            problem, kernel_map.targets, (packed(x), packed(weights), bias, kernel_map, mirrored)
         )
 
     def weight_grad_job(self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap) -> Job:
         op, c_in = ("depthwise_weight_grad", 1) if self.depthwise else ("weight_grad", a.shape[1])
         problem = Problem(op, self._precision(a), kernel_map.taps, c_in, b.shape[1])
-        return Job(problem, kernel_map.targets, (_packed(a), _packed(b), kernel_map))
+        return Job(problem, kernel_map.targets, (packed(a), packed(b), kernel_map))
 
     def _channels_written(self, weights: torch.Tensor, adjoint: bool) -> int:
         return weights.shape[1 if adjoint and not self.depthwise else 2]
@@ -66,9 +67,3 @@ class TritonBackend:
         if x.dtype == torch.float32:
             return "tf32" if config.allow_tf32 and not self.depthwise else "float32"
         return "float16" if x.dtype == torch.float16 else "bfloat16"
-
-
-def _packed(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous and 16-byte aligned, as the kernels were compiled to assume."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ocnn import _backend
+from ocnn._backend import Gpu, gpu_of
 from ocnn.nn.kernels import _candidates, _search
-from ocnn.nn.kernels._problem import Config, Gpu, Job, Problem, gpu_of
+from ocnn.nn.kernels._problem import Config, Job, Problem
 from ocnn.nn.kernels._results import Result, UserCache, find_preset, user_cache
 from ocnn.nn.kernels._triton import launchers
 

@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ocnn._backend import Gpu
+from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.implicit_gemm import gather, within
-from ocnn.nn.kernels._triton.launch import ceil_div, specialize
 
 
 @triton.jit

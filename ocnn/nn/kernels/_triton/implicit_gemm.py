@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ocnn._backend import Gpu
+from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.nn.kernels._problem import Config, Gpu, Problem
-from ocnn.nn.kernels._triton.launch import ceil_div, head_and_tail, specialize
+from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan
 from ocnn.nn.kernels._triton.split_k import SumPartials
 
@@ -157,7 +158,7 @@ class ImplicitGemm:
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
 
         dtype = problem.dtype
-        head, tail = head_and_tail(config.block_out)
+        head, tail = config.head_and_tail
         self._gemm = specialize(
             _implicit_gemm_kernel,
             (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32),

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn._backend import Gpu
+from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.depthwise import Depthwise
 from ocnn.nn.kernels._triton.implicit_gemm import ImplicitGemm
 from ocnn.nn.kernels._triton.weight_grad import WeightGrad

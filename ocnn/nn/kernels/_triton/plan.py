@@ -18,9 +18,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ocnn._launch import Kernel, ceil_div, specialize
 from ocnn.nn.kernels import _problem
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.nn.kernels._triton.launch import Kernel, ceil_div, specialize
 
 TILE = tl.constexpr(_problem.TILE)
 LANES = tl.constexpr(_problem.MAX_TAPS + 1)  # the tap axis, padded to a power of two

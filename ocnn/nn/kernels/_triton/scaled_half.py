@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn.nn.kernels._triton.launch import ceil_div, specialize
+from ocnn._launch import ceil_div, specialize
 
 _BLOCK_ELEMENTS = 4096
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn.nn.kernels._triton.launch import ceil_div, specialize
+from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._triton.plan import LANES
 
 

@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ocnn._backend import Gpu
+from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.nn.kernels._problem import Config, Gpu, Problem
+from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.implicit_gemm import gather, within
-from ocnn.nn.kernels._triton.launch import ceil_div, head_and_tail, specialize
 from ocnn.nn.kernels._triton.plan import TILE, pair_kernels, pair_plan
 from ocnn.nn.kernels._triton.scaled_half import ScaleToHalf, unscale
 from ocnn.nn.kernels._triton.split_k import SumPartials, claim_pairs
@@ -72,11 +73,19 @@ def _weight_grad_kernel(
         tail_outs = block % OUT_BLOCKS * BLOCK_OUT + HEAD + tl.arange(0, TAIL)
         tail_acc = tl.zeros((BLOCK_IN, TAIL), tl.float32)
 
+    # The indices are fetched one turn ahead into registers. Left to the pipeliner, they would pass
+    # through shared memory, copied once by every thread that needs them: up to 40 % slower on H200.
+    next_source = tl.load(sources_ptr + first * BLOCK_PAIRS)
+    next_target = tl.load(sources_ptr + capacity + first * BLOCK_PAIRS)
     for turn in range(tl.cdiv(steps - first, stride)):
-        offset = (first + turn * stride) * BLOCK_PAIRS
-        source = tl.load(sources_ptr + offset)
-        target = tl.load(sources_ptr + capacity + offset)
-        a = tl.trans(gather(a_ptr, source, ins, C_IN, BLOCK_IN))
+        source, target = next_source, next_target
+        ahead = tl.minimum(first + (turn + 1) * stride, steps - 1) * BLOCK_PAIRS
+        next_source = tl.load(sources_ptr + ahead)
+        next_target = tl.load(sources_ptr + capacity + ahead)
+        # Loaded already transposed: behind a `tl.trans`, small tiles would not be pipelined.
+        a_mask = within(ins, C_IN, BLOCK_IN)[:, None] & (source >= 0)[None, :]
+        a_ptrs = a_ptr + source.to(tl.int64)[None, :] * C_IN + ins[:, None]
+        a = tl.load(a_ptrs, mask=a_mask, other=0.0)
         b = gather(b_ptr, target, outs, C_OUT, BLOCK_OUT)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
         if TAIL:
@@ -142,7 +151,7 @@ class WeightGrad:
             constants: dict[str, object] = {"C": c_out, "BLOCK": config.block_out}
         else:
             function = _weight_grad_kernel
-            head, tail = head_and_tail(config.block_out)
+            head, tail = config.head_and_tail
             constants = {
                 "C_IN": c_in,
                 "C_OUT": c_out,

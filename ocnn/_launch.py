@@ -14,33 +14,39 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ocnn import _backend
-from ocnn.nn.kernels._problem import Gpu, gpu_of
+from ocnn._backend import Gpu, gpu_of
 
 _INTERPRETED = _backend.flag("TRITON_INTERPRET")
 _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
 
 
-class Kernel:
-    """A `@triton.jit` function whose parameters are pointers, then int32s, then constants.
+Types = tuple[torch.dtype | str, ...]
 
-    A launch checks nothing: each tensor must have the stated type and be 16-byte aligned.
+
+class Kernel:
+    """A `@triton.jit` function with its constants, which are its last parameters, filled in.
+
+    `types` describes the first parameters: a dtype is a tensor that is 16-byte aligned, and a
+    string is a type of Triton's, such as "fp32" or `unaligned(dtype)`. The rest are int32.
+    The first must be a tensor. A launch checks none of this.
     """
 
     def __init__(
         self,
         function: Any,
-        pointers: tuple[torch.dtype, ...],
+        types: Types,
         options: tuple[tuple[str, int], ...],
         constants: dict[str, Any],
     ) -> None:
         self._function = function
-        self._pointers = pointers
+        self._types = types
         self._options = {"enable_fp_fusion": True, **dict(options)}
         self._constants = {n: constants[n] for n in function.arg_names if n in constants}
         self._values = tuple(self._constants.values())
@@ -49,9 +55,12 @@ class Kernel:
     def compile(self, gpu: Gpu) -> Any:
         """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
         types = dict.fromkeys(self._function.arg_names, "i32")
-        types |= zip(types, map(_POINTER_TYPES.__getitem__, self._pointers), strict=False)
+        aligned = {}
+        for i, (name, kind) in enumerate(zip(self._function.arg_names, self._types, strict=False)):
+            types[name] = kind if isinstance(kind, str) else unaligned(kind)
+            if not isinstance(kind, str):
+                aligned[i,] = [["tt.divisibility", 16]]
         types |= dict.fromkeys(self._constants, "constexpr")
-        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(self._pointers))}
         if gpu.vendor == "amd":
             target = GPUTarget("hip", gpu.architecture, gpu.warp_size)
         else:
@@ -86,19 +95,24 @@ class Kernel:
 @functools.cache
 def specialize(
     function: Any,
-    pointers: tuple[torch.dtype, ...],
+    types: Types,
     options: tuple[tuple[str, int], ...] = (),
     **constants: Any,
 ) -> Kernel:
     """The one `Kernel` for these settings, shared by all who ask for them."""
-    return Kernel(function, pointers, options, constants)
+    return Kernel(function, types, options, constants)
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def head_and_tail(block: int) -> tuple[int, int]:
-    """(64, 32) for 96, (128, 0) for 128: two accumulators beat one that is padded."""
-    head = 1 << block.bit_length() - 1
-    return head, block - head
+def unaligned(dtype: torch.dtype) -> str:
+    """The type of a tensor that may start at any element."""
+    return _POINTER_TYPES[dtype]
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy that is contiguous and 16-byte aligned."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
