@@ -1,5 +1,6 @@
 """LAS and LAZ, through laspy, a million points at a time."""
 
+import bisect
 import contextlib
 import copy
 import multiprocessing
@@ -27,11 +28,12 @@ def read(path: Path, request: Request) -> Table:
             wanted = [name for name in dimensions if name in {*XYZ, *NORMALS, *asked}]
         # Grown a batch at a time: only decompressing them proves that the points are there.
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-        for batch in _batches(reader):
-            for name in wanted:
-                dimension, element = dimensions[name]
-                values = np.array(batch[dimension])
-                parts[name].append(values if element is None else values[:, element])
+        with _decoding():
+            for batch in _batches(reader):
+                for name in wanted:
+                    dimension, element = dimensions[name]
+                    values = np.array(batch[dimension])
+                    parts[name].append(values if element is None else values[:, element])
     return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
 
 
@@ -40,28 +42,35 @@ def relabel(source: Path, destination: Path, labelling: Labelling) -> None:
     labels = labelling.labels
     with replacing(destination) as stream, _opened(source) as reader:
         labelling.check_count(reader.header.point_count)
-        header = copy.deepcopy(reader.header)
-        dimensions = _dimensions(header.point_format)
+        dimensions = _dimensions(reader.header.point_format)
         position = labelling.position(list(dimensions))
         is_new = position == len(dimensions)
         dimension = labelling.field if is_new else list(dimensions.values())[position][0]
-        if is_new:
-            header.add_extra_dim(laspy.ExtraBytesParams(dimension, label_column(labels).dtype))
-        _check_fit(header.point_format, dimension, labels)
+        if not is_new:
+            _check_fit(reader.header.point_format, dimension, labels)
 
-        # A COPC index gives byte offsets into the source, which would be wrong in the copy.
-        header.vlrs[:] = [record for record in header.vlrs if record.user_id != "copc"]
-        evlrs = [record for record in header.evlrs or () if record.user_id != "copc"]
-        with _writer(stream, header, destination, len(labels)) as writer:
-            start = 0
-            for batch in _batches(reader):
-                if is_new:
-                    batch = _widened(batch, header)
-                batch[dimension] = labels[start : start + len(batch)]
-                writer.write_points(batch)
-                start += len(batch)
-            if evlrs:
-                writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(evlrs))
+        with _decoding():
+            header, evlrs = _header_for_copy(reader.header)
+            if is_new:
+                header.add_extra_dim(laspy.ExtraBytesParams(dimension, label_column(labels).dtype))
+            with _writer(stream, header, destination, len(labels)) as writer:
+                for index, batch in enumerate(_batches(reader)):
+                    batch = _widened(batch, header) if is_new else batch
+                    batch[dimension] = labels[index * _BATCH_POINTS :][: len(batch)]
+                    writer.write_points(batch)
+                if evlrs:
+                    writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(evlrs))
+
+
+def _header_for_copy(source: Any) -> tuple[Any, list[Any]]:
+    """The header and the EVLRs, changed only where they could not be written as they are."""
+    header = copy.deepcopy(source)
+    # laspy reads, but does not write, version 1.0 and a format newer than its file's version.
+    first_minor = 1 + bisect.bisect([2, 4, 6], header.point_format.id)
+    header.version = type(header.version)(1, max(header.version.minor, first_minor))
+    # A COPC index gives byte offsets into the source, which would be wrong in the copy.
+    header.vlrs[:] = [record for record in header.vlrs if record.user_id != "copc"]
+    return header, [_in_ascii(record) for record in header.evlrs or () if record.user_id != "copc"]
 
 
 def write(path: Path, table: Table) -> None:
@@ -95,10 +104,13 @@ def write(path: Path, table: Table) -> None:
 def _decoding() -> Iterator[None]:
     """Turns the many exceptions that laspy and lazrs raise on a bad file into one."""
     try:
-        yield
-    except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError):
+        with np.errstate(all="ignore"):
+            yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError, OSError):
         raise
     except BaseException as error:  # A panic in lazrs is not an Exception.
+        if "Failed to call write" in str(error):  # How lazrs reports a full disk.
+            raise OSError(f"The labelled copy cannot be written: {error}") from error
         raise damaged(f"it cannot be decoded ({type(error).__name__}: {error})") from error
 
 
@@ -134,9 +146,7 @@ def _writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
 def _batches(reader: Any) -> Iterator[Any]:
     """At least one batch, so that a file without points still shows its fields' types."""
     for _ in range(0, max(reader.header.point_count, 1), _BATCH_POINTS):
-        with _decoding():
-            batch = reader.read_points(_BATCH_POINTS)
-        yield batch
+        yield reader.read_points(_BATCH_POINTS)
 
 
 def _dimensions(point_format: Any) -> dict[str, tuple[str, int | None]]:
@@ -144,6 +154,8 @@ def _dimensions(point_format: Any) -> dict[str, tuple[str, int | None]]:
     names: list[str] = []
     places: list[tuple[str, int | None]] = []
     for dimension in point_format.dimensions:
+        if not dimension.name:
+            continue
         # laspy's X, Y and Z are the stored integers; x, y and z are scaled and offset.
         name = dimension.name.lower() if dimension.is_standard else dimension.name
         elements = range(dimension.num_elements) if dimension.num_elements > 1 else [None]
@@ -162,6 +174,15 @@ def _check_fit(point_format: Any, name: str, values: np.ndarray) -> None:
             f"{dimension.min} to {dimension.max}, and these values run from {values.min()} to "
             f"{values.max()}. Give the field a name of its own, and it is stored as extra bytes."
         )
+
+
+def _in_ascii(evlr: Any) -> Any:
+    """laspy gives a description that is not ASCII as bytes, and refuses to write that back."""
+    if isinstance(evlr.description, str):
+        return evlr
+    description = evlr.description.decode("ascii", "ignore")
+    vlr_class = require("laspy", "io").VLR
+    return vlr_class(evlr.user_id, evlr.record_id, description, evlr.record_data_bytes())
 
 
 def _widened(batch: Any, header: Any) -> Any:

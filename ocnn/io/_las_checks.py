@@ -37,7 +37,9 @@ def check_layout(stream: BinaryIO) -> None:
     if stream.read(4) != b"LASF":
         raise ValueError("not a LAS or LAZ file: it does not start with 'LASF'. Check its suffix.")
     end = stream.seek(0, io.SEEK_END)
-    (minor,) = _unpack(stream, 25, "<B")
+    major, minor = _unpack(stream, 24, "<BB")
+    if major != 1 or minor > 5:
+        raise damaged(f"its header gives the unknown LAS version {major}.{minor}")
     header_bytes, start, vlrs, point_format, point_bytes, count = _unpack(stream, 94, "<HIIBHI")
     check_size(vlrs, "VLRs", max(start, header_bytes), end)
     check_size(vlrs, "VLRs", vlrs * _VLR_HEADER_BYTES, start - header_bytes)

@@ -90,7 +90,8 @@ def read_stl(path: Path, request: Request) -> Table:
             return _facets(*_ascii_stl(Lines.split(text)))
     needed = count * _STL_FACET.itemsize
     check_size(count, "triangles", needed, len(data) - _STL_HEADER_BYTES)
-    if len(surplus := data[_STL_HEADER_BYTES + needed :].rstrip(b"\0")) >= _STL_FACET.itemsize:
+    surplus = data[_STL_HEADER_BYTES + needed :]
+    if len(surplus) >= _STL_FACET.itemsize and any(surplus):
         raise damaged(f"{len(surplus):,} bytes follow the {count:,} triangles of its header")
     facets = np.frombuffer(data, _STL_FACET, count, _STL_HEADER_BYTES)
     return _facets(facets["corners"].reshape(-1, 3), facets["normal"])

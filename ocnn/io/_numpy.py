@@ -125,7 +125,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
                 if any(member.header_offset < 0 for member in archive.infolist()):
                     raise zipfile.BadZipFile("a member starts before the file")
                 yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
             raise damaged(f"it is not a readable NPZ archive ({error})") from error
 
 
@@ -157,7 +157,7 @@ def _load(stream: IO[bytes], size: int) -> np.ndarray:
         raise _PickledError(
             "it holds pickled Python objects, which are not safe to load. Save an array of numbers."
         )
-    if min(shape, default=0) < 0 or dtype.itemsize == 0:
+    if any(type(n) is not int or not 0 <= n < 2**48 for n in shape) or not dtype.itemsize:
         raise damaged(f"its header gives the shape {shape} and the type {dtype}")
     count = math.prod(shape)
     needed = count * dtype.itemsize

@@ -29,6 +29,7 @@ from ocnn.io._text_cells import (
 from ocnn.io._text_layout import Layout, coordinate_columns, detect_layout, is_count
 
 _BATCH_LINES = 20_000
+_SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "average"}
 _WRITTEN_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 # What a suffix says of the columns after x, y and z, by their number.
 _CONVENTIONS = {
@@ -212,9 +213,11 @@ def _rows(
         values = [unquote(cell) for cell in cells]
         if len(values) < layout.width or any(values[layout.width :]):
             raise ValueError(
-                f"line {number}, {shown(line)}, has {len(trimmed(cells))} values where "
+                f"line {number}, {shown(line)}, has {len(trimmed(cells))} value(s) where "
                 f"{layout.width} are expected. Correct or delete it; the file may be truncated."
             )
+        if values[0].lower().rstrip(":") in _SUMMARIES:
+            raise ValueError(f"line {number}, {shown(line)}, is a summary, not a point. Delete it.")
         yield number, values
 
 
@@ -229,8 +232,8 @@ def _parse_cells(
                 column.append(parsed)
             elif i in coordinates:
                 raise ValueError(
-                    f"line {number} has {shown(value)} in column {i + 1}, which is not a number "
-                    f"with the decimal mark {layout.decimal!r} of the others. Correct or delete it."
+                    f"line {number} has {shown(value)} in column {i + 1}, where a coordinate such "
+                    f"as -12{layout.decimal}5 belongs. Correct the value, or delete the line."
                 )
             elif is_missing(value):
                 column.append(math.nan)

@@ -34,13 +34,12 @@ def encoding_of(path: Path) -> tuple[str, str]:
     with path.open("rb") as stream:
         start = stream.read(1024)
     encoding = next((e for mark, e in _MARKED_ENCODINGS.items() if start.startswith(mark)), None)
-    if encoding is None and b"\0" in start.rstrip(b"\0"):
-        if start[1::2].count(0) > len(start) / 4:
-            encoding = "utf-16-le"
-        elif start[::2].count(0) > len(start) / 4:
-            encoding = "utf-16-be"
-        else:
+    if encoding is None and start.rstrip(b"\0").count(0) > len(start) / 50:
+        # In UTF-16 every digit has a zero byte, and always on the same side.
+        even, odd = start[::2].count(0), start[1::2].count(0)
+        if max(even, odd) < len(start) / 4 or min(even, odd) > len(start) / 50:
             raise ValueError("it is not text. Check its suffix, or save it as CSV.")
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
     encoding = encoding or "utf-8"
     return encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace"
 
