@@ -40,7 +40,7 @@ def clear_levels(octree: Octree) -> None:
         setattr(octree, name, torch.zeros(shape, dtype=torch.int64, device="cpu"))
     octree._records = {}
     octree._pending_neighs = set()
-    octree._boxes = None
+    octree._boxes = octree.leaf_of_point = octree.query_points = None
 
 
 def append_level(octree: Octree) -> None:

@@ -60,6 +60,8 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
     stored = {parts[letter].dtype for letter in letters & set("NF")}
     if data.dtype == torch.float64 and stored and torch.float64 not in stored:
         data = data.float()
+    if data.dtype == torch.float64 and octree.leaf_of_point is not None:
+        data = data.to(torch.get_default_dtype())  # from_points works in float64 whatever it gets.
     if nempty:
         return data
     return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(octree, depth), data)

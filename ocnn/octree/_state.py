@@ -21,12 +21,13 @@ _COMPUTED = (
     *("neighs", "nempty_masks", "nempty_indices", "nempty_neighs"),
     *("lut_parent", "lut_child", "lut_kernel"),
 )
+_WAYS_BACK = ("leaf_of_point", "query_points")
 _CACHES = ("_records", "_neighs", "_pending_neighs")
 
 
 def get_state(octree: Octree, with_extras: bool = True) -> dict[str, Any]:
     """Lists, numbers and tensors only. The extras are attributes that others have added."""
-    names = vars(octree) if with_extras else (*_SETTINGS, *TENSOR_LISTS, *COUNTS)
+    names = vars(octree) if with_extras else (*_SETTINGS, *TENSOR_LISTS, *COUNTS, *_WAYS_BACK)
     state = {name: getattr(octree, name) for name in names if name not in _CACHES}
     built = built_depths(octree)
     filled = {depth for depth, table in enumerate(octree._neighs) if table is not None}
@@ -48,6 +49,8 @@ def set_state(octree: Octree, state: dict[str, Any], convert: Callable[[Tensor],
     state["_neighs"], state["_records"] = [None] * len(state["keys"]), {}
     for name in TENSOR_LISTS:
         state[name] = [None if tensor is None else convert(tensor) for tensor in state[name]]
+    for name in _WAYS_BACK:
+        state[name] = None if state.get(name) is None else convert(state[name])
     for name in COUNTS:  # torch.load's map_location moves these too, but they belong on the host.
         state[name] = state[name].to("cpu", torch.int64, copy=True)
     vars(octree).update(state)

@@ -8,7 +8,16 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from ocnn.octree import _build, _derived, _levels, _merge, _neighbors, _signals, _state
+from ocnn.octree import (
+    _build,
+    _derived,
+    _from_points,
+    _levels,
+    _merge,
+    _neighbors,
+    _signals,
+    _state,
+)
 from ocnn.octree._checks import (
     MAX_BATCH_SIZE,
     ShapeError,
@@ -58,6 +67,10 @@ class Octree:
             fills the finest level, with the points in cell units.
         nnum, nnum_nempty: CPU int64 (depth + 1,), the nodes and non-empty nodes of each level.
         batch_nnum, batch_nnum_nempty: CPU int64 (depth + 1, batch_size), the same by sample.
+        leaf_of_point: int64 (N,), the row of each point given to `from_points` among the
+            non-empty leaves. None for an octree that was made in another way.
+        query_points: float32 (N, 4), those points as the `query_pts` of a model: x, y and z with
+            the cube mapped to [-1, 1], and the sample. None like `leaf_of_point`.
     """
 
     # Subclasses copy another octree's __dict__ and then share these containers with it, so all
@@ -71,6 +84,8 @@ class Octree:
     nnum_nempty: Tensor
     batch_nnum: Tensor
     batch_nnum_nempty: Tensor
+    leaf_of_point: Tensor | None = None
+    query_points: Tensor | None = None
     _records: dict[int, _derived.LevelRecord]
     _neighs: list[Any]
     _pending_neighs: set[int]
@@ -101,6 +116,38 @@ class Octree:
         _levels.clear_levels(self)
 
     # Making levels
+
+    @classmethod
+    @outside_inference_mode
+    def from_points(
+        cls,
+        clouds: _from_points.Cloud | Iterable[_from_points.Cloud],
+        *,
+        voxel_size: float | None = None,
+        depth: int | None = None,
+        full_depth: int = 2,
+    ) -> Self:
+        """The octree of one cloud or of a batch, in any units and at any distance from the origin.
+
+        Each cloud gets a cube of its own, and no point is moved or dropped. `leaf_of_point` and
+        `query_points` lead back to the points, in the order given; `cell_centers` and `to_points`
+        lead back to their coordinates.
+
+        Args:
+            clouds: a `Points`, which may be a batch; an (N, 3) or (B, N, 3) tensor or array; or
+                a list of single clouds.
+            voxel_size: the side of a leaf, in the clouds' units. Its faces lie on the multiples
+                of `voxel_size`.
+            depth: without `voxel_size`, each cloud is centred and fills 2^depth leaves along its
+                longest side. With it, the default is the least depth that holds every cloud and
+                leaves four levels below `full_depth`.
+            full_depth: as in the constructor.
+        """
+        placed = _from_points.place(clouds, voxel_size, depth, full_depth)
+        octree = cls(placed.depth, full_depth, placed.cloud.batch_size)
+        octree.leaf_of_point = octree.build_octree(placed.cloud, 0, 2**placed.depth)
+        octree.query_points, octree._boxes = _from_points.query_points(placed), placed.boxes
+        return octree
 
     @outside_inference_mode
     def build_octree(self, point_cloud: Points, bbmin: Any = -1.0, bbmax: Any = 1.0) -> Tensor:
@@ -148,9 +195,11 @@ class Octree:
         levels = {depth: _merge.merged_level(samples, depth) for depth in depths}
         signals = {depth: _merge.merged_signals(samples, depth) for depth in depths}
         boxes = [(sample._boxes or [_build.UNIT_BOX])[0] for sample in samples]
+        leaf_of_point, query_points = _from_points.merged_ways_back(samples)
         self.depth, self.full_depth = first.depth, first.full_depth
         self.start_depth, self.batch_size = first.start_depth, len(samples)
         self._replace_levels(levels, signals, boxes)
+        self.leaf_of_point, self.query_points = leaf_of_point, query_points
         return self
 
     @outside_inference_mode
@@ -218,6 +267,10 @@ class Octree:
     def xyzb(self, depth: int, nempty: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The cell coordinates and the sample of each node, as four int64 (rows,) tensors."""
         return key2xyz(self.key(depth, nempty), depth)
+
+    def cell_centers(self, depth: int, nempty: bool = False) -> Tensor:
+        """Float64 (rows, 3), each node's centre in the coordinates the octree was built from."""
+        return _from_points.cell_centers(self, depth, nempty)
 
     def batch_id(self, depth: int, nempty: bool = False) -> Tensor:
         """Int64 (rows,), the sample of each node."""
