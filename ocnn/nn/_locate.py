@@ -75,7 +75,7 @@ def trilinear_stencil(
     fraction = (from_centre - low).to(dtype)
     # The axes are independent, so two cells are encoded for each position and not eight.
     cells = torch.stack([low, low + 1], dim=2)
-    bits = xyz2key(*cells.unbind(1), depth=depth)
+    bits = xyz2key(cells[:, 0], cells[:, 1], cells[:, 2], depth=depth)
     beyond_wall = cells.clamp(0, 2**depth - 1) != cells
     axis_keys = torch.stack([bits & _Z_BITS << shift for shift in (2, 1, 0)], dim=1)
     # A key with a part of -1 is -1, which no node has.

@@ -39,6 +39,7 @@ class Samples(NamedTuple):
 
 def samples_of(data: Tensor, octree: Octree, depth: int, nempty: bool | None) -> Samples:
     """The samples of the rows of `data`; with `nempty=None`, of whichever rows it has."""
+    _check_tensor(data)
     for mode in (True, False) if nempty is None else (nempty,):
         samples = _samples(octree, depth, mode)
         if samples.lane.shape[0] == data.shape[0]:
@@ -51,6 +52,7 @@ def samples_of(data: Tensor, octree: Octree, depth: int, nempty: bool | None) ->
 
 def check_one_id_per_row(data: Tensor, batch_id: Tensor, depth: int, nempty: bool) -> None:
     """Stands in for `check_rows` where a subclass of Octree may define rows of its own."""
+    _check_tensor(data)
     if data.shape[0] != batch_id.shape[0]:
         raise ShapeError(
             f"The features have {data.shape[0]} rows, but there are {batch_id.shape[0]} batch ids "
@@ -61,6 +63,11 @@ def check_one_id_per_row(data: Tensor, batch_id: Tensor, depth: int, nempty: boo
             f"The features are on {data.device} but the octree is on {batch_id.device}. "
             "Move one of them with .to(device)."
         )
+
+
+def _check_tensor(data: Tensor) -> None:
+    if not isinstance(data, Tensor):
+        raise TypeError(f"Features must be a tensor (rows, channels), not {type(data).__name__}.")
 
 
 def _samples(octree: Octree, depth: int, nempty: bool) -> Samples:

@@ -11,6 +11,7 @@ from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows, derived, row_count
 from ocnn.octree._neighbors import neighbor_table
+from ocnn.octree._tensors import float_dtype
 
 __all__ = [
     "OctreeAvgPool",
@@ -99,9 +100,8 @@ def octree_avg_pool(
 def octree_global_pool(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
     """The mean of each sample: (rows, C) -> (B, C). A sample without rows gets zeros."""
     samples = samples_of(data, octree, depth, nempty)
-    check_floating(data, "Global pooling")
     total = samples.sum(data.to(sum_dtype(data.dtype)))
-    return (total / samples.sizes.clamp(min=1)).to(data.dtype)
+    return (total / samples.sizes.clamp(min=1)).to(float_dtype(data))
 
 
 class _Pool(nn.Module):
