@@ -8,6 +8,13 @@ TOLERANCES = {
     "tf32": 2e-3,
     torch.float16: 2e-3,
     torch.bfloat16: 1e-2,
+    # Gradients through ReLUs and maxima. Rounding sends a fraction f of the units the other way,
+    # and each is then wholly wrong, so the error is about sqrt(f) and not f. In float32 the limit
+    # is one such unit in a few thousand; the other two are twice the worst that autocast on a CPU
+    # showed for any model in eval mode.
+    ("switching", torch.float32): 2e-2,
+    ("switching", torch.float16): 1.6e-1,
+    ("switching", torch.bfloat16): 3e-1,
 }
 
 
