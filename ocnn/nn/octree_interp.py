@@ -39,7 +39,7 @@ def octree_nearest_pts(
     """
     check_rows(data, octree, depth, nempty)
     xyz, sample = split_query(pts, data.device)
-    return _nearest(data, octree, depth, xyz, sample, nempty, bound_check)
+    return _interpolate("nearest", data, octree, depth, xyz, sample, nempty, bound_check)
 
 
 def octree_linear_pts(
@@ -57,7 +57,7 @@ def octree_linear_pts(
     """
     check_rows(data, octree, depth, nempty)
     xyz, sample = split_query(pts, data.device)
-    return _linear(data, octree, depth, xyz, sample, nempty, bound_check)
+    return _interpolate("linear", data, octree, depth, xyz, sample, nempty, bound_check)
 
 
 def octree_nearest_upsample(
@@ -111,8 +111,9 @@ class OctreeInterp(nn.Module):
         xyz, sample = split_query(pts, data.device)
         if self.rescale_pts:
             xyz = in_cells(xyz, depth, bbmin, bbmax)
-        read = _linear if self.method == "linear" else _nearest
-        return read(data, octree, depth, xyz, sample, self.nempty, self.bound_check)
+        return _interpolate(
+            self.method, data, octree, depth, xyz, sample, self.nempty, self.bound_check
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -161,7 +162,8 @@ class OctreeUpsample(nn.Module):
         return f"method={self.method}, nempty={self.nempty}"
 
 
-def _nearest(
+def _interpolate(
+    method: str,
     data: Tensor,
     octree: Octree,
     depth: int,
@@ -172,21 +174,9 @@ def _nearest(
 ) -> Tensor:
     if not bound_check:
         position = position.clamp(0, 2**depth)
-    return gather_rows(data, containing_rows(octree, depth, position, sample, nempty))
-
-
-def _linear(
-    data: Tensor,
-    octree: Octree,
-    depth: int,
-    position: Tensor,
-    sample: Tensor,
-    nempty: bool,
-    bound_check: bool,
-) -> Tensor:
+    if method == "nearest":
+        return gather_rows(data, containing_rows(octree, depth, position, sample, nempty))
     check_floating(data, "Linear interpolation")
-    if not bound_check:
-        position = position.clamp(0, 2**depth)
     dtype = sum_dtype(data.dtype)
     return blend_rows(data, *trilinear_stencil(octree, depth, position, sample, nempty, dtype))
 
