@@ -1,0 +1,118 @@
+"""What the autoencoder and completion share: a network that grows an octree and its surface."""
+
+import abc
+import copy
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch.utils.data import Dataset
+from torchmetrics import MeanMetric, MetricCollection
+
+from ocnn.octree import Octree, Points, merge_points
+from ocnn.train import Clouds, Config, Task, find_files, prepare
+
+# A leaf's normal, and how far along it the surface lies from the leaf's centre.
+SIGNAL, SIGNAL_CHANNELS = "ND", 4
+
+
+class ShapeTask(Task):
+    """A sample is a pair of clouds in the cube: the input, and the target with its normals."""
+
+    input_features: ClassVar[str]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.octree.features != self.input_features or config.octree.nempty:
+            raise ValueError(
+                f"The task {self.name} needs octree.features={self.input_features} "
+                "and octree.nempty=false."
+            )
+        self.means = MetricCollection(
+            {name: MeanMetric() for name in ("loss", "leaf_iou")}, compute_groups=False
+        )
+
+    @abc.abstractmethod
+    def decode(self, source: Octree, target: Octree | None) -> dict[str, Any]:
+        """The model's output on the nodes of `target`, or without it on an octree that it grows."""
+
+    @staticmethod
+    def observe(shape: Points, config: Any) -> Points:
+        """What the network is given of a whole shape."""
+        return shape
+
+    def datasets(self) -> tuple[Any, Any]:
+        # Files are read with their normals only if the config's features need them.
+        config = copy.deepcopy(self.config)
+        config.octree.features = SIGNAL
+        train, val = (Clouds(find_files(config.data, split), config) for split in ("train", "val"))
+        if not len(train) or set(train.files) & set(val.files):
+            raise ValueError("data.train must name the training files, and none of data.val.")
+        return _Pairs(train, type(self), training=True), _Pairs(val, type(self), training=False)
+
+    def loss(self, batch: tuple[Points, Points]) -> torch.Tensor:
+        source, target = map(self.build_octree, batch)
+        return decoding_loss(self.decode(source, target), target)
+
+    def evaluate(self, batch: tuple[Points, Points]) -> None:
+        source, target = map(self.build_octree, batch)
+        loss = decoding_loss(self.decode(source, target), target)
+        self.means["loss"].update(loss, weight=target.batch_size)
+        self.means["leaf_iou"].update(leaf_iou(self.decode(source, None)["octree_out"], target))
+
+    def scores(self) -> dict[str, float]:
+        for mean in self.means.values():
+            mean.update(0, weight=0)  # A process that was dealt no batch takes part in the sum too.
+        scores = {name: float(value) for name, value in self.means.compute().items()}
+        self.means.reset()
+        return scores
+
+    @torch.no_grad()
+    def reconstruct(self, cloud: Points) -> Points:
+        """The surface that the network makes of one cloud, in that cloud's coordinates."""
+        batch = merge_points([prepare(cloud, self.config, training=False)]).to(self.device)
+        output = self.decode(self.build_octree(batch), None)
+        surface = surface_points(output["octree_out"], output["signal"]).cpu()
+        low, high = cloud.points.double().aminmax(dim=0)
+        octree = self.config.octree
+        side = octree.side if octree.voxel_size else float((high - low).max()) / octree.fill
+        surface.points = (low + high) / 2 + surface.points.double() * (side / 2)
+        return surface
+
+
+class _Pairs(Dataset[tuple[Points, Points]]):
+    def __init__(self, clouds: Clouds, task_type: type[ShapeTask], training: bool) -> None:
+        self.clouds, self.task_type, self.training = clouds, task_type, training
+
+    def __len__(self) -> int:
+        return len(self.clouds)
+
+    def __getitem__(self, index: int) -> tuple[Points, Points]:
+        config = self.clouds.config
+        shape = prepare(self.clouds[index], config, self.training)
+        return self.task_type.observe(shape, config), shape
+
+
+def decoding_loss(output: dict[str, Any], target: Octree) -> torch.Tensor:
+    """Cross-entropy on which nodes are occupied at each depth, and squared error at the leaves."""
+    error = output["signal"].float() - target.get_input_feature(SIGNAL, nempty=True)
+    loss = error.square().sum(1).mean()
+    for depth, logits in output["logits"].items():
+        loss = loss + F.cross_entropy(logits.float(), target.nempty_mask(depth).long())
+    return loss
+
+
+def leaf_iou(grown: Octree, target: Octree) -> torch.Tensor:
+    """(B,): for each sample, the IoU in per cent of the occupied leaves of two octrees."""
+    depth = target.depth
+    is_shared = target.search_key(grown.key(depth, nempty=True), depth, nempty=True) >= 0
+    shared = grown.batch_id(depth, nempty=True)[is_shared].bincount(minlength=target.batch_size)
+    both = (grown.batch_nnum_nempty[depth] + target.batch_nnum_nempty[depth]).to(shared.device)
+    return 100 * shared / (both - shared).clamp(min=1)
+
+
+def surface_points(octree: Octree, signal: torch.Tensor) -> Points:
+    """A point in the cube for each occupied leaf, with its normal."""
+    normals = F.normalize(signal[:, :3].float())
+    offsets = signal[:, 3:] * normals * 2.0 ** (1 - octree.depth)
+    return Points(octree.cell_centers(octree.depth, nempty=True).float() + offsets, normals)
