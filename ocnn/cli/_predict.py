@@ -15,6 +15,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("-o", "--output", required=True, metavar="DIR", help="the folder for the results")
     add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+    add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
     add("--label-field", metavar="NAME", help="the field to write (that of training)")
     add("--no-preview", action="store_true", help="draw no pictures")
     parser.set_defaults(run=_run)
@@ -30,6 +31,7 @@ def _run(args: argparse.Namespace) -> None:
         args.output,
         votes=args.votes,
         device=args.device,
+        max_points=args.max_points,
         label_field=args.label_field,
         preview=not args.no_preview,
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -82,7 +83,10 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as such.") from error
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        if {"\t", "\xa0"} & set(path.read_text("utf-8", errors="replace")):
+            cause += ". It has tabs or no-break spaces: replace them by plain spaces."
+        raise ValueError(f"{path} is not valid YAML: {cause}") from error
     if not isinstance(settings, dict):
         raise ValueError(f"{path} is not a config: it should hold `key: value` lines.")
     return settings
@@ -109,12 +113,15 @@ def _tidy(value: Any, kind: Any, key: str, schema: type) -> Any:
     """Checks the shape of `value` against the type `kind`, and lets one item stand for a list."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is list:
-        items = [] if value is None else value if isinstance(value, list) else [value]
+        items = [] if value in (None, "") else value if isinstance(value, list) else [value]
         return [_tidy(item, arguments[0], key, schema) for item in items]
     if origin is not dict and not dataclasses.is_dataclass(kind):
         if isinstance(value, list | dict):
             raise ValueError(f"{key} takes plain values, not {value!r}.")
-        return value
+        if value is None:
+            return "" if kind is str else None
+        # OmegaConf would expand "${...}", which may just be part of a name.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
     if not isinstance(value, dict | None):
         raise ValueError(f"{key} takes `name: value` entries, not {value!r}.")
     kinds = dict.fromkeys(value or (), arguments[1]) if origin else typing.get_type_hints(kind)

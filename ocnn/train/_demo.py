@@ -23,6 +23,7 @@ def run_demo(picture: Path, overrides: list[str]) -> None:
     picture.parent.mkdir(parents=True, exist_ok=True)
     config = load_config(Path(__file__).with_name("demo.yaml"), overrides)
     config.data.classes = {name: [index] for index, name in enumerate(CLASSES)}
+    config.data.train, config.data.val = ["train"], ["val"]
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         config.data.root = config.output = folder

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ocnn import _backend
 from ocnn._text import printable
@@ -59,7 +61,11 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
         if not finished:
             batches = train_loader(train_set, config.train, processes, first_epoch=done)
             resume = checkpoint if done else None
-            trainer.fit(task, batches, val, ckpt_path=resume, weights_only=True)
+            try:
+                trainer.fit(task, batches, val, ckpt_path=resume, weights_only=True)
+            except SIGTERMException:
+                # Lightning's own exit status is 0, which a job scheduler takes for success.
+                raise SystemExit(128 + signal.SIGTERM) from None
         elif len(val_set):
             trainer.validate(task, val, ckpt_path=checkpoint, verbose=False, weights_only=True)
     if leader and task.last_scores:

@@ -42,6 +42,7 @@ def predict(
     *,
     votes: int = 1,
     device: str | torch.device = "auto",
+    max_points: int | None = None,
     label_field: str | None = None,
     preview: bool = True,
 ) -> Report:
@@ -52,14 +53,17 @@ def predict(
 
     Args:
         votes: How many differently augmented views are averaged.
+        max_points: Replaces the config's `tiles.max_points`, which bounds the GPU's memory.
         label_field: The field of the copies that takes the labels; by default that of training.
     """
-    if votes < 1:
-        raise ValueError(f"votes must be 1 or more, not {votes}.")
+    for name, value in (("votes", votes), ("max_points", max_points)):
+        if value is not None and value < 1:
+            raise ValueError(f"{name} must be 1 or more, not {value}.")
     report, folder = Report(), Path(output)
     places = [files] if isinstance(files, str | os.PathLike) else files
     destinations = _destinations([Path(place) for place in places], folder, report)
     task = load_task(checkpoint, device)
+    task.config.tiles.max_points = max_points or task.config.tiles.max_points
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(task, Classification):
         job = partial(_classify, task, votes, _start_table(folder / _TABLE_NAME, destinations))
@@ -70,10 +74,18 @@ def predict(
     for source, destination in tqdm(destinations.items(), unit=" files", disable=quiet):
         try:
             report.written[source] = job(source, destination)
-        except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-            report.failed[source] = str(error)
+        except Exception as error:
+            report.failed[source] = _reason(source, error)
     report.scores = task.scores()
     return report
+
+
+def _reason(source: Path, error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"{source}: out of GPU memory. Lower --max-points, or use --device cpu."
+    if str(source) in str(error):
+        return str(error)
+    return f"{source}: {type(error).__name__}: {error}"
 
 
 def _destinations(places: list[Path], output: Path, report: Report) -> dict[Path, Path]:
@@ -131,7 +143,11 @@ def _segment(
         predicted = task.predict(cloud, votes, bar.update)
     every_row = torch.full((len(finite),), IGNORED).masked_scatter_(finite, predicted)
     written = ocnn.io.write_labels(
-        source, destination, to_labels(every_row, data), label_field or data.label_field
+        source,
+        destination,
+        to_labels(every_row, data),
+        label_field or data.label_field,
+        columns=data.columns or None,
     )
     panels = {"prediction": predicted}
     if cloud.labels is not None and ((truth := to_indices(cloud.labels, data)) != IGNORED).any():

@@ -24,8 +24,11 @@ def choose_device(name: str) -> torch.device:
     """The device of that name; "auto" is the GPU if there is one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise ValueError(f"The device is {name!r}, but PyTorch finds no GPU. Use 'cpu' or 'auto'.")
+    if name != "cpu":
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if name not in gpus and not (gpus and name == "cuda"):
+            choices = ", ".join(["auto", "cpu", *gpus])
+            raise ValueError(f"PyTorch finds no device {name!r}. Choose from: {choices}.")
     return torch.device(name)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import locale
 from typing import Any, ClassVar
 
 import lightning
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torchmetrics import MeanMetric
 
+from ocnn._text import encodable
 from ocnn.octree import Octree, Points
 from ocnn.train._checkpoint import CHECKPOINT_VERSION
 from ocnn.train._config import Config
@@ -76,7 +78,8 @@ class Task(lightning.LightningModule, abc.ABC):
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
         loss = self.loss(batch)
-        self._epoch_loss.update(loss.detach())
+        # The default weight is a number, and uploading it would wait for the GPU.
+        self._epoch_loss.update(loss.detach(), torch.ones_like(loss))
         return loss
 
     def on_train_epoch_end(self) -> None:
@@ -110,6 +113,9 @@ class Task(lightning.LightningModule, abc.ABC):
         """Logs values that are already reduced over the processes, and saves them at once."""
         shown = values.keys() & {"train/loss", "val/accuracy", "val/miou"}
         self.trainer.progress_bar_metrics.update({name: values[name] for name in sorted(shown)})
+        # Lightning writes its CSV file in the locale's encoding.
+        encoding = locale.getpreferredencoding(False)
+        values = {encodable(name, encoding): value for name, value in values.items()}
         for logger in self.loggers:
             logger.log_metrics({"epoch": self.current_epoch + 1, **values}, self.global_step)
             logger.save()

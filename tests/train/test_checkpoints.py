@@ -24,6 +24,23 @@ def test_a_killed_run_resumes_to_the_same_weights(objects, classifier, tmp_path)
     assert len(list(tmp_path.glob("logs/*/metrics.csv"))) == 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_a_terminated_run_fails_and_resumes_to_the_same_weights(scenes, tmp_path, device, request):
+    class Terminated(Segmentation):
+        def loss(self, batch):
+            if self.global_step == 4:
+                signal.raise_signal(signal.SIGTERM)
+            return super().loss(batch)
+
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    overrides = f"train.device={device}", "train.deterministic=true", "train.samples_per_epoch=6"
+    with pytest.raises(SystemExit, match="143"):
+        train(configure(scenes, tmp_path / "a", *overrides), Terminated)
+    assert torch.load(tmp_path / "a" / "last.ckpt")["global_step"] == 3
+    resumed, unbroken = (train(configure(scenes, tmp_path / name, *overrides)) for name in "ab")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
 def test_a_finished_run_is_only_validated(scenes, segmenter, checkpoint):
     before = checkpoint.read_bytes()
     assert train(configure(scenes, checkpoint.parent)).last_scores == segmenter.last_scores

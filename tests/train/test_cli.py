@@ -7,6 +7,7 @@ import pytest
 from matplotlib.image import imread
 
 from ocnn.cli import main
+from ocnn.train import load_task
 from tests.train.support import REPOSITORY, arguments, child_environment
 
 
@@ -33,6 +34,19 @@ def test_the_project_scripts_train(task, data, tmp_path, monkeypatch, request):
     monkeypatch.setattr(sys, "argv", [script, *argv])
     runpy.run_path(script, run_name="__main__")
     assert (tmp_path / "last.ckpt").exists()
+
+
+def test_class_names_that_the_locale_lacks_do_not_stop_a_run(scenes, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text((scenes / "config.yaml").read_text().replace("roof", "屋根"), "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    overrides = f"data.root={scenes}", f"output={tmp_path}", "train.samples_per_epoch=1"
+    output = subprocess.check_output(
+        [sys.executable, "-m", "ocnn", "train", config, *overrides, "train.progress_bar=true"],
+        env=child_environment() | ascii_only,
+    )
+    assert rb"iou/\u5c4b\u6839" in output
+    assert "屋根" in load_task(tmp_path / "last.ckpt").config.data.classes
 
 
 def test_without_lightning_the_command_says_what_to_install():

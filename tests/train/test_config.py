@@ -35,11 +35,16 @@ def test_names_that_yaml_would_take_for_other_things_stay_text(load):
     config = load(
         "data.classes={no: 1, 007: [2, 3], null: 4, 1.0: 5}",
         "data.train=[00, 08]",
-        "data.root=scans #2: east",
+        r"data.root=scans #2: ${east}\${x",
     )
     assert config.data.classes == {"no": [1], "007": [2, 3], "null": [4], "1.0": [5]}
     assert config.data.train == ["00", "08"]
-    assert config.data.root == "scans #2: east"
+    assert config.data.root == r"scans #2: ${east}\${x"
+
+
+def test_a_key_may_be_left_empty(load):
+    config = load("data.val=", text="augment:\n  flip:\ndata:\n  fields:\nmodel:\n")
+    assert (config.augment.flip, config.data.fields, config.data.val) == ("", [], [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -89,7 +94,7 @@ def test_a_bad_setting_is_named(load, override, message):
     [
         ("", "is not a config"),
         ("task: a\ntask: b\n", "a key is repeated.*line 2"),
-        ("train:\n\tepochs: 1\n", "not valid YAML.*line 2"),
+        ("train:\n\tepochs: 1\n", "not valid YAML.*line 2.*tabs"),
         ("task: forêt\n", "is not UTF-8"),
     ],
 )

@@ -37,6 +37,14 @@ def test_two_processes_agree_with_each_other_and_with_one(scenes, tmp_path):
     assert len(list(tmp_path.glob("logs/*"))) == 1
 
 
+def test_a_process_may_be_dealt_no_validation_sample(objects, tmp_path):
+    overrides = "train.batch_size=8", "train.epochs=2", "train.samples_per_epoch=16"
+    torchrun(*arguments(objects, tmp_path, *overrides))
+    scores = train(configure(objects, tmp_path, *overrides)).last_scores
+    assert "iou/slab" in scores
+    assert torch.load(tmp_path / "replica1.pt")["scores"] == scores
+
+
 @pytest.mark.gpu
 def test_synchronised_batch_norm_leaves_a_checkpoint_for_one_process(scenes, tmp_path):
     if torch.cuda.device_count() < 2:

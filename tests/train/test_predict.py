@@ -94,6 +94,30 @@ def test_bad_files_do_not_lose_the_others(scenes, checkpoint, tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["3.laz"]
 
 
+def test_text_files_without_a_header_train_and_are_labelled(scenes, tmp_path):
+    for seed, split in enumerate(["train", "val"]):
+        xyz, labels = scene(seed)
+        (tmp_path / split).mkdir()
+        table = np.column_stack([labels, xyz, np.arange(len(xyz))])
+        np.savetxt(tmp_path / split / "a.txt", table, ["%d", "%.2f", "%.2f", "%.2f", "%d"])
+    overrides = f"data.root={tmp_path}", "data.columns=[kind, x, y, z, intensity]"
+    task = train(configure(scenes, tmp_path / "run", *overrides, "data.label_field=kind"))
+    report = predict(tmp_path / "run" / "last.ckpt", [tmp_path / "val"], tmp_path / "out")
+    written = np.loadtxt(tmp_path / "out" / "a.txt")
+    assert report.scores == task.last_scores
+    assert set(written[:, 0]) == {GROUND, ROOF}
+    np.testing.assert_allclose(written[:, 1:], table[:, 1:], rtol=0, atol=0.006)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--votes=0", "1 or more"), ("--max-points=0", "1 or more"), ("--device=gpu", "auto, cpu")],
+)
+def test_a_bad_option_is_named(scenes, checkpoint, tmp_path, option, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["predict", str(checkpoint), str(scenes / "val"), "-o", str(tmp_path), option])
+
+
 def test_no_input_is_overwritten(checkpoint, tmp_path):
     first, second = (write_las(tmp_path / name / "a.laz", *scene(0)) for name in ("one", "two"))
     (tmp_path / "link").symlink_to(second.parent)
