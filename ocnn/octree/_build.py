@@ -4,6 +4,8 @@ The points are sorted once, by a *code*: the key with the sample's index moved d
 above the cell's bits. Shifting a leaf's code gives the code of any ancestor, so all sparse levels
 come out of one pass whose number of launches does not depend on the depth. The host waits twice:
 for the number of leaves, and for the sizes of the levels.
+
+That is the PyTorch path. Where Triton runs, `_triton.levels` gives the same levels with one wait.
 """
 
 import math
@@ -16,23 +18,78 @@ from torch.nn.functional import embedding_bag, normalize, pad
 
 from ocnn.octree._checks import as_tensor, batch_id_error, check_level_size, invalid_batch_ids
 from ocnn.octree._levels import Level, full_level
-from ocnn.octree._tensors import find_true, float_dtype, upload, widened
+from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, upload, widened
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _spread
 
 # The lowest corner (x, y, z) and the side of the cube that an octree divides.
 Box = tuple[float, float, float, float]
 UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
+# The same corner, and the side of a cell.
+Grid = tuple[float, float, float, float]
+CELL_UNITS: Grid = (0.0, 0.0, 0.0, 1.0)
 
 
-class Leaves(NamedTuple):
-    """N points grouped into M occupied cells."""
+class Grouping(NamedTuple):
+    """N points grouped into M occupied cells. All three are int64."""
 
-    codes: Tensor  # (M,), ascending
     order: Tensor  # (N,), the points leaf by leaf
     offsets: Tensor  # (M + 1,), where each leaf starts in `order`
     of_point: Tensor  # (N,), the leaf of each point
+
+
+class _Leaves(NamedTuple):
+    codes: Tensor  # (M,), ascending
+    grouping: Grouping
     position: Tensor  # (N, 3), in cell units
+
+
+class Built(NamedTuple):
+    levels: dict[int, Level]
+    signals: dict[str, Tensor]  # of the finest level
+    leaf_of_point: Tensor
+
+
+def build(cloud: Points, box: Box, depth: int, full_depth: int, start_depth: int) -> Built:
+    """Levels `start_depth` to `depth` of a cloud's octree, and the means in its leaves."""
+    xyz = cloud.points
+    if runs_kernels(xyz) and cloud.npt and xyz.is_floating_point() and not needs_grad(xyz):
+        return _build_with_kernels(cloud, box, depth, full_depth, start_depth)
+    leaves = _find_leaves(cloud, depth, box)
+    levels = _build_levels(leaves.codes, depth, full_depth, start_depth, cloud.batch_size)
+    signals = {
+        "points": _mean_position(leaves, torch.promote_types(xyz.dtype, torch.float32), depth)
+    }
+    for name, values in _fields(cloud).items():
+        signals[name] = _field_mean(name, values, leaves.grouping)
+    return Built(levels, signals, leaves.grouping.of_point)
+
+
+def _build_with_kernels(
+    cloud: Points, box: Box, depth: int, full_depth: int, start_depth: int
+) -> Built:
+    from ocnn.octree._triton.levels import build_levels
+    from ocnn.octree._triton.signals import leaf_means
+
+    xyz, grid = widened(cloud.points).contiguous(), grid_of(box, depth)
+    levels, grouping = build_levels(cloud, xyz, box, depth, full_depth, start_depth)
+    signals = {"points": leaf_means("points", xyz, grouping, grid, depth)}
+    for name, values in _fields(cloud).items():
+        if needs_grad(values):
+            signals[name] = _field_mean(name, values, grouping)
+        else:
+            means = leaf_means(name, widened(values), grouping, grid, depth)
+            signals[name] = means.to(float_dtype(values))
+    return Built(levels, signals, grouping.of_point)
+
+
+def _fields(cloud: Points) -> dict[str, Tensor]:
+    fields = {"normals": cloud.normals, "features": cloud.features}
+    return {name: values for name, values in fields.items() if values is not None}
+
+
+def grid_of(box: Box, depth: int) -> Grid:
+    return box[0], box[1], box[2], box[3] / 2**depth
 
 
 def as_box(bbmin: Any, bbmax: Any) -> Box:
@@ -44,29 +101,34 @@ def as_box(bbmin: Any, bbmax: Any) -> Box:
 
 
 def _corner(value: Any, name: str) -> list[float]:
+    if isinstance(value, int | float):
+        return [float(value)] * 3
     # Python floats must not pass through float32: map coordinates would move by decimetres.
-    is_plain = isinstance(value, int | float | list | tuple)
+    is_plain = isinstance(value, list | tuple)
     tensor = torch.tensor(value, dtype=torch.float64) if is_plain else as_tensor(value, name)
     if tensor.numel() not in (1, 3):
         raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(tensor.shape)}")
     return [float(number) for number in tensor.flatten().expand(3).tolist()]
 
 
-def find_leaves(cloud: Points, depth: int, box: Box) -> Leaves:
+def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
     """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
     side = 2**depth
     # float64 puts a point of any narrower type in the cell that its exact value names. The cell
     # size is a tensor because CUDA turns division by a number into an inexact multiplication.
-    grid = upload([*box[:3], box[3] / side], torch.float64, cloud.points.device)
+    grid = upload(grid_of(box, depth), torch.float64, cloud.points.device)
     position = cloud.points.to(torch.float64, copy=True).sub_(grid[:3]).div_(grid[3:])
     leaves, (lowest, highest) = _group_by_cell(cloud, position, depth)
     if lowest >= 0 and highest <= side:  # False for NaN too.
         return leaves
-    _report_strays(cloud, position.detach() / side, box)
+    # A box computed from the points themselves may miss them by a rounding error.
+    outside = ((position.detach() / side - 0.5).abs() > 0.5 + 1e-12).any(1)
+    non_finite = ~cloud.points.isfinite().all(1)
+    report_strays(int(non_finite.sum()), int(outside.sum()), cloud, box, stacklevel=6)
     return _group_by_cell(cloud, position.clamp(0, side), depth)[0]
 
 
-def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[Leaves, list[float]]:
+def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[_Leaves, list[float]]:
     """The leaves, and the range of `position`, which reaches the host in the same transfer."""
     x, y, z = _spread(_cells(position, depth)).unbind(1)
     codes = z.add(y, alpha=2).add_(x, alpha=4)
@@ -87,8 +149,8 @@ def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[Leaves,
     starts = find_true(opens_leaf, int(count))
     of_point = torch.empty_like(order).scatter_(0, order, opens_leaf.cumsum(0).sub_(1))
     offsets = pad(starts, (0, 1), value=len(order))
-    leaves = Leaves(codes.index_select(0, starts).long(), order, offsets, of_point, position)
-    return leaves, [lowest, highest]
+    grouping = Grouping(order, offsets, of_point)
+    return _Leaves(codes.index_select(0, starts).long(), grouping, position), [lowest, highest]
 
 
 def _cells(position: Tensor, depth: int) -> Tensor:
@@ -96,25 +158,22 @@ def _cells(position: Tensor, depth: int) -> Tensor:
     return position.long().clamp_(0, 2**depth - 1)
 
 
-def _report_strays(cloud: Points, unit_position: Tensor, box: Box) -> None:
-    non_finite = int((~cloud.points.isfinite().all(1)).sum())
+def report_strays(non_finite: int, outside: int, cloud: Points, box: Box, stacklevel: int) -> None:
     if non_finite:
         raise ValueError(
             f"{non_finite} of {cloud.npt} points have a NaN or infinite coordinate; "
             "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
         )
-    # A box computed from the points themselves may miss them by a rounding error.
-    outside = int(((unit_position - 0.5).abs() > 0.5 + 1e-12).any(1).sum())
     if outside:
         warnings.warn(
             f"{outside} of {cloud.npt} points are outside the box (corner {box[:3]}, side "
             f"{box[3]}) and were moved to its walls; rescale or clip the points, or pass bbmin "
             "and bbmax to build_octree",
-            stacklevel=5,
+            stacklevel=stacklevel,
         )
 
 
-def build_levels(
+def _build_levels(
     leaf_codes: Tensor, depth: int, full_depth: int, start_depth: int, batch_size: int
 ) -> dict[int, Level]:
     """Levels `start_depth` to `depth` of the octree that has the given occupied leaves."""
@@ -208,22 +267,18 @@ class _LeafSum(torch.autograd.Function):
         return grad.index_select(0, ctx.of_point), None, None, None
 
 
-def leaf_signals(cloud: Points, leaves: Leaves, depth: int) -> dict[str, Tensor]:
-    """The mean position, unit normal and mean feature of each leaf, for the fields that exist."""
-
-    def leaf_sum(values: Tensor) -> Tensor:
-        return _LeafSum.apply(widened(values), leaves.order, leaves.offsets, leaves.of_point)
-
-    sizes = leaves.offsets.diff()[:, None]
-    dtype = torch.promote_types(cloud.points.dtype, torch.float32)
-    mean = (leaf_sum(leaves.position) / sizes).to(dtype)
+def _mean_position(leaves: _Leaves, dtype: torch.dtype, depth: int) -> Tensor:
+    order, offsets, _ = leaves.grouping
+    mean = (_LeafSum.apply(leaves.position, *leaves.grouping) / offsets.diff()[:, None]).to(dtype)
     # The fraction of a position must say where it lies in its cell, so one that is on the upper
     # face, or was rounded onto it, steps back inside. Its gradient is kept.
-    first_points = leaves.order.index_select(0, leaves.offsets[:-1])
-    corner = _cells(leaves.position.index_select(0, first_points), depth).to(mean.dtype)
-    signals = {"points": mean - (mean.detach() - (corner + 1).nextafter(corner)).clamp_(min=0)}
-    if cloud.normals is not None:
-        signals["normals"] = normalize(leaf_sum(cloud.normals)).to(float_dtype(cloud.normals))
-    if cloud.features is not None:
-        signals["features"] = (leaf_sum(cloud.features) / sizes).to(float_dtype(cloud.features))
-    return signals
+    first_points = order.index_select(0, offsets[:-1])
+    corner = _cells(leaves.position.index_select(0, first_points), depth).to(dtype)
+    return mean - (mean.detach() - (corner + 1).nextafter(corner)).clamp_(min=0)
+
+
+def _field_mean(name: str, values: Tensor, grouping: Grouping) -> Tensor:
+    """The unit normal or the mean feature of each leaf."""
+    total = _LeafSum.apply(widened(values), *grouping)
+    mean = normalize(total) if name == "normals" else total / grouping.offsets.diff()[:, None]
+    return mean.to(float_dtype(values))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError, as_depth
-from ocnn.octree._tensors import find_true, making_constants
+from ocnn.octree._tensors import find_true, making_constants, runs_kernels
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -40,6 +40,18 @@ class LevelRecord:
         self.nempty_count, self.counted = nempty_count, nempty_count is not None
         self.linked = linked
         self.entries: dict[Hashable, Any] = {}
+
+
+def suits_kernels(record: LevelRecord) -> bool:
+    """Whether Triton kernels can read a level. They trust it, so one edited from outside is out."""
+    return (
+        record.counted
+        and runs_kernels(record.keys)
+        and record.keys.dtype == torch.int64
+        and record.children.dtype == torch.int32
+        and record.keys.is_contiguous()
+        and record.children.is_contiguous()
+    )
 
 
 def _version(tensor: Tensor) -> int:

@@ -1,9 +1,10 @@
-"""Writing levels. Every change to an octree's structure goes through `store_level`."""
+"""Writing levels. Every change to an octree's structure goes through this module."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,15 +31,21 @@ class Level(NamedTuple):
     linked: bool
 
 
-def clear_levels(octree: Octree) -> None:
-    """Gives `octree` new, empty containers; an octree that shares the old ones keeps them."""
+def replace_levels(octree: Octree, levels: dict[int, Level]) -> None:
+    """Gives `octree` new containers with these levels. One that shares the old ones keeps them."""
     size = octree.depth + 1
     for name in (*TENSOR_LISTS, "_neighs"):
         setattr(octree, name, [None] * size)
-    for name in COUNTS:
-        shape = (size, octree.batch_size) if name.startswith("batch") else (size,)
-        setattr(octree, name, torch.zeros(shape, dtype=torch.int64, device="cpu"))
+    # In numpy, because writing them into tensors would take as long as the rest of a GPU build.
+    nodes, nempty_nodes = (np.zeros((size, octree.batch_size), np.int64) for _ in range(2))
     octree._records = {}
+    for depth, level in levels.items():
+        nodes[depth], nempty_nodes[depth] = level.nodes, level.nempty_nodes
+        _store_tensors(octree, depth, level)
+        octree.device = level.keys.device
+    counts = nodes.sum(1), nempty_nodes.sum(1), nodes, nempty_nodes
+    for name, array in zip(COUNTS, counts, strict=True):
+        setattr(octree, name, torch.from_numpy(array))
     octree._pending_neighs = set()
     octree._boxes = octree.leaf_of_point = octree.query_points = None
 
@@ -57,7 +64,7 @@ def store_level(octree: Octree, depth: int, level: Level) -> None:
     if level.keys is not octree.keys[depth]:
         octree._neighs[depth] = None
         octree._pending_neighs.discard(depth)
-    octree.keys[depth], octree.children[depth] = level.keys, level.children
+    _store_tensors(octree, depth, level)
     for total, by_sample, counts in (
         (octree.nnum, octree.batch_nnum, level.nodes),
         (octree.nnum_nempty, octree.batch_nnum_nempty, level.nempty_nodes),
@@ -66,10 +73,14 @@ def store_level(octree: Octree, depth: int, level: Level) -> None:
             by_sample.data = by_sample.new_zeros(len(total), len(counts))
         total[depth] = sum(counts)
         by_sample[depth] = by_sample.new_tensor(counts)
-    nempty_count = sum(level.nempty_nodes)
-    octree._records[depth] = LevelRecord(level.keys, level.children, nempty_count, level.linked)
     if depth + 1 in octree._records:
         octree._records[depth + 1].linked = False
+
+
+def _store_tensors(octree: Octree, depth: int, level: Level) -> None:
+    octree.keys[depth], octree.children[depth] = level.keys, level.children
+    nempty_count = sum(level.nempty_nodes)
+    octree._records[depth] = LevelRecord(level.keys, level.children, nempty_count, level.linked)
 
 
 def read_level(octree: Octree, depth: int) -> Level:

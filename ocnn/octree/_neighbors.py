@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn.octree._derived import derived, follows_parent, level_record, nempty_index
+from ocnn.octree._derived import (
+    derived,
+    follows_parent,
+    level_record,
+    nempty_index,
+    row_count,
+    suits_kernels,
+)
 from ocnn.octree._tensors import device_constant
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, _spread, key2xyz
 
@@ -23,6 +30,9 @@ if TYPE_CHECKING:
 
 KERNELS = ("333", "222", "311", "131", "113", "331", "313", "133")
 _AXIS_OFFSETS = {"1": (0,), "2": (0, 1), "3": (-1, 0, 1)}
+# A GPU searches a level of this size in about the time that the host takes to launch a kernel,
+# so building the tables above it first would gain nothing.
+_MAX_NODES_TO_SEARCH = 2**16
 
 
 def neighbor_table(
@@ -59,6 +69,8 @@ def _build_table(octree: Octree, depth: int, kernel: str, stride: int, nempty: b
             return torch.arange(nodes, dtype=torch.int32, device=device).view(-1, 8)
         return (children.clone() if children.is_inference() else children).view(-1, 8)
 
+    if suits_kernels(level):
+        return _table_by_kernel(octree, depth, kernel, stride, nempty)
     if stride == 2:
         rows = torch.arange(0, nodes, 8, device=device)
     else:
@@ -67,6 +79,17 @@ def _build_table(octree: Octree, depth: int, kernel: str, stride: int, nempty: b
         parent_table = neighbor_table(octree, depth - 1, "333", 1, True)
         return table_from_parent(parent_table, rows, sibling_luts(device, kernel), children)
     return table_by_search(level.keys, depth, rows, kernel, children)
+
+
+def _table_by_kernel(octree: Octree, depth: int, kernel: str, stride: int, nempty: bool) -> Tensor:
+    from ocnn.octree._triton.neighbors import build_table
+
+    level = level_record(octree, depth)
+    nodes, parents = level.keys.shape[0], None
+    if nodes > _MAX_NODES_TO_SEARCH and follows_parent(octree, depth):
+        parents = neighbor_table(octree, depth - 1, "333", 1, True)
+    rows = nodes // 8 if stride == 2 else row_count(octree, depth, nempty)
+    return build_table(level.keys, level.children, parents, rows, depth, kernel, stride, nempty)
 
 
 def table_from_parent(

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import level_keys, nempty_index, row_count
-from ocnn.octree._tensors import upload
+from ocnn.octree._derived import level_keys, level_record, nempty_index, row_count, suits_kernels
+from ocnn.octree._tensors import needs_grad, upload
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
+
+# The letters of `get_input_feature` that need each signal.
+_USERS = {"normals": set("ND"), "points": set("DLP"), "features": set("F")}
 
 
 def _leaf_signal(octree: Octree, name: str) -> Tensor | None:
@@ -44,15 +47,24 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
             )
         return values
 
+    signals = {name: signal(name) for name, users in _USERS.items() if letters & users}
+    level = level_record(octree, depth)
+    # Stored rows that only need copying are as fast without a kernel, which has to be compiled.
+    only_copies = nempty and "points" not in signals
+    if not only_copies and suits_kernels(level) and _are_plain(signals, level.keys.device):
+        from ocnn.octree._triton import signals as kernels
+
+        return kernels.input_feature(letters, signals, level.children, int(depth), nempty)
+
     def offset() -> Tensor:
-        return signal("points").frac() - 0.5
+        return signals["points"].frac() - 0.5
 
     channels = {
-        "N": lambda: signal("normals"),
-        "D": lambda: (offset() * signal("normals")).sum(1, keepdim=True),
+        "N": lambda: signals["normals"],
+        "D": lambda: (offset() * signals["normals"]).sum(1, keepdim=True),
         "L": offset,
-        "P": lambda: signal("points") * 2.0 ** (1 - depth) - 1,
-        "F": lambda: signal("features"),
+        "P": lambda: signals["points"] * 2.0 ** (1 - depth) - 1,
+        "F": lambda: signals["features"],
     }
     parts = {letter: make() for letter, make in channels.items() if letter in letters}
     data = torch.cat(list(parts.values()), 1)
@@ -65,6 +77,17 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
     if nempty:
         return data
     return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(octree, depth), data)
+
+
+def _are_plain(signals: dict[str, Tensor], device: torch.device) -> bool:
+    """Programs may assign any tensor to a signal, and the kernel takes only the usual ones."""
+    return all(
+        values.dtype == torch.float32
+        and values.device == device
+        and (name == "features" or values.shape[1] == 3)
+        and not needs_grad(values)
+        for name, values in signals.items()
+    )
 
 
 def leaf_points(octree: Octree, rescale: bool) -> Points:

@@ -39,6 +39,16 @@ def get_state(octree: Octree, with_extras: bool = True) -> dict[str, Any]:
     }
 
 
+def compacted(state: dict[str, Any]) -> dict[str, Any]:
+    """The state with copies of levels that share a buffer, all of which each would pickle."""
+
+    def compact(tensor: Tensor | None) -> Tensor | None:
+        shares = tensor is not None and tensor.untyped_storage().nbytes() > tensor.nbytes
+        return tensor.clone() if tensor is not None and shares else tensor
+
+    return state | {name: list(map(compact, state[name])) for name in ("keys", "children")}
+
+
 def set_state(octree: Octree, state: dict[str, Any], convert: Callable[[Tensor], Tensor]) -> None:
     """Fills `octree` from a state of any version, passing the levels' tensors through `convert`."""
     from_2x = "_format" not in state

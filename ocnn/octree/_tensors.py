@@ -8,8 +8,28 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ocnn import _backend
+
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def runs_kernels(tensor: Tensor) -> bool:
+    """Whether the octree's Triton kernels can work on `tensor` now.
+
+    PyTorch's tracers and function transforms do not see a launch, so they get PyTorch operators.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or _backend.triton_obstacle(tensor.device)
+        or _backend.flag("OCNN_DISABLE_TRITON")
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:

@@ -15,11 +15,11 @@ from ocnn.octree import (
     _levels,
     _merge,
     _neighbors,
+    _search,
     _signals,
     _state,
 )
 from ocnn.octree._checks import (
-    MAX_BATCH_SIZE,
     ShapeError,
     as_batch_size,
     as_depth,
@@ -29,7 +29,7 @@ from ocnn.octree._checks import (
 )
 from ocnn.octree._tensors import outside_inference_mode, resolve_device
 from ocnn.octree.points import Points
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, key2xyz, xyz2key
+from ocnn.octree.shuffled_key import _BATCH_SHIFT, key2xyz
 
 __all__ = ["Octree", "init_octree", "merge_octrees"]
 
@@ -108,12 +108,12 @@ class Octree:
         self.device = torch.device("cpu" if device is None else device)
         if self.start_depth <= self.full_depth:
             check_full_level(self.full_depth, self.batch_size)
-        _levels.clear_levels(self)
+        _levels.replace_levels(self, {})
 
     @outside_inference_mode
     def reset(self) -> None:
         """Removes every level, and keeps the settings."""
-        _levels.clear_levels(self)
+        _levels.replace_levels(self, {})
 
     # Making levels
 
@@ -177,13 +177,9 @@ class Octree:
             )
         cloud._check_has_ids()
         box = _build.as_box(bbmin, bbmax)
-        leaves = _build.find_leaves(cloud, self.depth, box)
-        levels = _build.build_levels(
-            leaves.codes, self.depth, self.full_depth, self.start_depth, cloud.batch_size
-        )
-        signals = _build.leaf_signals(cloud, leaves, self.depth)
-        self._replace_levels(levels, {self.depth: signals}, [box] * cloud.batch_size)
-        return leaves.of_point
+        built = _build.build(cloud, box, self.depth, self.full_depth, self.start_depth)
+        self._replace_levels(built.levels, {self.depth: built.signals}, [box] * cloud.batch_size)
+        return built.leaf_of_point
 
     @outside_inference_mode
     def merge_octrees(self, octrees: Iterable[Octree]) -> Self:
@@ -292,12 +288,10 @@ class Octree:
 
     def search_key(self, query: Tensor, depth: int, nempty: bool = False) -> Tensor:
         """The int64 row of the node with each key, or -1; shaped like `query`."""
-        level = _derived.level_record(self, depth)
         query = self._as_query(query, depth)
         if query.is_floating_point():
             raise TypeError(f"query must hold int64 keys from xyz2key, got dtype {query.dtype}")
-        rows = _find_keys(level.keys, query.long())
-        return _neighbors.nempty_rows(rows, level.children) if nempty else rows
+        return _search.rows_of_keys(_derived.level_record(self, depth), query.long(), nempty)
 
     def search_xyzb(self, query: Tensor, depth: int, nempty: bool = False) -> Tensor:
         """The int64 row (N,) of the node at each (x, y, z, sample) of `query` (N, 4), or -1.
@@ -307,12 +301,8 @@ class Octree:
         query = self._as_query(query, depth)
         if query.dim() != 2 or query.shape[1] != 4:
             raise ShapeError(f"query must have shape (N, 4): x, y, z, sample; got {query.shape}")
-        x, y, z, sample = query.long().unbind(1)
-        keys = xyz2key(x, y, z, depth=depth) | sample << _BATCH_SHIFT
-        keys.masked_fill_(sample.clamp(0, MAX_BATCH_SIZE - 1) != sample, -1)
-        if query.is_floating_point():
-            keys.masked_fill_(~query.isfinite().all(1), -1)
-        return self.search_key(keys, depth, nempty)
+        level = _derived.level_record(self, depth)
+        return _search.rows_of_cells(level, query, as_depth(depth), nempty)
 
     def get_input_feature(self, feature: str, nempty: bool = False) -> Tensor:
         """The leaves' signals as network input (rows, channels), with zeros for empty nodes.
@@ -454,7 +444,7 @@ class Octree:
         return pinned
 
     def __getstate__(self) -> dict[str, Any]:
-        return _state.get_state(self)
+        return _state.compacted(_state.get_state(self))
 
     @outside_inference_mode
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -474,11 +464,9 @@ class Octree:
         signals: dict[int, dict[str, Any]],
         boxes: list[_build.Box],
     ) -> None:
-        _levels.clear_levels(self)
-        for depth, level in sorted(levels.items()):
-            _levels.store_level(self, depth, level)
-            self.device = level.keys.device
-            for name, signal in signals.get(depth, {}).items():
+        _levels.replace_levels(self, levels)
+        for depth, level_signals in signals.items():
+            for name, signal in level_signals.items():
                 getattr(self, name)[depth] = signal
         self._boxes = None if set(boxes) == {_build.UNIT_BOX} else boxes
 

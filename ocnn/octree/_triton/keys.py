@@ -1,0 +1,72 @@
+"""What the kernels share: from coordinates to cells, from cells to keys, from keys to rows."""
+
+import triton
+import triton.language as tl
+
+from ocnn.octree.shuffled_key import _BATCH_SHIFT
+
+BATCH_SHIFT = tl.constexpr(_BATCH_SHIFT)
+Z_BITS = tl.constexpr(0x249249249249)  # every third bit of a key
+
+# The types of the arguments `x0, y0, z0, cell_size`, which `_build.grid_of` gives.
+GRID_TYPES = ("fp64",) * 4
+
+
+@triton.jit
+def to_position(
+    xyz: tl.tensor,
+    axis: tl.tensor,
+    x0: tl.tensor,
+    y0: tl.tensor,
+    z0: tl.tensor,
+    cell_size: tl.tensor,
+) -> tl.tensor:
+    """Coordinates, with their axis along the columns, in float64 cell units."""
+    xyz = xyz.to(tl.float64)
+    return tl.where(axis == 0, xyz - x0, tl.where(axis == 1, xyz - y0, xyz - z0)) / cell_size
+
+
+@triton.jit
+def clamp(position: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    """Limits a position to the range from 0 to `highest`. NaN gives 0."""
+    return tl.where(position > 0, tl.where(position < highest, position, highest), 0.0)
+
+
+@triton.jit
+def interleave(cell: tl.tensor, axis: tl.tensor) -> tl.tensor:
+    """Int64 (rows, 4) cells, of which the last column is ignored -> (rows,) Morton codes."""
+    bits = (cell | cell << 16) & 0x0000FF0000FF
+    bits = (bits | bits << 8) & 0x00F00F00F00F
+    bits = (bits | bits << 4) & 0x0C30C30C30C3
+    bits = (bits | bits << 2) & Z_BITS
+    return tl.sum(tl.where(axis < 3, bits << 2 >> axis, 0), 1)
+
+
+@triton.jit
+def any_axis(flags: tl.tensor, axis: tl.tensor) -> tl.tensor:
+    """(rows, 4) -> (rows,): whether the flag is set for x, y or z."""
+    return tl.max((flags & (axis < 3)).to(tl.int32), 1) != 0
+
+
+@triton.jit
+def find_keys(
+    keys_ptr: tl.tensor, nodes: tl.tensor, query: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """The int32 position of each wanted query in `nodes` ascending keys, or -1."""
+    row = tl.zeros(query.shape, tl.int32)
+    span = nodes
+    while span > 1:
+        half = span >> 1
+        probe = tl.load(keys_ptr + (row + half), mask=wanted, other=0)
+        row = tl.where(probe <= query, row + half, row)
+        span -= half
+    wanted = wanted & (nodes > 0)
+    return tl.where(wanted & (tl.load(keys_ptr + row, mask=wanted, other=0) == query), row, -1)
+
+
+@triton.jit
+def renumber(row: tl.tensor, children_ptr: tl.tensor, nempty: tl.tensor) -> tl.tensor:
+    """Rows among the non-empty nodes if `nempty`, else as they are. -1 stays."""
+    if nempty:
+        row = tl.load(children_ptr + row, mask=row >= 0, other=-1)
+    return row

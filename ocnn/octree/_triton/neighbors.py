@@ -1,0 +1,113 @@
+"""Any neighbour table in one launch, from the table of the level above or by binary search.
+
+Programs walk over all nodes, and each non-empty one writes the row that its rank names. So the
+non-empty table needs neither the all-node table nor a list of the non-empty nodes.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ocnn._launch import Kernel, ceil_div, specialize, unaligned
+from ocnn.octree._triton.keys import Z_BITS, find_keys, renumber
+
+BLOCK = tl.constexpr(32)
+LANES = tl.constexpr(32)  # the tap axis, padded to a power of two
+
+
+@triton.jit
+def _rows_from_parent(
+    parent_table_ptr: tl.tensor,
+    node: tl.tensor,
+    dx: tl.tensor,
+    dy: tl.tensor,
+    dz: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tensor:
+    # From -1 to 2: the neighbour's cell, seen from the first child of the node's parent.
+    x, y, z = (node >> 2 & 1) + dx, (node >> 1 & 1) + dy, (node & 1) + dz
+    column = (x >> 1) * 9 + (y >> 1) * 3 + (z >> 1) + 13
+    pointers = parent_table_ptr + (node >> 3).to(tl.int64) * 27 + column
+    parent = tl.load(pointers, mask=wanted, other=-1)
+    return tl.where(parent >= 0, parent * 8 + (x & 1) * 4 + (y & 1) * 2 + (z & 1), -1)
+
+
+@triton.jit
+def _move_key(key: tl.tensor, axis_bits: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """The key one cell along an axis, or a negative one, which no node has, beyond a wall."""
+    here, other_bits = key & axis_bits, key & ~axis_bits
+    # The carry or the borrow runs through the bits of the other axes.
+    up = tl.where(here == axis_bits, -1, ((key | ~axis_bits) + 1) & axis_bits)
+    down = tl.where(here == 0, -1, (here - 1) & axis_bits)
+    return other_bits | tl.where(step == 0, here, tl.where(step > 0, up, down))
+
+
+@triton.jit
+def _table_kernel(
+    table_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    children_ptr: tl.tensor,
+    parent_table_ptr: tl.tensor,
+    nodes: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    size_x: tl.tensor,
+    size_y: tl.tensor,
+    size_z: tl.tensor,
+    strided: tl.tensor,
+    nempty: tl.tensor,
+    from_parent: tl.tensor,
+) -> None:
+    tap, taps = tl.arange(0, LANES)[None, :], size_x * size_y * size_z
+    dx = tap // (size_y * size_z) - size_x // 3
+    dy = tap // size_z % size_y - size_y // 3
+    dz = tap % size_z - size_z // 3
+
+    row = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    if strided:
+        node = tl.where(row < rows, row, 0) * 8
+    else:
+        node = row
+        row = renumber(tl.where(node < nodes, node, -1), children_ptr, nempty)
+    wanted = (row >= 0) & (row < rows) & (tap < taps)
+
+    if from_parent:
+        neighbor = _rows_from_parent(parent_table_ptr, node, dx, dy, dz, wanted)
+    else:
+        z_bits = tl.full((), Z_BITS, tl.int64) >> 3 * (16 - depth)
+        key = tl.load(keys_ptr + node, mask=node < nodes, other=0)
+        key = _move_key(_move_key(_move_key(key, z_bits << 2, dx), z_bits << 1, dy), z_bits, dz)
+        neighbor = find_keys(keys_ptr, nodes, key, wanted & (key >= 0))
+    neighbor = renumber(neighbor, children_ptr, nempty)
+    tl.store(table_ptr + row.to(tl.int64) * taps + tap, neighbor, mask=wanted)
+
+
+def table_kernel() -> Kernel:
+    types = (torch.int32, unaligned(torch.int64), unaligned(torch.int32), unaligned(torch.int32))
+    return specialize(_table_kernel, types)
+
+
+def build_table(
+    keys: Tensor,
+    children: Tensor,
+    parent_table: Tensor | None,
+    rows: int,
+    depth: int,
+    kernel: str,
+    stride: int,
+    nempty: bool,
+) -> Tensor:
+    """The int32 table (rows, K) of a level whose `children` are ranks or -1.
+
+    `parent_table` is the non-empty 3x3x3 table of the level above, or None to search the keys.
+    """
+    size_x, size_y, size_z = map(int, kernel)
+    nodes, from_parent = keys.shape[0], parent_table is not None
+    table = children.new_empty(rows, size_x * size_y * size_z)
+    table_kernel()(
+        ceil_div(nodes if stride == 1 else rows, BLOCK.value),
+        *(table, keys, children, parent_table if from_parent else children, nodes, rows, depth),
+        *(size_x, size_y, size_z, int(stride == 2), int(nempty), int(from_parent)),
+    )
+    return table
