@@ -1,0 +1,152 @@
+"""Sets up the cases of one library, and measures them."""
+
+import contextlib
+import functools
+import io
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from benchmarks import libraries, timing
+from benchmarks.cases import OURS, Case
+from benchmarks.scenes import Batch, batch_of
+from benchmarks.task import Task
+
+Figures = dict[str, Any]
+
+
+class Step:
+    """From a batch of points to updated weights, or for inference to logits."""
+
+    def __init__(self, case: Case, network: torch.nn.Module, device: str) -> None:
+        self.case, self.device, self.dtype = case, device, libraries.DTYPES[case.precision]
+        self.network = network.to(device)
+        if case.kind == "infer":
+            self.network.to(self.dtype).eval()
+        self.optimizer = torch.optim.SGD(network.parameters(), lr=1e-3, momentum=0.9)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        if self.case.kind == "infer":
+            with torch.no_grad():
+                return self.network(batch, self.dtype)
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device, torch.float16, enabled=self.dtype == torch.float16):
+            logits = self.network(batch, self.dtype)
+            # A classifier has a row for each cloud, and random labels serve it as well.
+            loss = cross_entropy(logits, batch.labels[: len(logits)])
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+class Bench:
+    def __init__(self, task: Task) -> None:
+        # ocnn and spconv have switches of their own; this one is for the linear layers.
+        torch.backends.cuda.matmul.allow_tf32 = True
+        self.task, self.device, self.ours = task, task.device, task.library == OURS
+        self.library, self.version = libraries.load(task.library)
+
+    def batch(self, case: Case) -> Batch:
+        return batch_of(case.scene, self.task.scans, self.device, self.task.quick)
+
+    def step(self, case: Case) -> Step:
+        torch.manual_seed(0)
+        widths = libraries.TINY_UNET if self.task.quick else libraries.UNET
+        return Step(case, self.library.network(case, self.batch(case), widths), self.device)
+
+    def call(self, case: Case) -> timing.Call:
+        """The work that is timed, set up anew."""
+        batch = self.batch(case)
+        if case.is_layer:
+            return self.library.layer(case, batch)
+        if case.kind == "plans":
+            return lambda: [build() for build in self._plan_builders(case).values()]
+        if case.kind == "octree":
+            from benchmarks.libraries.octrees import octree_with_tables
+
+            return functools.partial(octree_with_tables, batch, self.ours)
+        return functools.partial(self.step(case), batch)
+
+    def measure(self, case: Case) -> Figures:
+        if case.is_layer:
+            return self._measure_layer(case)
+        if case.kind == "plans":
+            builders = self._plan_builders(case)
+            return {name: timing.device_ms(build, self.device) for name, build in builders.items()}
+        if case.suite == "start":
+            return self._measure_start(case)
+        return self._measure_step(case)
+
+    def _measure_layer(self, case: Case) -> Figures:
+        batch, figures = self.batch(case), Figures()
+        if case.suite == "scaling":
+            figures |= timing.memory(lambda: self.call(case)(), self.device)
+        layer = self.library.layer(case, batch)
+        if self.ours:
+            from benchmarks.libraries.octrees import check_layer
+
+            figures["error"], pairs = check_layer(case, layer)
+            # Each of the three products touches the input, the output and the weights once.
+            figures["flops"] = 3 * 2 * pairs * layer.weights[0].numel()
+            figures["bytes"] = 3 * (layer.x.nbytes + layer.grad_y.nbytes + layer.weights.nbytes)
+        return figures | {"rows": len(layer.x), "ms": timing.device_ms(layer, self.device)}
+
+    def _plan_builders(self, case: Case) -> dict[str, timing.Call]:
+        from benchmarks.libraries.octrees import build_octree
+        from ocnn.nn._octree_maps import node_map
+        from ocnn.nn.kernels._triton.plan import pair_plan, tile_plan
+
+        octree = build_octree(self.batch(case))
+        table = node_map(octree, octree.depth - case.level, "333", 1, True)
+        return {"tiles_ms": lambda: tile_plan(table), "pairs_ms": lambda: pair_plan(table)}
+
+    def _measure_step(self, case: Case) -> Figures:
+        batch = self.batch(case)
+        figures: Figures = {"points": len(batch.points)}
+        if case.kind == "octree":
+            call = self.call(case)
+            figures |= timing.memory(call, self.device)
+        else:
+
+            def two_steps() -> Step:
+                """Memory is read over the second too, in which the optimiser has its state."""
+                step = self.step(case)
+                for _ in range(2):
+                    if not step(batch).isfinite().all() and self.ours:
+                        raise ArithmeticError("the step's result is not finite")
+                return step
+
+            figures |= timing.memory(two_steps, self.device)
+            step = self.step(case)
+            figures["parameters"] = sum(p.numel() for p in step.network.parameters())
+            call = functools.partial(step, batch)
+        repeats = 1 if self.task.quick else 15 if self.device == "cuda" else 3
+        return figures | {"ms": timing.wall_ms(call, self.device, repeats)}
+
+    def _measure_start(self, case: Case) -> Figures:
+        step, batch = self.step(case), self.batch(case)
+        figures = {"first": self._watch(lambda: step(batch))}
+        if case.kind == "warm":
+            count = 3 if self.task.quick else 50
+            shares = [4 ** -(i / (count - 1)) for i in range(count)]
+            random.Random(0).shuffle(shares)
+            parts = [batch.part(share) for share in shares]
+            for name in ("varied", "repeated"):
+                figures[name] = self._watch(lambda: [step(part) for part in parts])
+        return figures
+
+    def _watch(self, call: Callable[[], object]) -> Figures:
+        """The seconds that a call takes, and the searches and compilations in them."""
+        import triton
+
+        hits: list[bool] = []
+        triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
+        # With TRITON_PRINT_AUTOTUNING, the tuner prints a line for each search.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            elapsed = timing.seconds(call, self.device)
+        print(printed.getvalue(), end="")
+        searches = len(printed.getvalue().splitlines())
+        return {"seconds": elapsed, "searches": searches, "compiled": hits.count(False)}

@@ -1,0 +1,104 @@
+"""Both `ocnn` packages, through the API that they share."""
+
+import torch
+from torch import Tensor, nn
+
+import ocnn
+from benchmarks import reference
+from benchmarks.cases import Case
+from benchmarks.libraries import DTYPES, UNET, Layer, Widths
+from benchmarks.scenes import CHANNELS, CLASSES, Batch
+from ocnn.octree import Octree, Points
+
+
+class OctreeLibrary:
+    def layer(self, case: Case, batch: Batch) -> Layer:
+        octree = build_octree(batch)
+        depth = batch.depth - case.level - case.kind.startswith("up")
+        device, dtype = batch.points.device, DTYPES[case.precision]
+        conv = _module(case).to(device, dtype)
+        rows = int((octree.nnum if case.kind == "conv-all" else octree.nnum_nempty)[depth])
+        x = torch.randn(rows, case.c_in, device=device, dtype=dtype)
+        return Layer(lambda x: conv(x, octree, depth), next(conv.parameters()), x, octree)
+
+    def network(self, case: Case, batch: Batch, widths: Widths) -> nn.Module:
+        if case.kind == "resnet":
+            return _FromPoints(ocnn.models.ResNet(CHANNELS, CLASSES, 3, 4), per_point=False)
+
+        class UNet(ocnn.models.UNet):
+            def config_network(self) -> None:
+                super().config_network()
+                vars(self).update(widths._asdict())
+
+        return _FromPoints(UNet(CHANNELS, CLASSES, "nearest", nempty=True), per_point=True)
+
+
+class _FromPoints(nn.Module):
+    def __init__(self, model: nn.Module, per_point: bool) -> None:
+        super().__init__()
+        self.model, self.per_point = model, per_point
+
+    def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        octree = build_octree(batch)
+        data = octree.get_input_feature("F", nempty=self.per_point).to(dtype)
+        query = [torch.cat([batch.points, batch.batch_id], 1)] if self.per_point else []
+        return self.model(data, octree, batch.depth, *query)
+
+
+def build_octree(batch: Batch) -> Octree:
+    points = Points(
+        batch.points, features=batch.features, batch_id=batch.batch_id, batch_size=batch.size
+    )
+    octree = Octree(batch.depth, 2, batch.size, batch.points.device)
+    octree.build_octree(points)
+    octree.construct_all_neigh()
+    return octree
+
+
+def octree_with_tables(batch: Batch, ours: bool) -> Octree:
+    """A new octree, after asking for each table that UNet's layers ask for."""
+    octree = build_octree(batch)
+    if ours:
+        # Our layers do not call `get_neigh`, which would add an int64 copy.
+        from ocnn.nn._octree_maps import node_map
+    coarsest = batch.depth - len(UNET.encoder_blocks)
+    tables = [(depth, "333", 1) for depth in range(coarsest, batch.depth + 1)]
+    tables += [(depth, "222", 2) for depth in range(coarsest + 1, batch.depth + 1)]
+    for table in tables:
+        (node_map if ours else Octree.get_neigh)(octree, *table, True)
+    return octree
+
+
+def check_layer(case: Case, layer: Layer) -> tuple[float, int]:
+    """The error of a layer against the reference, and how many pairs of rows it joins."""
+
+    def cells(level: int) -> Tensor:
+        depth = layer.octree.depth - level
+        return torch.stack(layer.octree.xyzb(depth, case.kind != "conv-all"), 1).long()
+
+    strided = case.kind.startswith(("down", "up"))
+    pairs = reference.find_pairs(cells(case.level), cells(case.level + strided), 1 + strided)
+    y, grad_x, grad_w = layer()
+    weights = layer.weights
+    if case.kind.startswith("up"):
+        pairs = [(coarse, fine) for fine, coarse in pairs]
+        weights, grad_w = weights.mT, grad_w.mT
+    operands = [layer.x, weights, layer.grad_y]
+    error = reference.check([y, grad_x, grad_w], operands, pairs, case.precision)
+    return error, sum(len(sources) for sources, _ in pairs)
+
+
+def _module(case: Case) -> nn.Module:
+    channels = case.c_in, case.c_out
+    match case.kind:
+        case "down":
+            return ocnn.nn.OctreeConv(*channels, [2], 2, nempty=True)
+        case "up":
+            return ocnn.nn.OctreeDeconv(*channels, [2], 2, nempty=True)
+        case "down-k2":
+            return ocnn.nn.OctreeConvK2(*channels, nempty=True)
+        case "up-k2":
+            return ocnn.nn.OctreeDeconvK2(*channels, nempty=True)
+        case "depthwise":
+            return ocnn.nn.OctreeDWConv(case.c_in, nempty=True)
+    return ocnn.nn.OctreeConv(*channels, nempty=case.kind == "conv")

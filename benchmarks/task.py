@@ -1,0 +1,45 @@
+"""What one worker process is asked to do."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from benchmarks.cases import SPCONV, Case
+
+PHASES = ("compile", "tune", "measure")
+
+
+@dataclass(frozen=True)
+class Task:
+    library: str
+    group: str
+    cases: list[Case]
+    device: str
+    scans: str | None
+    quick: bool
+    journal: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}-{self.group}"
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Task":
+        fields = json.loads(text)
+        return cls(**fields | {"cases": [Case(**case) for case in fields["cases"]]})
+
+
+GROUPS = ("main", "lidar", "large", "cold", "warm", "cpu")
+
+
+def group_of(case: Case, library: str) -> str:
+    """Which of a library's processes runs a case."""
+    if case.suite == "start":
+        return case.kind
+    if case.suite in ("large", "cpu"):
+        return case.suite
+    # The coarse levels of this scene have ten times the rows of the others'. In a process of its
+    # own, spconv cannot carry over a kernel that it chose for those.
+    return "lidar" if library == SPCONV and case.scene == "lidar" else "main"
