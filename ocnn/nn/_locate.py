@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from ocnn.octree import Octree, xyz2key
-from ocnn.octree._build import as_box
-from ocnn.octree._checks import MAX_BATCH_SIZE, ShapeError, as_tensor
-from ocnn.octree._tensors import upload
-from ocnn.octree.shuffled_key import _BATCH_SHIFT
+from ocnn.octree._build import Grid, as_box, grid_of
+from ocnn.octree._checks import ShapeError, as_tensor
+from ocnn.octree._derived import level_record
+from ocnn.octree._search import rows_of_points, sample_bits
 
 Corner = float | Sequence[float] | Tensor
 
 _Z_BITS = int("001" * 16, 2)
 
 
-def split_query(pts: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """(N, 4) -> float64 coordinates (N, 3) and int64 samples (N,).
-
-    float64 is what `build_octree` computes in, so that every point finds the leaf it was put in.
-    """
+def as_query(pts: Tensor, device: torch.device) -> Tensor:
+    """`pts` as a tensor (N, 4) of x, y, z and the sample."""
     pts = as_tensor(pts, "pts", device)
     if pts.dim() != 2 or pts.shape[1] != 4:
         raise ShapeError(
@@ -42,28 +39,18 @@ def split_query(pts: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
             "Some query points have a NaN or infinite coordinate. "
             "Drop them with pts[pts.isfinite().all(1)]."
         )
-    return pts[:, :3].double(), pts[:, 3].long()
+    return pts
 
 
-def in_cells(xyz: Tensor, depth: int, bbmin: Corner, bbmax: Corner) -> Tensor:
-    """From the coordinates of the cloud to positions."""
-    numbers = isinstance(bbmin, int | float) and isinstance(bbmax, int | float)
-    if numbers and bbmin == -1 and bbmax == 1:
-        return (xyz + 1) * 2.0 ** (depth - 1)
-    *corner, side = as_box(bbmin, bbmax)
-    grid = upload([*corner, side / 2**depth], torch.float64, xyz.device)
-    return (xyz - grid[:3]) / grid[3:]
+def query_grid(bbmin: Corner, bbmax: Corner, depth: int) -> Grid:
+    return grid_of(as_box(bbmin, bbmax), int(depth))
 
 
 def containing_rows(
-    octree: Octree, depth: int, position: Tensor, sample: Tensor, nempty: bool
+    octree: Octree, depth: int, pts: Tensor, grid: Grid, nempty: bool, clamp: bool
 ) -> Tensor:
-    """(N,): the row of the node that holds each position. The upper wall counts as inside."""
-    position = position.detach()
-    inside = (position.clamp(0, 2**depth) == position).all(1)
-    x, y, z = position.long().clamp_(0, 2**depth - 1).unbind(1)
-    keys = xyz2key(x, y, z, depth=depth) | _sample_bits(sample)
-    return octree.search_key(torch.where(inside, keys, -1), depth, nempty)
+    """(N,): the row of the node that holds each query. The upper wall counts as inside."""
+    return rows_of_points(level_record(octree, depth), pts, grid, int(depth), nempty, clamp)
 
 
 def trilinear_stencil(
@@ -80,7 +67,7 @@ def trilinear_stencil(
     axis_keys = torch.stack([bits & _Z_BITS << shift for shift in (2, 1, 0)], dim=1)
     # A key with a part of -1 is -1, which no node has.
     x, y, z = _crossed(axis_keys.masked_fill_(beyond_wall, -1))
-    keys = (x | y | z).flatten(1) | _sample_bits(sample).unsqueeze(1)
+    keys = (x | y | z).flatten(1) | sample_bits(sample).unsqueeze(1)
     rows = octree.search_key(keys, depth, nempty)
 
     x, y, z = _crossed(torch.stack([1 - fraction, fraction], dim=2))
@@ -92,8 +79,3 @@ def _crossed(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(N, 3, 2) -> the pair of each axis, shaped to broadcast to (N, 2, 2, 2)."""
     x, y, z = pairs.unbind(1)
     return x[:, :, None, None], y[:, None, :, None], z[:, None, None, :]
-
-
-def _sample_bits(sample: Tensor) -> Tensor:
-    # Both ends of the clamp set the sign bit, so a sample out of range matches no key.
-    return sample.clamp(-1, MAX_BATCH_SIZE) << _BATCH_SHIFT

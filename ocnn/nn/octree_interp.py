@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ocnn.nn._gather import blend_rows, check_floating, gather_rows, sum_dtype
-from ocnn.nn._locate import Corner, containing_rows, in_cells, split_query, trilinear_stencil
+from ocnn.nn._locate import Corner, as_query, containing_rows, query_grid, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
+from ocnn.octree._build import CELL_UNITS, Grid, in_cells
 from ocnn.octree._derived import check_rows, derived
 
 __all__ = [
@@ -37,9 +38,7 @@ def octree_nearest_pts(
 
     The coordinates of `pts` are in cells, from 0 to 2^depth.
     """
-    check_rows(data, octree, depth, nempty)
-    xyz, sample = split_query(pts, data.device)
-    return _interpolate("nearest", data, octree, depth, xyz, sample, nempty, bound_check)
+    return _interpolate("nearest", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
 
 def octree_linear_pts(
@@ -55,9 +54,7 @@ def octree_linear_pts(
     The coordinates of `pts` are in cells, from 0 to 2^depth. The weights of the corners that exist
     are scaled to sum to one; a query with none gets zeros. Differentiable in `data` and `pts`.
     """
-    check_rows(data, octree, depth, nempty)
-    xyz, sample = split_query(pts, data.device)
-    return _interpolate("linear", data, octree, depth, xyz, sample, nempty, bound_check)
+    return _interpolate("linear", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
 
 def octree_nearest_upsample(
@@ -107,12 +104,9 @@ class OctreeInterp(nn.Module):
         bbmax: Corner = 1,
     ) -> Tensor:
         """(rows, C) -> (N, C). `bbmin` and `bbmax` are the box that the octree was built in."""
-        check_rows(data, octree, depth, self.nempty)
-        xyz, sample = split_query(pts, data.device)
-        if self.rescale_pts:
-            xyz = in_cells(xyz, depth, bbmin, bbmax)
+        grid = query_grid(bbmin, bbmax, depth) if self.rescale_pts else CELL_UNITS
         return _interpolate(
-            self.method, data, octree, depth, xyz, sample, self.nempty, self.bound_check
+            self.method, data, octree, depth, pts, grid, self.nempty, self.bound_check
         )
 
     def extra_repr(self) -> str:
@@ -167,18 +161,20 @@ def _interpolate(
     data: Tensor,
     octree: Octree,
     depth: int,
-    position: Tensor,
-    sample: Tensor,
+    pts: Tensor,
+    grid: Grid,
     nempty: bool,
     bound_check: bool,
 ) -> Tensor:
+    check_rows(data, octree, depth, nempty)
+    pts = as_query(pts, data.device)
+    if method == "nearest":
+        return gather_rows(data, containing_rows(octree, depth, pts, grid, nempty, not bound_check))
+    check_floating(data, "Linear interpolation")
+    position, dtype = in_cells(pts[:, :3], grid), sum_dtype(data.dtype)
     if not bound_check:
         position = position.clamp(0, 2**depth)
-    if method == "nearest":
-        return gather_rows(data, containing_rows(octree, depth, position, sample, nempty))
-    check_floating(data, "Linear interpolation")
-    dtype = sum_dtype(data.dtype)
-    return blend_rows(data, *trilinear_stencil(octree, depth, position, sample, nempty, dtype))
+    return blend_rows(data, *trilinear_stencil(octree, depth, position, pts[:, 3], nempty, dtype))
 
 
 def _check_method(method: str) -> None:

@@ -92,6 +92,14 @@ def grid_of(box: Box, depth: int) -> Grid:
     return box[0], box[1], box[2], box[3] / 2**depth
 
 
+def in_cells(xyz: Tensor, grid: Grid) -> Tensor:
+    """Coordinates (N, 3) in cell units. Queries go this way too, and so find their own leaves."""
+    # float64 puts a point of any narrower type in the cell that its exact value names. The cell
+    # size is a tensor because CUDA turns division by a number into an inexact multiplication.
+    numbers = upload(grid, torch.float64, xyz.device)
+    return xyz.to(torch.float64, copy=True).sub_(numbers[:3]).div_(numbers[3:])
+
+
 def as_box(bbmin: Any, bbmax: Any) -> Box:
     low, high = _corner(bbmin, "bbmin"), _corner(bbmax, "bbmax")
     sides = [upper - lower for lower, upper in zip(low, high, strict=True)]
@@ -114,10 +122,7 @@ def _corner(value: Any, name: str) -> list[float]:
 def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
     """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
     side = 2**depth
-    # float64 puts a point of any narrower type in the cell that its exact value names. The cell
-    # size is a tensor because CUDA turns division by a number into an inexact multiplication.
-    grid = upload(grid_of(box, depth), torch.float64, cloud.points.device)
-    position = cloud.points.to(torch.float64, copy=True).sub_(grid[:3]).div_(grid[3:])
+    position = in_cells(cloud.points, grid_of(box, depth))
     leaves, (lowest, highest) = _group_by_cell(cloud, position, depth)
     if lowest >= 0 and highest <= side:  # False for NaN too.
         return leaves

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from ocnn.octree._build import CELL_UNITS, Grid
+from ocnn.octree._build import CELL_UNITS, Grid, in_cells
 from ocnn.octree._checks import MAX_BATCH_SIZE
 from ocnn.octree._derived import LevelRecord, suits_kernels
 from ocnn.octree._neighbors import nempty_rows
-from ocnn.octree._tensors import upload
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, xyz2key
 
 
@@ -37,18 +36,15 @@ def rows_of_points(
 ) -> Tensor:
     """The node that holds each (x, y, z, sample) of `query` (N, 4).
 
-    The arithmetic is that of building, so every point finds the leaf it was put in. The upper wall
-    counts as inside. A point beyond a wall is moved to it if `clamp`, and else finds nothing.
+    The upper wall counts as inside. A point beyond a wall is moved to it if `clamp`, and else
+    finds nothing.
     """
     if suits_kernels(level):
         from ocnn.octree._triton.search import rows_of_points as search
 
         outside = "clamp" if clamp else "miss"
         return search(level.keys, level.children, query, grid, depth, nempty, outside)
-    query = query.detach()
-    position = query[:, :3].double()
-    corner_and_size = upload(grid, position.dtype, position.device)
-    position = (position - corner_and_size[:3]) / corner_and_size[3:]
+    position = in_cells(query.detach()[:, :3], grid)
     inside = position.clamp(0, 2**depth)
     keys = _keys_of(inside.long().clamp_(0, 2**depth - 1), query[:, 3], depth)
     lost = position.isnan() if clamp else inside != position

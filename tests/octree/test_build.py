@@ -106,7 +106,7 @@ def test_building_repeats_bit_for_bit_and_keeps_its_input(device):
 
 
 @pytest.mark.gpu
-def test_the_host_waits_twice_for_a_whole_batch():
+def test_the_host_waits_once_for_a_whole_batch():
     cloud = random_batch("cuda")
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -116,7 +116,7 @@ def test_the_host_waits_twice_for_a_whole_batch():
             octree.get_neigh(8, nempty=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 2
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
