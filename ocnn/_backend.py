@@ -3,7 +3,7 @@
 import functools
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -69,12 +69,16 @@ class Gpu(NamedTuple):
     multiprocessors: int
     warp_size: int = 32
 
+    @property
+    def has_tf32(self) -> bool:
+        return self.vendor != "amd" or self.architecture == "gfx942"
+
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if flag("TRITON_INTERPRET"):
         return Gpu("interpreter", "interpreter", "interpreter", 1 << 20, 32)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         vendor, architecture = "amd", card.gcnArchName.split(":")[0]
         shared_memory = card.shared_memory_per_block

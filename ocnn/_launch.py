@@ -27,15 +27,15 @@ _POINTER_TYPES = {
 }
 
 
-Types = tuple[torch.dtype | str, ...]
+Types = tuple["torch.dtype | str | Types", ...]
 
 
 class Kernel:
     """A `@triton.jit` function with its constants, which are its last parameters, filled in.
 
     `types` describes the first parameters: a dtype is a tensor that is 16-byte aligned, and a
-    string is a type of Triton's, such as "fp32" or `unaligned(dtype)`. The rest are int32.
-    The first must be a tensor. A launch checks none of this.
+    string is a type of Triton's, such as "fp32" or `unaligned(dtype)`; a tuple of these
+    is a tuple. The rest are int32. The first must be a tensor. A launch checks none of this.
     """
 
     def __init__(
@@ -55,11 +55,17 @@ class Kernel:
     def compile(self, gpu: Gpu) -> Any:
         """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
         types = dict.fromkeys(self._function.arg_names, "i32")
-        aligned = {}
-        for i, (name, kind) in enumerate(zip(self._function.arg_names, self._types, strict=False)):
-            types[name] = kind if isinstance(kind, str) else unaligned(kind)
-            if not isinstance(kind, str):
-                aligned[i,] = [["tt.divisibility", 16]]
+        aligned: dict[tuple[int, ...], Any] = {}
+
+        def spell(kind: Any, *position: int) -> Any:
+            if isinstance(kind, tuple):
+                return tuple(spell(item, *position, i) for i, item in enumerate(kind))
+            if isinstance(kind, torch.dtype):
+                aligned[position] = [["tt.divisibility", 16]]
+                return _POINTER_TYPES[kind]
+            return kind
+
+        types |= zip(self._function.arg_names, spell(self._types), strict=False)
         types |= dict.fromkeys(self._constants, "constexpr")
         if gpu.vendor == "amd":
             target = GPUTarget("hip", gpu.architecture, gpu.warp_size)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from ocnn._text import printable
 from ocnn._version import __version__
-from ocnn.cli import _demo, _predict, _train
+from ocnn.cli import _demo, _info, _predict, _train, _tune
 
 # Each has `register(subparsers)`, which sets `run`, and imports what is slow only inside `run`.
-_COMMANDS = (_demo, _train, _predict)
+_COMMANDS = (_demo, _train, _predict, _tune, _info)
 
 __all__ = ["main"]
 

@@ -1,9 +1,10 @@
 """The one forward pass behind every block of a convolution, a norm and perhaps a ReLU."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ocnn.modules._fusion import Fused, fuse, is_plain, may_fuse
 from ocnn.octree import Octree
 
 
@@ -15,8 +16,8 @@ class ConvNormBlock(nn.Module):
 
     # ("conv" or "deconv", "bn" or "gn"), and then "relu" if the block has one.
     _steps: ClassVar[tuple[str, ...]]
-    # A pointwise convolution takes the features alone.
-    _pointwise: ClassVar[bool] = False
+    # The class of the convolution, if it is one that takes the features alone.
+    _pointwise: ClassVar[type[nn.Module] | None] = None
 
     def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
@@ -25,6 +26,8 @@ class ConvNormBlock(nn.Module):
 
     def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
         conv_name, norm_name, *activations = self._steps
+        if fused := self._fused(data, octree, depth):
+            return fused(None, bool(activations))
         conv, norm = getattr(self, conv_name), getattr(self, norm_name)
         data = conv(data) if self._pointwise else conv(data, octree, depth)
         if norm_name == "gn":
@@ -37,6 +40,21 @@ class ConvNormBlock(nn.Module):
             data = getattr(self, name)(data)
         return data
 
+    def _fused(self, data: Tensor, octree: Octree | None, depth: int) -> Fused | None:
+        """The convolution and the norm as one op, if all the children allow it."""
+        conv_name, norm_name, *activations = self._steps
+        if norm_name != "bn" or not may_fuse(data):
+            return None
+        children: dict[str, Any] = self._modules
+        if activations and not is_plain(children["relu"], nn.ReLU):
+            return None
+        conv, norm = children[conv_name], children["bn"]
+        if not self._pointwise:
+            return None if octree is None else fuse(conv, norm, data, octree, depth)
+        if is_plain(conv, self._pointwise):
+            return fuse(conv._modules.get("linear"), norm, data, None, 0)
+        return None
+
 
 class OctreeBlock(ConvNormBlock):
     """A block that needs the octree."""
@@ -48,8 +66,6 @@ class OctreeBlock(ConvNormBlock):
 
 class RowBlock(ConvNormBlock):
     """A block that needs only the rows."""
-
-    _pointwise = True
 
     def forward(self, data: Tensor) -> Tensor:
         """(rows, in_channels) -> (rows, out_channels)."""

@@ -111,6 +111,8 @@ class Conv1x1(nn.Module):
 
 
 class _Conv1x1BnBlock(RowBlock):
+    _pointwise = Conv1x1
+
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(Conv1x1(in_channels, out_channels), nn.BatchNorm1d(out_channels))
 
@@ -128,7 +130,7 @@ class Conv1x1BnRelu(_Conv1x1BnBlock):
 
 
 class _Conv1x1GnBlock(OctreeBlock):
-    _pointwise = True
+    _pointwise = Conv1x1
 
     def __init__(
         self, in_channels: int, out_channels: int, group: int, nempty: bool = False

@@ -1,9 +1,11 @@
 """Residual blocks: relu(main(x) + shortcut(x))."""
 
 from collections.abc import Callable
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ocnn.modules._fusion import is_plain, may_fuse
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -23,6 +25,7 @@ class _ResidualBlock(nn.Module):
     """The pooling, the sum and the last ReLU. A subclass supplies the two branches."""
 
     relu: nn.Module
+    _ends_pointwise: ClassVar[bool] = False
 
     def __init__(self, in_channels: int, out_channels: int, stride: int, nempty: bool) -> None:
         super().__init__()
@@ -38,12 +41,18 @@ class _ResidualBlock(nn.Module):
         if self.stride == 2:
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
-        main = self._main(data, octree, depth)
+        last, hidden = self._main_but_last(data, octree, depth)
+        fused, fusable = None, Conv1x1Bn if self._ends_pointwise else OctreeConvBn
+        if may_fuse(hidden) and is_plain(last, fusable) and is_plain(self.relu, nn.ReLU):
+            fused = last._fused(hidden, octree, depth)
+        if not fused:
+            main = last(hidden) if self._ends_pointwise else last(hidden, octree, depth)
         if self.in_channels != self.out_channels:
             data = self._shortcut(data, octree, depth)
-        return self.relu(main + data)
+        return fused(data, True) if fused else self.relu(main + data)
 
-    def _main(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
+    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
+        """The main branch's last block, which can take in the sum and the ReLU, and its input."""
         raise NotImplementedError
 
     def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
@@ -61,6 +70,8 @@ def _inner_channels(out_channels: int, bottleneck: float) -> int:
 
 class OctreeResBlock(_ResidualBlock):
     """Convolutions of size 1, 3 and 1 with batch norm, `bottleneck` times narrower inside."""
+
+    _ends_pointwise = True
 
     def __init__(
         self,
@@ -80,8 +91,8 @@ class OctreeResBlock(_ResidualBlock):
             self.conv1x1c = Conv1x1Bn(in_channels, out_channels)
         self.relu = nn.ReLU(inplace=True)
 
-    def _main(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv1x1b(self.conv3x3(self.conv1x1a(data), octree, depth))
+    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
+        return self.conv1x1b, self.conv3x3(self.conv1x1a(data), octree, depth)
 
     def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         return self.conv1x1c(data)
@@ -106,8 +117,8 @@ class OctreeResBlock2(_ResidualBlock):
             self.conv1x1 = Conv1x1Bn(in_channels, out_channels)
         self.relu = nn.ReLU(inplace=True)
 
-    def _main(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv3x3b(self.conv3x3a(data, octree, depth), octree, depth)
+    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
+        return self.conv3x3b, self.conv3x3a(data, octree, depth)
 
     def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         return self.conv1x1(data)
@@ -133,8 +144,8 @@ class OctreeResBlockGn(_ResidualBlock):
             self.conv1x1 = Conv1x1Gn(in_channels, out_channels, group, nempty)
         self.relu = nn.ReLU(inplace=True)
 
-    def _main(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv3x3b(self.conv3x3a(data, octree, depth), octree, depth)
+    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
+        return self.conv3x3b, self.conv3x3a(data, octree, depth)
 
     def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         return self.conv1x1(data, octree, depth)

@@ -11,6 +11,7 @@ from ocnn.nn._arguments import KernelSize, check_stride, kernel_name, positive_i
 from ocnn.nn._octree_maps import check_parents, node_map, padded_map
 from ocnn.nn._ops.conv import convolve
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
+from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows
@@ -70,30 +71,43 @@ class OctreeConvBase:
         pad_parents: bool,
     ) -> Tensor:
         """With `pad_parents`, the coarse side of a strided layer has rows for empty nodes too."""
-        strided, transposed = self.stride == 2, self._transposed
-        fine_depth = depth + 1 if strided and transposed else depth
-        check_rows(data, octree, depth, not pad_parents if strided and transposed else self.nempty)
-        self._check_operands(data, weights, bias)
-        if pad_parents:
-            kernel_map = padded_map(octree, fine_depth, self.kernel)
-        else:
-            kernel_map = node_map(octree, fine_depth, self.kernel, self.stride, self.nempty)
-            if strided and transposed:
-                check_parents(octree, fine_depth, kernel_map.targets)
-
+        kernel_map = self._checked_map(data, weights, bias, octree, depth, pad_parents)
         out = convolve(
             data,
             weights,
             bias,
             kernel_map,
-            adjoint=transposed,
+            adjoint=self._transposed,
             depthwise=self._depthwise,
-            use_triton=self.method == "triton" and not DISABLE_TRITON,
+            use_triton=self._wants_triton(),
             max_buffer=self.max_buffer,
         )
-        if pad_parents and bias is not None and not transposed:
+        if pad_parents and bias is not None and not self._transposed:
             return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
         return out
+
+    def _wants_triton(self) -> bool:
+        return self.method == "triton" and not DISABLE_TRITON
+
+    def _checked_map(
+        self,
+        data: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        octree: Octree,
+        depth: int,
+        pad_parents: bool,
+    ) -> KernelMap:
+        upsampling = self.stride == 2 and self._transposed
+        fine_depth = depth + 1 if upsampling else depth
+        check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
+        self._check_operands(data, weights, bias)
+        if pad_parents:
+            return padded_map(octree, fine_depth, self.kernel)
+        kernel_map = node_map(octree, fine_depth, self.kernel, self.stride, self.nempty)
+        if upsampling:
+            check_parents(octree, fine_depth, kernel_map.targets)
+        return kernel_map
 
     def _check_operands(self, data: Tensor, weights: Tensor, bias: Tensor | None) -> None:
         if data.shape[1] != self.in_channels:
@@ -139,9 +153,11 @@ class _ConvLayer(OctreeConvBase, nn.Module):
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         """(rows at `depth`, in_channels) -> (rows at the output depth, out_channels)."""
-        pad_parents = self.stride == 2 and not self.nempty
         bias = getattr(self, "bias", None)  # Old pickles lack an unused one.
-        return self._convolve(data, self.weights, bias, octree, depth, pad_parents)
+        return self._convolve(data, self.weights, bias, octree, depth, self._pads_parents())
+
+    def _pads_parents(self) -> bool:
+        return self.stride == 2 and not self.nempty
 
     def extra_repr(self) -> str:
         return (

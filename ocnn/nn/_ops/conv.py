@@ -47,9 +47,7 @@ def convolve(
 
     The weights are cast inside the autograd node, so their gradient is never rounded to 16 bits.
     """
-    device_type = x.device.type
-    if x.dtype != torch.float64 and _autocast_is_on(device_type):
-        x = x.to(torch.get_autocast_dtype(device_type))
+    x = x.to(compute_dtype(x))
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         geometry = kernel_map.table, kernel_map.sources, adjoint, kernel_map.symmetric
         return registered.convolve(x, weights, bias, *geometry, depthwise, use_triton, max_buffer)
@@ -58,14 +56,18 @@ def convolve(
         noted.append(ConvCall(kernel_map, weights.shape, x.dtype, depthwise, adjoint, *needs))
         use_triton = False
     backend = choose_backend(x, kernel_map.taps, depthwise, use_triton, max_buffer)
-    return _Convolve.apply(x, weights, bias, kernel_map, backend, adjoint)
+    return Convolve.apply(x, weights, bias, kernel_map, backend, adjoint)
 
 
-def _autocast_is_on(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+def compute_dtype(x: torch.Tensor) -> torch.dtype:
+    """Autocast's type where that is on, except for float64; otherwise the tensor's own."""
+    kind = "cuda" if x.is_cuda else x.device.type
+    if (x.is_cuda or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+        return x.dtype if x.dtype == torch.float64 else torch.get_autocast_dtype(kind)
+    return x.dtype
 
 
-class _Convolve(torch.autograd.Function):
+class Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -95,7 +97,7 @@ class _Convolve(torch.autograd.Function):
         if needs_x:
             weights, cast = saved_weights
             if higher_order:
-                grad_x = _Convolve.apply(grad, weights, None, kernel_map, backend, not adjoint)
+                grad_x = Convolve.apply(grad, weights, None, kernel_map, backend, not adjoint)
             else:
                 grad_x = backend.convolve(grad, cast, None, kernel_map, not adjoint)
         if needs_weights:
@@ -127,7 +129,7 @@ class _WeightGrad(torch.autograd.Function):
         at_sources, at_targets = ctx.saved_tensors
         grad_sources = grad_targets = None
         if ctx.needs_input_grad[0]:
-            grad_sources = _Convolve.apply(at_targets, grad, None, *ctx.operator, True)
+            grad_sources = Convolve.apply(at_targets, grad, None, *ctx.operator, True)
         if ctx.needs_input_grad[1]:
-            grad_targets = _Convolve.apply(at_sources, grad, None, *ctx.operator, False)
+            grad_targets = Convolve.apply(at_sources, grad, None, *ctx.operator, False)
         return grad_sources, grad_targets, None, None

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -11,6 +11,9 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import MAX_TAPS
 from ocnn.nn.kernels._torch_backend import TorchBackend
 
+if TYPE_CHECKING:
+    from ocnn.nn.kernels._triton_backend import TritonBackend
+
 DEFAULT_MAX_BUFFER = int(2e8)
 
 _reported: set[str] = set()
@@ -18,9 +21,6 @@ _reported: set[str] = set()
 
 class Backend(Protocol):
     """Weights are (taps, a, b), or (taps, 1, channels) if depthwise, in the type of the rows."""
-
-    @property
-    def depthwise(self) -> bool: ...
 
     def convolve(
         self,
@@ -51,7 +51,7 @@ def choose_backend(
         if taps > MAX_TAPS:
             obstacle = f"the kernels take at most {MAX_TAPS} taps, not {taps}"
         if obstacle is None:
-            return _triton_backend(depthwise)
+            return triton_backend(depthwise)
         if x.is_cuda and obstacle not in _reported:
             _reported.add(obstacle)
             warnings.warn(f"Octree convolution runs on PyTorch: {obstacle}.", stacklevel=2)
@@ -59,7 +59,7 @@ def choose_backend(
 
 
 @functools.cache
-def _triton_backend(depthwise: bool) -> Backend:
+def triton_backend(depthwise: bool) -> "TritonBackend":
     from ocnn.nn.kernels._triton_backend import TritonBackend  # imports Triton
 
     return TritonBackend(depthwise)

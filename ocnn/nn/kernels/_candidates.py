@@ -159,7 +159,7 @@ def _parse_rule(rule: dict[str, Any], devices: list[str]) -> _Rule:
     precisions = _as_list(rule.get("precisions", list(_PRECISION_CLASSES)))
     _check_names(ops, OPS, "op")
     _check_names(precisions, _PRECISION_CLASSES, "precision")
-    sets = {
+    sets: dict[str, list[dict[str, Any]]] = {
         name: [change for entry in _as_list(rule[name]) for change in _expand(entry)]
         for name in ("default", "quick", "full")
         if name in rule

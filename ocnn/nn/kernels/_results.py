@@ -6,7 +6,7 @@ import hashlib
 import importlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,6 +65,12 @@ def find_preset(problem: Problem, bucket: int, gpu: Gpu) -> Result | None:
             if result := _usable(entries.get(preset_key(problem, near)), problem, gpu):
                 return result
     return None
+
+
+def save_presets(path: Path, gpu: Gpu, results: Iterable[tuple[Problem, int, Result]]) -> None:
+    """Merges (problem, bucket, result) into a file of presets for the GPU's architecture."""
+    entries = {preset_key(p, bucket): {"config": r.config.to_mapping()} for p, bucket, r in results}
+    _cache_file.update(path, lambda saved: saved.setdefault(gpu.architecture, {}).update(entries))
 
 
 @functools.cache

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 
 import torch
 
-from ocnn._backend import gpu_of
+from ocnn._backend import flag, gpu_of
+from ocnn.nn.kernels._candidates import candidates, default_config
 from ocnn.nn.kernels._problem import Config, Job
+from ocnn.nn.kernels._results import Result
 from ocnn.nn.kernels._triton import launchers
 
 # About 0.5 ms, in which the host queues the whole call, so that the events see only the GPU.
@@ -43,25 +46,39 @@ def gpu_ms(call: Callable[[], object], device: torch.device, repeats: int) -> fl
     return statistics.median(start.elapsed_time(end) for start, end in spans)
 
 
-def rank(job: Job, configs: Sequence[Config]) -> dict[Config, float]:
-    """Milliseconds for each config that runs, fastest first.
+def search(
+    job: Job, mode: str, is_right: Callable[[torch.Tensor], bool] | None = None
+) -> Result | None:
+    """The fastest of the "quick" or "full" candidates, or None if none of them runs.
 
     A launcher writes only to tensors of its own and draws no random numbers, so trials leave no
     trace. What is timed is the very call that will run, reduction and casts included.
     """
-    problem, device = job.problem, job.device
-    ready = {config: launchers.launcher_for(problem, config, gpu_of(device)) for config in configs}
+    problem, device, gpu = job.problem, job.device, gpu_of(job.device)
+    ready = {c: launchers.launcher_for(problem, c, gpu) for c in candidates(problem, gpu, mode)}
     broken = launchers.load(ready.values(), device)
 
-    def measure(chosen: Sequence[Config], repeats: int) -> dict[Config, float]:
+    def measure(configs: Iterable[Config], repeats: int) -> dict[Config, float]:
         times = {}
-        for config in chosen:
+        for config in configs:
             # Mostly out of memory. The caller's own launch reports anything worse.
             with contextlib.suppress(RuntimeError):
                 times[config] = gpu_ms(functools.partial(ready[config], *job.args), device, repeats)
         return dict(sorted(times.items(), key=lambda item: item[1]))
 
-    times = measure([c for c in configs if ready[c] not in broken], _SCREENING_REPEATS)
+    screened = measure((c for c in ready if ready[c] not in broken), _SCREENING_REPEATS)
     # The best of many short trials is flattered by luck, so the leaders run again.
-    finalists = measure(list(times)[:_FINALISTS], _FINAL_REPEATS)
-    return finalists | {config: ms for config, ms in times.items() if config not in finalists}
+    default = default_config(problem, gpu)
+    leaders = [c for i, c in enumerate(screened) if i < _FINALISTS or c == default]
+    times = measure(leaders, _FINAL_REPEATS)
+    for config, ms in times.items():
+        if is_right and not is_right(ready[config](*job.args)):
+            warnings.warn(f"{config} computes {problem} wrongly, and is passed over.", stacklevel=2)
+            continue
+        if flag("TRITON_PRINT_AUTOTUNING"):
+            print(
+                f"ocnn timed {len(screened)} configs for {problem} on {job.rows} rows: "
+                f"{config} takes {ms:.3f} ms"
+            )
+        return Result(config, mode, ms, times.get(default))
+    return None

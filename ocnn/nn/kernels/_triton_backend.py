@@ -8,6 +8,7 @@ from ocnn._launch import packed
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import Job, Problem
+from ocnn.nn.kernels._triton.epilogue import Epilogue
 from ocnn.nn.kernels._tuner import tuner
 
 
@@ -24,17 +25,30 @@ class TritonBackend:
         adjoint: bool,
     ) -> torch.Tensor:
         if kernel_map.sources and kernel_map.targets:
-            return tuner.run(self.convolve_job(x, weights, bias, kernel_map, adjoint))
+            job = self.convolve_job(x, weights, bias, kernel_map, adjoint)
+            return tuner.launcher(job)(*job.args)
         rows = kernel_map.sources if adjoint else kernel_map.targets
         y = x.new_zeros(rows, self._channels_written(weights, adjoint))
         return y if bias is None else y.add_(bias)
+
+    def convolve_and_finish(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        kernel_map: KernelMap,
+        adjoint: bool,
+        epilogue: Epilogue,
+    ) -> torch.Tensor:
+        """`convolve` with the epilogue in the same kernel. Not depthwise, and not for zero rows."""
+        job = self.convolve_job(x, weights, None, kernel_map, adjoint)
+        return tuner.launcher(job)(*job.args, epilogue)
 
     def weight_grad(
         self, at_sources: torch.Tensor, at_targets: torch.Tensor, kernel_map: KernelMap
     ) -> torch.Tensor:
         job = self.weight_grad_job(at_sources, at_targets, kernel_map)
         if kernel_map.sources and kernel_map.targets:
-            return tuner.run(job)
+            return tuner.launcher(job)(*job.args)
         problem = job.problem
         return at_sources.new_zeros(problem.taps, problem.c_in, problem.c_out, dtype=torch.float32)
 

@@ -10,7 +10,7 @@ from ocnn import _backend
 from ocnn._backend import Gpu, gpu_of
 from ocnn.nn.kernels import _candidates, _search
 from ocnn.nn.kernels._problem import Config, Job, Problem
-from ocnn.nn.kernels._results import Result, UserCache, find_preset, user_cache
+from ocnn.nn.kernels._results import UserCache, find_preset, user_cache
 from ocnn.nn.kernels._triton import launchers
 
 # Within this factor of rows, a config that is already running beats one that must be compiled.
@@ -33,14 +33,14 @@ class Tuner:
             self._decided.clear()
             self._running.clear()
 
-    def run(self, job: Job) -> torch.Tensor:
+    def launcher(self, job: Job) -> Any:
         deterministic = torch.are_deterministic_algorithms_enabled()
         key = job.problem, job.bucket, job.args[0].get_device(), deterministic
         launcher = self._decided.get(key)
         if launcher is None:
             with self._lock:
                 launcher = self._decided.get(key) or self._decide(job, key, deterministic)
-        return launcher(*job.args)
+        return launcher
 
     def _decide(self, job: Job, key: tuple, deterministic: bool) -> Any:
         gpu = gpu_of(job.device)
@@ -88,24 +88,10 @@ class Tuner:
         yield from cached(bucket + 1, bucket - 1)
         if mode != "full" and (result := find_preset(problem, bucket, gpu)):
             yield result.config
-        if mode != "off" and (result := self._timed(job, gpu, mode)):
+        if mode != "off" and (result := _search.search(job, mode)):
+            self._cache.record(problem, bucket, gpu, result)
             yield result.config
         yield from _untimed_choices(problem, gpu)
-
-    def _timed(self, job: Job, gpu: Gpu, mode: str) -> Result | None:
-        times = _search.rank(job, _candidates.candidates(job.problem, gpu, mode))
-        if not times:
-            return None
-        best = next(iter(times))
-        default_ms = times.get(_candidates.default_config(job.problem, gpu))
-        result = Result(best, mode, times[best], default_ms)
-        self._cache.record(job.problem, job.bucket, gpu, result)
-        if _backend.flag("TRITON_PRINT_AUTOTUNING"):
-            print(
-                f"ocnn timed {len(times)} configs for {job.problem} on {job.rows} rows: "
-                f"{best} takes {result.ms:.3f} ms"
-            )
-        return result
 
 
 def _untimed_choices(problem: Problem, gpu: Gpu) -> Iterator[Config]:

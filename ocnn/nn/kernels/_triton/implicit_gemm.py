@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from ocnn._backend import Gpu
-from ocnn._launch import ceil_div, specialize
+from ocnn._launch import Kernel, ceil_div
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
+from ocnn.nn.kernels._triton.epilogue import Epilogue, finish, specialize_with_epilogue
 from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan
 from ocnn.nn.kernels._triton.split_k import SumPartials
 
@@ -61,13 +62,17 @@ def _store_output(
     row: tl.tensor,
     outs: tl.tensor,
     add_bias: tl.tensor,
+    epilogue: tl.tensor,
     C_OUT: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
 ) -> None:
     inside = within(outs, C_OUT, BLOCK_OUT)
     acc += tl.load(bias_ptr + outs, mask=inside & add_bias, other=0.0)[None, :]
-    pointers = y_ptr + row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
-    tl.store(pointers, acc, mask=(row >= 0)[:, None] & inside[None, :])
+    offsets = row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
+    mask = (row >= 0)[:, None] & inside[None, :]
+    if epilogue is not None:
+        acc = finish(acc, offsets, mask, outs[None, :], C_OUT, epilogue)
+    tl.store(y_ptr + offsets, acc, mask=mask)
 
 
 @triton.jit
@@ -82,6 +87,7 @@ def _implicit_gemm_kernel(
     splits: tl.tensor,
     has_bias: tl.tensor,
     mirrored: tl.tensor,
+    epilogue: tl.tensor,
     TAPS: tl.constexpr,
     C_IN: tl.constexpr,
     C_OUT: tl.constexpr,
@@ -132,24 +138,26 @@ def _implicit_gemm_kernel(
     row = tl.load(tile_ptr + slots)
     add_bias = (has_bias != 0) & (split == 0)
     if splits == 1:
-        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, C_OUT, BLOCK_OUT)
+        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, C_OUT, BLOCK_OUT)
         if TAIL:
-            _store_output(y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, C_OUT, BLOCK_OUT)
+            _store_output(
+                y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, epilogue, C_OUT, BLOCK_OUT
+            )
     else:
         part_ptr = partials_ptr + split.to(tl.int64) * rows * C_OUT
-        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, C_OUT, BLOCK_OUT)
+        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, None, C_OUT, BLOCK_OUT)
         if TAIL:
-            _store_output(part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, C_OUT, BLOCK_OUT)
+            _store_output(
+                part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, None, C_OUT, BLOCK_OUT
+            )
 
 
 class ImplicitGemm:
     """Launches the ops "forward" and "adjoint". Weights are (taps, in, out) of the forward op."""
 
     def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
-        adjoint, tf32 = problem.op == "adjoint", problem.precision == "tf32"
         # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
-        self._transpose = tf32 and not adjoint
-        self._c_out = problem.c_out
+        self._transpose = problem.precision == "tf32" and problem.op == "forward"
         self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
             TILE.value // config.block_rows
         )
@@ -157,24 +165,11 @@ class ImplicitGemm:
         steps = problem.taps * ceil_div(problem.c_in, config.block_in)
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
 
-        dtype = problem.dtype
-        head, tail = config.head_and_tail
-        self._gemm = specialize(
-            _implicit_gemm_kernel,
-            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32),
-            config.compiler_options,
-            TAPS=problem.taps,
-            C_IN=problem.c_in,
-            C_OUT=problem.c_out,
-            TRANSPOSED=adjoint or tf32,
-            PRECISION="tf32" if tf32 else "ieee",
-            BLOCK_ROWS=config.block_rows,
-            BLOCK_IN=config.block_in,
-            HEAD=head,
-            TAIL=tail,
-        )
-        self._sum = SumPartials(dtype, problem.c_out)
-        self.kernels = (self._gemm, self._sum.kernel, *tile_kernels(problem.taps))
+        self._precision = "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee"
+        self._problem, self._config = problem, config
+        self._variants: dict[torch.dtype | None, tuple[Kernel, SumPartials]] = {}
+        gemm, add_up = self.variant(None)
+        self.kernels = (gemm, add_up.kernel, *tile_kernels(problem.taps))
 
     def __call__(
         self,
@@ -183,17 +178,46 @@ class ImplicitGemm:
         bias: torch.Tensor | None,
         kernel_map: KernelMap,
         mirrored: bool,
+        epilogue: Epilogue | None = None,
     ) -> torch.Tensor:
+        gemm, add_up = self.variant(epilogue.gamma.dtype if epilogue else None)
+        last_args = (tuple(epilogue),) if epilogue else ()
         tiles, rows = kernel_map.plan(tile_plan), kernel_map.targets
         if self._transpose:
             weights = weights.transpose(1, 2).contiguous()
         programs = tiles.shape[0] * self._programs_per_tile
         splits = max(1, min(self._wanted_programs // programs, self._max_splits))
-        partials = y = x.new_empty(rows, self._c_out)
+        partials = y = x.new_empty(rows, self._problem.c_out)
         if splits > 1:
-            partials = x.new_empty(splits, rows, self._c_out, dtype=torch.float32)
+            partials = x.new_empty(splits, rows, self._problem.c_out, dtype=torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
-        self._gemm(programs * splits, *pointers, rows, splits, int(bias is not None), int(mirrored))
+        flags = int(bias is not None), int(mirrored)
+        gemm(programs * splits, *pointers, rows, splits, *flags, *last_args)
         if splits > 1:
-            self._sum(partials, y)
+            add_up(partials, tiles, y, *last_args)
         return y
+
+    def variant(self, norm_dtype: torch.dtype | None) -> tuple[Kernel, SumPartials]:
+        """The kernels for an epilogue whose vectors have this type, or for none."""
+        if norm_dtype in self._variants:
+            return self._variants[norm_dtype]
+        problem, config, dtype = self._problem, self._config, self._problem.dtype
+        head, tail = config.head_and_tail
+        gemm = specialize_with_epilogue(
+            _implicit_gemm_kernel,
+            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 4),
+            dtype,
+            norm_dtype,
+            options=config.compiler_options,
+            TAPS=problem.taps,
+            C_IN=problem.c_in,
+            C_OUT=problem.c_out,
+            TRANSPOSED=problem.op == "adjoint" or self._transpose,
+            PRECISION=self._precision,
+            BLOCK_ROWS=config.block_rows,
+            BLOCK_IN=config.block_in,
+            HEAD=head,
+            TAIL=tail,
+        )
+        self._variants[norm_dtype] = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
+        return self._variants[norm_dtype]

@@ -29,6 +29,12 @@ def launcher_for(problem: Problem, config: Config, gpu: Gpu) -> Launcher:
     return _LAUNCHERS[problem.op](problem, config, gpu)
 
 
+def compile_ahead(problem: Problem, config: Config, gpu: Gpu) -> None:
+    """Fills Triton's disk cache, from a process that need not touch the GPU."""
+    for kernel in launcher_for(problem, config, gpu).kernels:
+        kernel.compile(gpu)
+
+
 def load(launchers: Iterable[Launcher], device: torch.device) -> dict[Launcher, BaseException]:
     """Compiles in parallel all that these could ever launch. Returns why some cannot run."""
     needs = {launcher: launcher.kernels for launcher in launchers}

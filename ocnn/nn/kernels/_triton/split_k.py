@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._launch import ceil_div, specialize
+from ocnn._launch import ceil_div
+from ocnn.nn.kernels._triton.epilogue import finish, specialize_with_epilogue
 from ocnn.nn.kernels._triton.plan import LANES
 
 
@@ -53,6 +54,8 @@ def _sum_partials_kernel(
     out_ptr: tl.tensor,
     partials: tl.tensor,
     size: tl.tensor,
+    width: tl.tensor,
+    epilogue: tl.tensor,
     SEGMENTED: tl.constexpr,
     SIZE_MULTIPLE: tl.constexpr,
     BLOCK_PARTIALS: tl.constexpr,
@@ -72,23 +75,35 @@ def _sum_partials_kernel(
         partial = (first + tl.arange(0, BLOCK_PARTIALS))[:, None]
         pointers = partials_ptr + partial.to(tl.int64) * size + offsets[None, :]
         acc += tl.load(pointers, mask=(partial < end) & (offsets < size)[None, :], other=0.0)
-    tl.store(out_ptr + segment.to(tl.int64) * size + offsets, tl.sum(acc, 0), mask=offsets < size)
+    total = tl.sum(acc, 0)
+    if epilogue is not None:
+        total = finish(total, offsets, offsets < size, offsets % width, width, epilogue)
+    tl.store(out_ptr + segment.to(tl.int64) * size + offsets, total, mask=offsets < size)
 
 
 class SumPartials:
     """Adds float32 partial results of shape (partials, ..., width) along their first axis.
 
     With `segment_size`, the elements of one partial, there is one sum for each segment of
-    consecutive partials, and `ends` says where the segments end.
+    consecutive partials, and `ends` says where the segments end; otherwise it is not read.
     """
 
-    def __init__(self, dtype: torch.dtype, width: int, segment_size: int | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        width: int,
+        segment_size: int | None = None,
+        norm_dtype: torch.dtype | None = None,
+    ) -> None:
         # Small weights come in hundreds of partials and large ones in two or three.
         deep = segment_size is not None and segment_size <= 64 * 64
         self._block = 64 if deep else 512
-        self.kernel = specialize(
+        self._width = width
+        self.kernel = specialize_with_epilogue(
             _sum_partials_kernel,
-            (torch.float32, torch.int32, dtype),
+            (torch.float32, torch.int32, dtype, "i32", "i32", "i32"),
+            dtype,
+            norm_dtype,
             SEGMENTED=segment_size is not None,
             SIZE_MULTIPLE=4 if width % 4 == 0 else 1,
             BLOCK_PARTIALS=64 if deep else 4,
@@ -96,9 +111,9 @@ class SumPartials:
         )
 
     def __call__(
-        self, partials: torch.Tensor, out: torch.Tensor, ends: torch.Tensor | None = None
+        self, partials: torch.Tensor, ends: torch.Tensor, out: torch.Tensor, *epilogue: tuple
     ) -> None:
         count = partials.shape[0]
         size = partials.numel() // count
         programs = out.numel() // size * ceil_div(size, self._block)
-        self.kernel(programs, partials, partials if ends is None else ends, out, count, size)
+        self.kernel(programs, partials, ends, out, count, size, self._width, *epilogue)

@@ -155,7 +155,7 @@ class WeightGrad:
             constants = {
                 "C_IN": c_in,
                 "C_OUT": c_out,
-                "PRECISION": "tf32" if problem.precision == "tf32" and not scaled else "ieee",
+                "PRECISION": "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee",
                 "SCALED": scaled,
                 "BLOCK_IN": config.block_in,
                 "HEAD": head,
@@ -191,5 +191,5 @@ class WeightGrad:
         if workers == taps:
             return partials
         grad = partials.new_empty(taps, c_in, c_out)
-        self._sum(partials, grad, ends)
+        self._sum(partials, ends, grad)
         return grad

@@ -1,0 +1,80 @@
+"""`ocnn info`: what a bug report or a puzzled user needs to know."""
+
+import argparse
+import importlib
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ocnn import _backend
+from ocnn._text import printable
+from ocnn._version import __version__
+from ocnn.nn.kernels import _cache_file
+from ocnn.nn.kernels._problem import Config
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "info", help="show versions, devices, backends, settings and the tuning cache"
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    sections = {
+        "Versions": _versions(),
+        "Devices and their backends": _devices(),
+        "Settings": (f"{name} = {value}" for name, value in _backend.settings().items()),
+        f"Tuning cache {_backend.cache_path()}": _cache_contents(),
+    }
+    for title, lines in sections.items():
+        print(printable(title))
+        for line in lines:
+            print(f"  {printable(line)}")
+
+
+def _versions() -> Iterator[str]:
+    yield f"ocnn {__version__}"
+    yield f"python {platform.python_version()}"
+    for name in ("torch", "triton", "numpy"):
+        try:
+            yield f"{name} {importlib.import_module(name).__version__}"
+        except ImportError:
+            yield f"{name} is not installed"
+
+
+def _devices() -> Iterator[str]:
+    yield f"cpu: {_backend.describe('cpu')}"
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        gpu = _backend.gpu_of(device)
+        card = f"{gpu.architecture}, {gpu.shared_memory // 1024} KB of shared memory"
+        yield f"{device} ({card}): {_backend.describe(device)}"
+    if not torch.cuda.is_available():
+        built_for_gpus = torch.version.cuda or torch.version.hip
+        yield "no GPU is visible" if built_for_gpus else "this build of torch has no GPU support"
+
+
+def _cache_contents() -> Iterator[str]:
+    try:
+        devices = _cache_file.read(_backend.cache_path())["devices"]
+    except FileNotFoundError:
+        devices = {}
+    except (OSError, ValueError) as error:
+        yield f"cannot be read: {error}"
+        return
+    if not devices:
+        yield "empty"
+    for device, entries in devices.items():
+        yield f"{device}: {len(entries)} entries"
+        for key, entry in entries.items():
+            yield f"  {key}: {_describe_entry(entry)}"
+
+
+def _describe_entry(entry: Any) -> str:
+    try:
+        return f"{Config(**entry['config'])}, {entry['ms']:.3f} ms, {entry['search']} search"
+    except (KeyError, TypeError, ValueError):
+        return "not understood, and kept"

@@ -1,0 +1,135 @@
+"""Convolution, batch norm, residual and ReLU as one op, on Triton only.
+
+A training step is bound by the host, so one autograd node and two launches each way for all that
+follows the convolution count for more than the passes over memory that they save.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ocnn._launch import packed
+from ocnn.nn._ops.conv import Convolve
+from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._triton.epilogue import Epilogue
+from ocnn.nn.kernels._triton.norm import batch_norm_for
+from ocnn.nn.kernels._triton_backend import TritonBackend
+
+
+class Norm(NamedTuple):
+    """The state of a `BatchNorm1d`. Its vectors are contiguous and have one type."""
+
+    gamma: Tensor
+    beta: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor
+    momentum: float
+    eps: float
+    training: bool
+
+
+class _Pointwise:
+    """A backend with no table. `torch.nn.Linear`, whose weights are (out, in), is its adjoint."""
+
+    def convolve(
+        self, x: Tensor, weights: Tensor, bias: None, table: None, adjoint: bool
+    ) -> Tensor:
+        return torch.nn.functional.linear(x, weights) if adjoint else x.mm(weights)
+
+    def weight_grad(self, at_sources: Tensor, at_targets: Tensor, table: None) -> Tensor:
+        return at_sources.t().mm(at_targets)
+
+
+_SPARSE, _POINTWISE = TritonBackend(depthwise=False), _Pointwise()
+
+
+def conv_norm(
+    x: Tensor,
+    weights: Tensor,
+    kernel_map: KernelMap | None,
+    adjoint: bool,
+    norm: Norm,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """`relu(norm(convolve(x)) + residual)`; without a kernel map, the convolution is linear.
+
+    The caller has checked the shapes, and that `x` and the output have two rows or more. The
+    residual has the output's shape and `x`'s type. Out of training, there are no gradients.
+    """
+    operator = (kernel_map, _SPARSE, adjoint) if kernel_map else (None, _POINTWISE, True)
+    if norm.training:
+        return _ConvNorm.apply(x, weights, norm.gamma, norm.beta, residual, operator, norm, relu)
+    weights, epilogue = weights.to(x.dtype), _epilogue(norm, residual, relu, x)
+    if kernel_map:
+        return _SPARSE.convolve_and_finish(x, weights, kernel_map, adjoint, epilogue)
+    y = torch.nn.functional.linear(x, weights)
+    return batch_norm_for(y.device, y.dtype, norm.gamma.dtype, y.shape[1]).finish(y, epilogue)
+
+
+def _epilogue(norm: Norm, residual: Tensor | None, relu: bool, spare: Tensor) -> Epilogue:
+    added = spare if residual is None else packed(residual)
+    return Epilogue(*norm[:4], added, norm.eps, int(residual is not None), int(relu))
+
+
+class _ConvNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        residual: Tensor | None,
+        operator: tuple,
+        norm: Norm,
+        relu: bool,
+    ) -> Tensor:
+        kernel_map, backend, adjoint = operator
+        cast = weights.to(x.dtype)
+        y = backend.convolve(x, cast, None, kernel_map, adjoint)
+        kernels = batch_norm_for(y.device, y.dtype, gamma.dtype, y.shape[1])
+        epilogue = _epilogue(norm, residual, relu, y)
+        out, moments = kernels.train(y, epilogue, norm.batches, norm.momentum)
+        has_residual = residual is not None
+        gate = out if has_residual and relu else None
+        ctx.save_for_backward(x, weights, cast, y, gate, moments, gamma, beta)
+        ctx.settings = operator, kernels, norm.eps, has_residual, relu
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return *_differentiable_backward(ctx, grad), None, None, None
+        x, _, cast, *of_norm = ctx.saved_tensors
+        (kernel_map, backend, adjoint), kernels, _, has_residual, relu = ctx.settings
+        grad_y, *norm_grads = kernels.backward(packed(grad), *of_norm, has_residual, relu)
+        grad_x = grad_weights = None
+        needs_x, needs_weights = ctx.needs_input_grad[:2]
+        if needs_weights:
+            grad_weights = backend.weight_grad(
+                *((grad_y, x) if adjoint else (x, grad_y)), kernel_map
+            )
+        if needs_x:
+            grad_x = backend.convolve(grad_y, cast, None, kernel_map, not adjoint)
+        return grad_x, grad_weights, *norm_grads, None, None, None
+
+
+def _differentiable_backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    """For higher derivatives: runs the block again, from ops that autograd can follow."""
+    x, weights, _, _, gate, _, gamma, beta = ctx.saved_tensors
+    operator, _, eps, has_residual, relu = ctx.settings
+    # Aliases, or a layer used twice would also be credited with its effect on its own input.
+    x, weights, gamma, beta = inputs = [t.view_as(t) for t in (x, weights, gamma, beta)]
+    y = Convolve.apply(x, weights, None, *operator)
+    z = torch.nn.functional.batch_norm(y, None, None, gamma, beta, training=True, eps=eps)
+    if relu:
+        grad = grad.masked_fill((gate if has_residual else z) <= 0, 0)
+    wanted = [t for t in inputs if t.requires_grad]
+    grads = iter(torch.autograd.grad(z, wanted, grad, create_graph=True) if wanted else ())
+    return [
+        *(next(grads) if t.requires_grad else None for t in inputs),
+        grad if has_residual else None,
+    ]

@@ -1,0 +1,300 @@
+"""Batch norm, a residual and ReLU over a (rows, channels) matrix, in two launches each way.
+
+The matrix is cut into parts of consecutive rows and slabs of channels, one program for each. The
+first launch leaves every part's sums. In the second, each program adds up those sums for itself,
+which is quicker than a third launch, and unlike atomics gives the same bits every time.
+
+Channel counts are not constants here, so one compilation serves a whole network.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn._backend import gpu_of
+from ocnn._launch import ceil_div, specialize, unaligned
+from ocnn.nn.kernels._triton.epilogue import Epilogue, activate, epilogue_types, finish
+
+SLAB = tl.constexpr(32)
+BLOCK_ROWS = tl.constexpr(128)
+MAX_PARTS = tl.constexpr(256)
+
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_OPTIONS = (("num_warps", 8),)
+
+
+@triton.jit
+def _my_share(
+    rows: tl.tensor, channels: tl.tensor, part_rows: tl.tensor, MULTIPLE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """(channels, part, its first row, its end, its channels), for this program."""
+    channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
+    slabs = tl.cdiv(channels, SLAB)
+    part = tl.program_id(0) // slabs
+    channel = tl.program_id(0) % slabs * SLAB + tl.arange(0, SLAB)
+    start = part * part_rows
+    return channels, part, start, start + tl.minimum(part_rows, rows - start), channel
+
+
+@triton.jit
+def _block(
+    first: tl.tensor, end: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    row = (first + tl.arange(0, BLOCK_ROWS))[:, None]
+    offsets = row.to(tl.int64) * channels + channel[None, :]
+    return offsets, (row < end) & (channel < channels)[None, :]
+
+
+@triton.jit
+def _store_pair(
+    sums_ptr: tl.tensor,
+    slot: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+) -> None:
+    """`sums` is (1 + parts, 2, channels): the whole matrix in slot 0, and then each part."""
+    pointers = sums_ptr + slot * 2 * channels + channel
+    tl.store(pointers, first, mask=channel < channels)
+    tl.store(pointers + channels, second, mask=channel < channels)
+
+
+@triton.jit
+def _load_parts(
+    sums_ptr: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    part = tl.arange(0, MAX_PARTS)[:, None]
+    pointers = sums_ptr + (1 + part) * 2 * channels + channel[None, :]
+    mask = (part < parts) & (channel < channels)[None, :]
+    return tl.load(pointers, mask, 0.0), tl.load(pointers + channels, mask, 0.0)
+
+
+@triton.jit
+def _load_vector(pointer: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + channel, mask=channel < channels, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _moments_kernel(
+    y_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    part_rows: tl.tensor,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    """Each part's mean and sum of squared deviations."""
+    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+    # Squares are taken around the mean of the first block, so that a large mean cancels nothing.
+    offsets, mask = _block(start, end, channel, channels)
+    y = tl.load(y_ptr + offsets, mask, 0.0).to(tl.float32)
+    origin = tl.sum(y, 0) / tl.minimum(end - start, BLOCK_ROWS)
+    total = tl.where(mask, y - origin[None, :], 0.0)
+    squares = total * total
+    for first in tl.range(start + BLOCK_ROWS, end, BLOCK_ROWS, loop_unroll_factor=2):
+        offsets, mask = _block(first, end, channel, channels)
+        deviation = tl.where(mask, tl.load(y_ptr + offsets, mask) - origin[None, :], 0.0)
+        total += deviation
+        squares += deviation * deviation
+    shift = tl.sum(total, 0) / (end - start)
+    spread = tl.sum(squares, 0) - shift * shift * (end - start)
+    _store_pair(sums_ptr, 1 + part, channel, channels, origin + shift, spread)
+
+
+@triton.jit
+def _normalize_kernel(
+    y_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batches_ptr: tl.tensor,
+    epilogue: tl.tensor,
+    momentum: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    part_rows: tl.tensor,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    """Normalises by the batch's statistics, and moves the epilogue's running ones towards them."""
+    gamma_ptr, beta_ptr, mean_ptr, variance_ptr, residual_ptr, eps, has_residual, relu = epilogue
+    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+    means, spreads = _load_parts(sums_ptr, tl.cdiv(rows, part_rows), channel, channels)
+    remaining = rows - tl.arange(0, MAX_PARTS)[:, None].to(tl.int64) * part_rows
+    counts = tl.minimum(tl.maximum(remaining, 0), part_rows).to(tl.float32)
+    mean = tl.sum(means * counts, 0) / rows
+    spread = tl.sum(spreads + counts * (means - mean[None, :]) * (means - mean[None, :]), 0)
+    rstd = tl.rsqrt(spread / rows + eps)
+
+    if part == 0:
+        _store_pair(sums_ptr, 0, channel, channels, mean, rstd)
+        old_mean = _load_vector(mean_ptr, channel, channels)
+        old_variance = _load_vector(variance_ptr, channel, channels)
+        tl.debug_barrier()  # Several threads read each old value, and one of them replaces it.
+        new_variance = (1 - momentum) * old_variance + momentum * spread / (rows - 1)
+        tl.store(
+            mean_ptr + channel, (1 - momentum) * old_mean + momentum * mean, channel < channels
+        )
+        tl.store(variance_ptr + channel, new_variance, channel < channels)
+        if tl.program_id(0) == 0:
+            tl.atomic_add(batches_ptr, 1, sem="relaxed")
+
+    gamma = _load_vector(gamma_ptr, channel, channels)[None, :]
+    beta = _load_vector(beta_ptr, channel, channels)[None, :]
+    for first in range(start, end, BLOCK_ROWS):
+        offsets, mask = _block(first, end, channel, channels)
+        z = (tl.load(y_ptr + offsets, mask) - mean[None, :]) * rstd[None, :] * gamma + beta
+        tl.store(
+            out_ptr + offsets, activate(z, residual_ptr + offsets, mask, has_residual, relu), mask
+        )
+
+
+@triton.jit
+def _finish_kernel(
+    y_ptr: tl.tensor,
+    epilogue: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    channels, _, start, end, channel = _my_share(rows, channels, BLOCK_ROWS, MULTIPLE)
+    offsets, mask = _block(start, end, channel, channels)
+    y = tl.load(y_ptr + offsets, mask).to(tl.float32)
+    tl.store(y_ptr + offsets, finish(y, offsets, mask, channel[None, :], channels, epilogue), mask)
+
+
+@triton.jit
+def _backward_kernel(
+    grad_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
+    gamma_ptr: tl.tensor,
+    beta_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor,
+    grad_residual_ptr: tl.tensor,
+    grad_gamma_ptr: tl.tensor,
+    grad_beta_ptr: tl.tensor,
+    has_residual: tl.tensor,
+    relu: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    part_rows: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    SECOND: tl.constexpr,
+) -> None:
+    """The first launch sums the gradients of gamma and beta; the second uses those sums."""
+    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+    mean = _load_vector(moments_ptr, channel, channels)[None, :]
+    rstd = _load_vector(moments_ptr + channels, channel, channels)[None, :]
+    gamma = _load_vector(gamma_ptr, channel, channels)[None, :]
+    beta = _load_vector(beta_ptr, channel, channels)[None, :]
+    if SECOND:
+        gammas, betas = _load_parts(sums_ptr, tl.cdiv(rows, part_rows), channel, channels)
+        grad_gamma, grad_beta = tl.sum(gammas, 0), tl.sum(betas, 0)
+        tl.store(grad_gamma_ptr + channel, grad_gamma, (channel < channels) & (part == 0))
+        tl.store(grad_beta_ptr + channel, grad_beta, (channel < channels) & (part == 0))
+        slope, offset = grad_gamma[None, :] / rows, grad_beta[None, :] / rows
+    else:
+        gammas = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
+        betas = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
+
+    for first in range(start, end, BLOCK_ROWS):
+        offsets, mask = _block(first, end, channel, channels)
+        grad = tl.load(grad_ptr + offsets, mask, 0.0).to(tl.float32)
+        normal = (tl.load(y_ptr + offsets, mask, 0.0) - mean) * rstd
+        # Without a residual the ReLU's input follows from y, which saves reading the output.
+        out = tl.load(out_ptr + offsets, mask & (has_residual != 0) & (relu != 0), 0.0)
+        z = tl.where(has_residual != 0, out, normal * gamma + beta)
+        grad = tl.where((z <= 0) & (relu != 0), 0.0, grad)
+        if SECOND:
+            tl.store(grad_y_ptr + offsets, (grad - offset - normal * slope) * (gamma * rstd), mask)
+            tl.store(grad_residual_ptr + offsets, grad, mask & (has_residual != 0))
+        else:
+            gammas += grad * normal
+            betas += grad
+    if not SECOND:
+        _store_pair(sums_ptr, 1 + part, channel, channels, tl.sum(gammas, 0), tl.sum(betas, 0))
+
+
+class BatchNorm:
+    """Launches the kernels for matrices of one type and width."""
+
+    def __init__(
+        self, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int, multiprocessors: int
+    ) -> None:
+        self._channels = channels
+        self._slabs = ceil_div(channels, SLAB.value)
+        programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self._max_parts = min(MAX_PARTS.value, ceil_div(programs, self._slabs))
+
+        kernel = functools.partial(specialize, options=_OPTIONS, MULTIPLE=1 if channels % 8 else 8)
+        epilogue, single = epilogue_types(dtype, norm_dtype), torch.float32
+        count = unaligned(torch.int64)
+        vectors = [unaligned(norm_dtype)] * 2
+        backward = dtype, dtype, dtype, single, *vectors, single, dtype, dtype, *vectors
+        self.kernels = (
+            kernel(_moments_kernel, (dtype, single)),
+            kernel(_normalize_kernel, (dtype, single, dtype, count, epilogue, "fp32")),
+            kernel(_backward_kernel, backward, SECOND=False),
+            kernel(_backward_kernel, backward, SECOND=True),
+            kernel(_finish_kernel, (dtype, epilogue)),
+        )
+        self._moments, self._normalize, self._sum_grads, self._spread_grads, self._finish = (
+            self.kernels
+        )
+
+    def train(
+        self, y: torch.Tensor, epilogue: Epilogue, batches: torch.Tensor, momentum: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The output, and the moments that `backward` needs. Updates the running statistics."""
+        parts, sizes = self._cut(y.shape[0])
+        programs = parts * self._slabs
+        sums = y.new_empty(1 + parts, 2, self._channels, dtype=torch.float32)
+        self._moments(programs, y, sums, *sizes)
+        out = torch.empty_like(y)
+        self._normalize(programs, y, sums, out, batches, tuple(epilogue), momentum, *sizes)
+        return out, sums
+
+    def backward(
+        self,
+        grad: torch.Tensor,
+        y: torch.Tensor,
+        out: torch.Tensor | None,
+        moments: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor,
+        has_residual: bool,
+        relu: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """The gradients of y, gamma, beta and the residual. `out` is read only with both flags."""
+        parts, sizes = self._cut(y.shape[0])
+        programs = parts * self._slabs
+        grad_y, grad_gamma, grad_beta = map(torch.empty_like, (y, gamma, beta))
+        grad_residual = torch.empty_like(y) if has_residual else grad_y
+        inputs = grad, y, y if out is None else out, moments, gamma, beta
+        outputs = torch.empty_like(moments), grad_y, grad_residual, grad_gamma, grad_beta
+        args = *inputs, *outputs, int(has_residual), int(relu), *sizes
+        self._sum_grads(programs, *args)
+        self._spread_grads(programs, *args)
+        return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
+
+    def finish(self, y: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
+        """Applies the epilogue in place, for a product that none of our kernels computed."""
+        rows = y.shape[0]
+        programs = ceil_div(rows, BLOCK_ROWS.value) * self._slabs
+        self._finish(programs, y, tuple(epilogue), rows, self._channels)
+        return y
+
+    def _cut(self, rows: int) -> tuple[int, tuple[int, int, int]]:
+        part_rows = ceil_div(rows, self._max_parts * BLOCK_ROWS.value) * BLOCK_ROWS.value
+        return ceil_div(rows, part_rows), (rows, self._channels, part_rows)
+
+
+@functools.cache
+def batch_norm_for(
+    device: torch.device, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int
+) -> BatchNorm:
+    return BatchNorm(dtype, norm_dtype, channels, gpu_of(device).multiprocessors)

@@ -1,0 +1,196 @@
+"""Fused blocks equal their children run in turn, in float64 on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ocnn import modules
+from ocnn.nn import OctreeConv
+from tests.conftest import INTERPRETED
+from tests.conv.oracle import dtype_of, make_octree
+from tests.tolerances import assert_close
+
+pytestmark = pytest.mark.triton
+
+BLOCKS = {
+    "conv": lambda: modules.OctreeConvBnRelu(7, 40, "311", nempty=True),
+    "down": lambda: modules.OctreeConvBn(7, 7, 2, 2),
+    "up": lambda: modules.OctreeDeconvBnRelu(7, 7, 2, 2, nempty=True),
+    "pointwise": lambda: modules.Conv1x1BnRelu(7, 40),
+    "residual": lambda: modules.OctreeResBlock2(7, 7, nempty=True),
+    "bottleneck": lambda: modules.OctreeResBlock(7, 28, nempty=True),
+}
+
+
+@pytest.fixture
+def octree(triton_device):
+    return make_octree((25, 9), 3) if INTERPRETED else make_octree((900, 300), 4, triton_device)
+
+
+def randomized(block):
+    for norm in block.modules():
+        if isinstance(norm, nn.BatchNorm1d):
+            for vector in (norm.weight, norm.bias, norm.running_mean):
+                nn.init.normal_(vector)
+            nn.init.uniform_(norm.running_var, 0.5, 2)
+    return block
+
+
+def input_for(block, octree):
+    nempty = any(getattr(layer, "nempty", False) for layer in block.modules())
+    depth = octree.depth - isinstance(block, modules.OctreeDeconvBnRelu)
+    return torch.randn(int((octree.nnum_nempty if nempty else octree.nnum)[depth]), 7), depth
+
+
+def call(block, x, octree, depth):
+    return block(x) if isinstance(block, modules.Conv1x1BnRelu) else block(x, octree, depth)
+
+
+def pair(block, octree, dtype=torch.float32):
+    """(block, input, octree, depth) for the kernels, and the same for the oracle."""
+    x, depth = input_for(randomized(block), octree)
+    x = x.to(dtype)
+    exact = copy.deepcopy(block).double(), x.double().requires_grad_(), octree.cpu(), depth
+    return (block.to(octree.device), x.to(octree.device).requires_grad_(), octree, depth), exact
+
+
+def node_name(tensor):
+    return type(tensor.grad_fn).__name__
+
+
+def assert_same_step(ours, exact, precision=torch.float32, run=call):
+    got, want = run(*ours), call(*exact)
+    assert_close(got, want, precision)
+    grad = torch.randn(got.shape).to(got.dtype)
+    got.backward(grad.to(got.device))
+    want.backward(grad.double())
+    for a, b in zip(
+        [ours[1], *ours[0].parameters()], [exact[1], *exact[0].parameters()], strict=True
+    ):
+        assert (a.grad is None) == (b.grad is None)
+        if a.grad is not None:
+            assert_close(a.grad, b.grad, precision)
+    return got
+
+
+def assert_same_buffers(ours, exact, precision=torch.float32):
+    for a, b in zip(ours[0].buffers(), exact[0].buffers(), strict=True):
+        assert_close(a, b, precision)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_training_agrees_in_outputs_gradients_and_statistics(name, octree):
+    ours, exact = pair(BLOCKS[name](), octree)
+    assert node_name(assert_same_step(ours, exact)) == "_ConvNormBackward"
+    assert_same_buffers(ours, exact)
+
+
+def test_training_in_every_precision(octree, precision):
+    # With no ReLU, whose sign near zero would make the gradient jump with the rounding.
+    ours, exact = pair(BLOCKS["down"](), octree, dtype_of(precision))
+    assert_same_step(ours, exact, precision)
+    assert_same_buffers(ours, exact, precision)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_inference_folds_the_norm_into_the_convolution(name, dtype, octree, monkeypatch):
+    ours, exact = pair(BLOCKS[name]().eval().to(dtype), octree, dtype)
+    with torch.inference_mode():
+        want = call(*exact)
+        monkeypatch.setattr("torch.nn.functional.batch_norm", None)
+        assert_close(call(*ours), want)
+    assert_same_buffers(ours, exact)
+
+
+def test_autocast_keeps_the_type_that_the_children_would_give(octree):
+    ours, _ = pair(BLOCKS["residual"](), octree)
+    block, x, _, depth = ours
+    with torch.autocast(x.device.type, torch.float16):
+        assert block(x, octree, depth).dtype == torch.float32  # promoted by the residual
+        assert block(x.half(), octree, depth).dtype == torch.float16
+
+
+@pytest.mark.parametrize("rows", [2, 129, 5000 if INTERPRETED else 300_001])
+def test_variance_survives_a_large_mean(rows, triton_device):
+    block = modules.Conv1x1Bn(3, 3).to(triton_device)
+    block.bn.momentum = 1.0
+    nn.init.eye_(block.conv.linear.weight)
+    x = 1000 + torch.randn(rows, 3) * 10 + torch.linspace(0, 30, rows)[:, None]
+    block(x.to(triton_device))
+    assert_close(block.bn.running_var, x.double().var(0))
+    assert_close(block.bn.running_mean, x.double().mean(0))
+
+
+def test_nan_is_not_hidden_by_the_relu(octree):
+    block, x, _, depth = pair(BLOCKS["conv"]().eval(), octree)[0]
+    with torch.no_grad():
+        assert block(x.fill_(torch.nan), octree, depth).isnan().all()
+
+
+class Shifted(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+CHANGES = {
+    "frozen norm": lambda b: b.conv3x3b.bn.eval(),
+    "frozen weights": lambda b: b.conv3x3b.conv.requires_grad_(False),
+    "subclassed norm": lambda b: setattr(b.conv3x3b, "bn", Shifted(7)),
+    "no affine": lambda b: setattr(b.conv3x3b, "bn", nn.BatchNorm1d(7, affine=False)),
+    "no statistics": lambda b: setattr(b.conv3x3b.bn, "track_running_stats", False),
+    "cumulative average": lambda b: setattr(b.conv3x3b.bn, "momentum", None),
+    "other activation": lambda b: setattr(b.conv3x3a, "relu", nn.GELU()),
+    "other last activation": lambda b: setattr(b, "relu", nn.Tanh()),
+    "hooked conv": lambda b: b.conv3x3b.conv.register_forward_hook(lambda m, i, o: o.sin()),
+    "hooked norm": lambda b: b.conv3x3b.bn.register_forward_pre_hook(lambda m, i: i[0].sin()),
+    "hooked block": lambda b: b.conv3x3b.register_forward_hook(lambda m, i, o: o * 2),
+    "patched forward": lambda b: setattr(b.relu, "forward", torch.sin),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_block_does_what_its_children_say(change, octree):
+    block = BLOCKS["residual"]()
+    block.conv3x3a.conv, block.conv3x3b.conv = (OctreeConv(7, 7, "311", nempty=True) for _ in "ab")
+    ours, exact = pair(block, octree)
+    CHANGES[change](ours[0])
+    CHANGES[change](exact[0])
+    ours[0].to(octree.device)
+    exact[0].double()
+    assert_same_step(ours, exact)
+    assert_same_buffers(ours, exact)
+
+
+def test_global_hooks_and_sync_batch_norm_are_not_fused_away(octree):
+    block, *args = pair(BLOCKS["conv"](), octree)[0]
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda m, i, o: seen.append(m)):
+        block(*args)
+    assert seen == [block.conv, block.bn, block.relu, block]
+    assert node_name(nn.SyncBatchNorm.convert_sync_batchnorm(block)(*args)) == "ReluBackward0"
+
+
+def test_checkpointing_gives_the_same_gradients(octree):
+    ours, exact = pair(BLOCKS["conv"](), octree)
+    assert_same_step(ours, exact, run=lambda *args: checkpoint(*args, use_reentrant=False))
+
+
+@pytest.mark.parametrize("name", ["pointwise", "residual"])
+def test_second_derivatives_of_a_block_used_twice(name, octree):
+    block = modules.Conv1x1BnRelu(7, 7) if name == "pointwise" else BLOCKS[name]()
+    if name == "residual":
+        block.conv3x3a.conv = block.conv3x3b.conv = OctreeConv(7, 7, "311", nempty=True)
+
+    def penalty_gradients(block, x, *where):
+        inputs = [x, *block.parameters()]
+        out = call(block, call(block, x, *where), *where)
+        first = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
+        return torch.cat([g.flatten() for g in second])
+
+    ours, exact = pair(block, octree)
+    assert_close(penalty_gradients(*ours), penalty_gradients(*exact))

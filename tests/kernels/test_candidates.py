@@ -1,0 +1,138 @@
+"""The candidate files, and that what they offer compiles and fits without a GPU at hand."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ocnn._backend import Gpu
+from ocnn.nn.kernels import _results
+from ocnn.nn.kernels._candidates import candidates, default_config, is_feasible, smallest_config
+from ocnn.nn.kernels._problem import OPS, PRECISION_DTYPES, Config, Problem
+
+GPUS = {
+    "sm_80": Gpu("A100", "nvidia", "sm_80", 166_912, 108),
+    "sm_86": Gpu("RTX 3090", "nvidia", "sm_86", 101_376, 82),
+    "sm_89": Gpu("RTX 4090", "nvidia", "sm_89", 101_376, 128),
+    "sm_90": Gpu("H100", "nvidia", "sm_90", 232_448, 132),
+    "sm_100": Gpu("B200", "nvidia", "sm_100", 232_448, 148),
+    "sm_120": Gpu("RTX 5090", "nvidia", "sm_120", 101_376, 170),
+    "gfx942": Gpu("MI300X", "amd", "gfx942", 65_536, 304, 64),
+    "gfx90a": Gpu("MI250", "amd", "gfx90a", 65_536, 104, 64),
+}
+HOPPER = GPUS["sm_90"]
+FORWARD = Problem("forward", "float16", 27, 128, 128)
+
+
+def assert_fits(kernels, gpu):
+    for kernel in kernels:
+        assert kernel.compile(gpu).metadata.shared <= gpu.shared_memory
+
+
+@pytest.mark.parametrize("op", ["forward", "weight_grad"])
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+@pytest.mark.parametrize("architecture", GPUS)
+def test_quick_candidates_compile_within_shared_memory(architecture, precision, op):
+    launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
+    gpu, problem = GPUS[architecture], Problem(op, precision, 27, 256, 256)
+    configs = candidates(problem, gpu, "quick")
+    assert configs[0] == default_config(problem, gpu) and len(configs) > 1
+    assert_fits({launchers.launcher_for(problem, c, gpu).kernels[0] for c in configs}, gpu)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
+def test_every_kernel_compiles(architecture):
+    launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
+    from ocnn.nn.kernels._triton.norm import BatchNorm
+
+    gpu = GPUS[architecture]
+    kernels = set(BatchNorm(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
+    for problem in [
+        Problem("forward", "float16", 8, 7, 96),
+        Problem("adjoint", "float32", 8, 96, 7),
+        Problem("weight_grad", "float32", 8, 7, 96),
+        Problem("weight_grad", "tf32", 8, 96, 96),
+        Problem("depthwise", "float16", 8, 48, 48),
+        Problem("depthwise_weight_grad", "float16", 8, 1, 48),
+    ]:
+        launcher = launchers.launcher_for(problem, default_config(problem, gpu), gpu)
+        kernels.update(launcher.kernels)
+        if problem.op == "forward":
+            gemm, add_up = launcher.variant(torch.float32)
+            kernels.update([gemm, add_up.kernel])
+    assert_fits(kernels, gpu)
+
+
+@given(
+    gpu=st.sampled_from(list(GPUS.values())),
+    op=st.sampled_from(OPS),
+    precision=st.sampled_from(list(PRECISION_DTYPES)),
+    channels=st.tuples(st.integers(1, 1100), st.integers(1, 1100)),
+)
+def test_every_problem_has_candidates_and_the_full_set_holds_the_quick(
+    gpu, op, precision, channels
+):
+    problem = Problem(op, precision, 27, *channels)
+    quick, full = (candidates(problem, gpu, search) for search in ("quick", "full"))
+    assert quick[0] == default_config(problem, gpu)
+    assert set(quick) <= set(full)
+    assert is_feasible(smallest_config(problem, gpu), problem, gpu)
+
+
+def test_blocks_are_fitted_to_the_channels():
+    def blocks(c_in, c_out):
+        config = default_config(FORWARD._replace(c_in=c_in, c_out=c_out), HOPPER)
+        return config.block_in, config.block_out
+
+    assert [blocks(96, 96), blocks(8, 160), blocks(192, 192)] == [(32, 96), (16, 80), (64, 96)]
+
+
+def test_less_shared_memory_prunes_candidates():
+    small = HOPPER._replace(shared_memory=64 * 1024)
+    assert set(candidates(FORWARD, small, "full")) < set(candidates(FORWARD, HOPPER, "full"))
+
+
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCNN_AUTOTUNE_CANDIDATES", str(tmp_path / "own.toml"))
+    return tmp_path / "own.toml"
+
+
+def test_a_users_file_comes_first_and_expands_ranges(own_file):
+    own_file.write_text(
+        'format = 1\r\ndevices = ["H100"]\r\n[[rule]]\r\nops = "forward"\r\n'
+        "quick = [{ stages = { min = 2, max = 3 }, warps = [4, 8] }]\r\n",
+        encoding="utf-8-sig",
+    )
+    default, *others = candidates(FORWARD, HOPPER, "quick")
+    assert [(c.stages, c.warps) for c in others] == [(2, 4), (2, 8), (3, 4), (3, 8)]
+    assert candidates(FORWARD, HOPPER._replace(name="H200"), "quick")[:2] != [default, others[0]]
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("", "format = 1"),
+        ("format = = 1", "line 1"),
+        ("format = 1\n[[rule]]\nop = 'forward'", "'op' is not a valid key"),
+        ("format = 1\n[[rule]]\nquick = [{ wraps = 4 }]", "'wraps' is not a valid config field"),
+        ("format = 1\n[[rule]]\nquick = [{ warps = 3 }]", "warps is 3"),
+        ("format = 1\n[[rule]]\nquick = [{ warps = { min = 99 } }]", "no valid value"),
+        ("format = 1\n[[rule]]\ndefault = { warps = [2, 4] }", "one config"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(text, words, own_file):
+    own_file.write_text(text)
+    with pytest.raises(ValueError, match=rf"own\.toml.*{words}"):
+        candidates(FORWARD, HOPPER, "quick")
+
+
+def test_shipped_presets_are_valid_and_found_at_any_row_count():
+    entries = _results._presets()["sm_90"]
+    for key, entry in entries.items():
+        op, kind, shape, bucket = key.split()
+        problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
+        found = _results.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
+        assert found.config == Config(**entry["config"])
+    assert _results.find_preset(FORWARD, 11, HOPPER)
+    assert not _results.find_preset(FORWARD, 9, GPUS["sm_80"])

@@ -1,0 +1,227 @@
+"""What the tuner chooses, and when it may time. The GPU is a stand-in, except where marked."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ocnn
+from ocnn.cli import main
+from ocnn.nn.kernels import _results
+from ocnn.nn.kernels._candidates import candidates, default_config, smallest_config
+from ocnn.nn.kernels._problem import Config, Job, Problem
+from ocnn.nn.kernels._results import UserCache, cache_key, preset_key
+from ocnn.tuning._workloads import surface_octree
+from tests.conv.oracle import check_layer, features, make_octree
+from tests.kernels.test_candidates import HOPPER
+
+pytest.importorskip("triton")
+
+from ocnn.nn.kernels import _search, _tuner
+from ocnn.nn.kernels._triton import launchers
+
+PROBLEM = Problem("forward", "float16", 27, 64, 64)
+DEFAULT = default_config(PROBLEM, HOPPER)
+QUICK, FULL = (candidates(PROBLEM, HOPPER, search)[-1] for search in ("quick", "full"))
+MINE, PRESET, ANY = (Config(stages=stages) for stages in (2, 3, 4))
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCNN_AUTOTUNE_CACHE_PATH", str(tmp_path / "cache.json"))
+    monkeypatch.setenv("OCNN_AUTOTUNE", "quick")
+    return tmp_path / "cache.json"
+
+
+@pytest.fixture
+def world(own_cache, monkeypatch):
+    """A GPU on which a launcher returns its config, and the later candidates are the faster."""
+    world = SimpleNamespace(timed=[], broken=set(), too_big=set(), presets={}, recording=False)
+
+    @dataclasses.dataclass(frozen=True)
+    class Launcher:
+        config: Config
+
+        def __call__(self, *args):
+            return self.config
+
+    def gpu_ms(call, device, repeats):
+        world.timed.append(call())
+        if call() in world.too_big:
+            raise torch.OutOfMemoryError
+        return 1 / (1 + candidates(PROBLEM, HOPPER, "full").index(call()))
+
+    def load(wanted, device):
+        return {one: OSError("does not fit") for one in wanted if one.config in world.broken}
+
+    def restart():
+        world.cache = UserCache()
+        world.tuner = _tuner.Tuner(world.cache)
+        world.timed.clear()
+
+    for module in (_tuner, _search):
+        monkeypatch.setattr(module, "gpu_of", lambda device: HOPPER)
+    monkeypatch.setattr(_search, "gpu_ms", gpu_ms)
+    monkeypatch.setattr(_search, "is_recording", lambda device: world.recording)
+    monkeypatch.setattr(launchers, "launcher_for", lambda problem, config, gpu: Launcher(config))
+    monkeypatch.setattr(launchers, "load", load)
+    monkeypatch.setattr(_results, "_presets", lambda: {"sm_90": world.presets})
+    world.restart = restart
+    world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
+    restart()
+    return world
+
+
+def entry(config, bucket=8):
+    return {cache_key(PROBLEM, bucket): {"config": config.to_mapping(), "search": "quick"}}
+
+
+def test_lookup_order_is_own_device_any_device_preset_search(world):
+    world.presets[preset_key(PROBLEM, 5)] = {"config": PRESET.to_mapping()}
+    assert world.choose() == PRESET
+    world.cache.load({"*": entry(ANY), "another card": entry(MINE)})
+    assert world.choose() == ANY
+    world.cache.load({HOPPER.name: entry(MINE)})
+    assert world.choose() == MINE
+    assert not world.timed
+
+
+def test_a_search_is_saved_and_the_next_process_times_nothing(world, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
+    assert world.choose() == QUICK
+    assert set(world.timed) == set(candidates(PROBLEM, HOPPER, "quick"))
+    assert str(QUICK) in capsys.readouterr().out
+    world.restart()
+    assert [world.choose(rows) for rows in (200_000, 50_000, 9_000)] == [QUICK] * 3
+    assert not world.timed
+
+
+def test_near_row_counts_reuse_what_is_compiled_and_far_ones_do_not(world):
+    for bucket, config in (8, MINE), (7, PRESET):
+        world.presets[preset_key(PROBLEM, bucket)] = {"config": config.to_mapping()}
+    assert [world.choose(rows) for rows in (50_000, 12_500, 1_000)] == [MINE, MINE, PRESET]
+
+
+def test_off_never_times_and_full_improves_on_quick(world, monkeypatch):
+    for mode, expected in ("off", DEFAULT), ("quick", QUICK), ("full", FULL), ("off", FULL):
+        world.restart()
+        monkeypatch.setenv("OCNN_AUTOTUNE", mode)
+        assert (world.choose(), bool(world.timed)) == (expected, mode != "off")
+    monkeypatch.setenv("OCNN_AUTOTUNE", "fast")
+    with pytest.raises(ValueError, match="off, quick or full"):
+        world.choose(1)
+
+
+def test_autosave_can_be_turned_off(world, own_cache, monkeypatch):
+    monkeypatch.setenv("OCNN_AUTOSAVE_AUTOTUNE", "0")
+    world.choose()
+    assert world.cache.snapshot() and not own_cache.exists()
+
+
+def test_recording_postpones_the_search(world):
+    world.recording = True
+    assert (world.choose(), world.timed) == (DEFAULT, [])
+    world.recording = False
+    assert world.choose() == QUICK
+
+
+def test_deterministic_mode_ignores_all_timing(world, monkeypatch):
+    assert world.choose() == QUICK
+    world.timed.clear()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert (world.choose(), world.choose(10), world.timed) == (DEFAULT, DEFAULT, [])
+
+
+def test_other_versions_types_and_bad_entries_are_misses(world, monkeypatch):
+    monkeypatch.setenv("OCNN_AUTOTUNE", "off")
+    (key, good), too_large = *entry(MINE).items(), Config(128, 256, 256, 8, 12).to_mapping()
+    for entries in [
+        {key.replace("triton=", "triton=0."): good},
+        {key.replace("kernels=", "kernels=0"): good},
+        {key.replace("float16", "tf32"): good},
+        *({key: bad} for bad in (None, 3, {"config": {"warps": 3}}, {"config": too_large})),
+    ]:
+        world.cache.load({HOPPER.name: entries})
+        assert world.choose() == DEFAULT
+
+
+def test_failing_configs_are_skipped_cached_ones_too(world):
+    world.cache.load({HOPPER.name: entry(MINE)})
+    *_, third, second, first = candidates(PROBLEM, HOPPER, "quick")
+    world.broken, world.too_big = {MINE, first}, {second}
+    assert world.choose() == third
+    world.too_big = set(candidates(PROBLEM, HOPPER, "quick"))
+    assert world.choose(10) == DEFAULT
+    world.broken |= {DEFAULT}
+    assert world.choose(5_000_000) == smallest_config(PROBLEM, HOPPER)
+    world.broken |= {smallest_config(PROBLEM, HOPPER)}
+    world.tuner.forget()
+    with pytest.raises(RuntimeError, match="OCNN_DISABLE_TRITON"):
+        world.choose(10)
+
+
+def test_a_wrong_winner_is_passed_over(world):
+    job = Job(PROBLEM, 100, (torch.ones(1),))
+    with pytest.warns(UserWarning, match="wrongly"):
+        result = _search.search(job, "quick", is_right=lambda config: config != QUICK)
+    assert result.config == candidates(PROBLEM, HOPPER, "quick")[-2]
+    assert result.ms < result.default_ms == 1
+
+
+def test_threads_share_one_search(world):
+    world.choose(10)
+    one_search = len(world.timed)
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(world.choose, [50_000] * 8)) == {QUICK}
+    assert len(world.timed) == 2 * one_search
+
+
+def test_the_generated_surface_has_about_the_rows_asked_for():
+    octree = surface_octree(20_000, "cpu")
+    table = octree.get_neigh(octree.depth, nempty=True)
+    assert 18_000 < len(table) < 22_000
+    assert 11 < (table >= 0).sum() / len(table) < 15
+
+
+def test_tuning_names_what_is_missing():
+    octree, layer = make_octree(), ocnn.nn.OctreeConv(3, 3)
+    with pytest.raises(ValueError, match="on a GPU"):
+        ocnn.tuning.tune_model(layer, features(layer, octree, 4), octree, 4)
+    with pytest.raises(ValueError, match="no octree convolution"):
+        ocnn.tuning.tune_model(torch.nn.ReLU(), torch.ones(1))
+    with pytest.raises(SystemExit, match="on a GPU"):
+        main(["tune", "--device", "cpu"])
+    with pytest.raises(SystemExit):
+        main(["tune", "32:64"])
+
+
+@pytest.mark.gpu
+def test_a_real_search_leaves_no_trace_and_spares_graph_capture(own_cache):
+    octree, layer = make_octree(device="cuda"), ocnn.nn.OctreeConv(5, 6, "131").cuda()
+    x = features(layer, octree, 4).detach()
+    graph, before = torch.cuda.CUDAGraph(), x.clone()
+    with torch.no_grad():
+        ocnn.nn.OctreeConv(5, 6, "131", method="block_gemm").cuda()(x, octree, 4)
+        with torch.cuda.graph(graph):
+            replayed = layer(x, octree, 4)
+        graph.replay()
+        assert not own_cache.exists()
+        state = torch.cuda.get_rng_state(), torch.get_rng_state()
+        torch.testing.assert_close(layer(x, octree, 4), replayed)
+    assert own_cache.exists() and torch.equal(x, before)
+    assert all(map(torch.equal, state, (torch.cuda.get_rng_state(), torch.get_rng_state())))
+
+
+@pytest.mark.gpu
+def test_the_full_search_keeps_its_budget_and_resumes(own_cache, monkeypatch):
+    octree, layer = make_octree(device="cuda"), ocnn.nn.OctreeDWConv(9, "113").cuda()
+    arguments = layer, features(layer, octree, 4), octree, 4
+    assert [r.config for r in ocnn.tuning.tune_model(*arguments, budget=0)] == [None] * 2
+    results = ocnn.tuning.tune_model(*arguments)
+    assert all(0 < r.best_ms <= r.default_ms for r in results)
+    assert "Geometric mean" in ocnn.tuning.format_table(results)
+    monkeypatch.setattr(_search, "gpu_ms", None)
+    assert ocnn.tuning.tune_model(*arguments, progress=False) == results
+    check_layer(layer, octree, 4)
