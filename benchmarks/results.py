@@ -11,7 +11,7 @@ from benchmarks.cases import BASELINES, LIBRARIES, OURS, Case
 Record = dict[str, Any]
 
 # Results that differ in these cannot stand in one table.
-_MUST_AGREE = ("device", "cpu", "scenes", "quick")
+_MUST_AGREE = ("device", "cpu", "scenes", "quick", "search")
 
 
 @dataclasses.dataclass

@@ -41,7 +41,10 @@ def markdown(results: Results) -> str:
             f"The card reached {ceilings['float16']:.0f} TFLOP/s in float16, {ceilings['tf32']:.0f}"
             f" in TF32 and {ceilings['bandwidth']:.2f} TB/s; those give the limit."
         )
-    blocks.append(f"A ratio is the lower figure of {' and '.join(BASELINES)} over ours.")
+    blocks.append(
+        f"A ratio is the lower figure of {' and '.join(BASELINES)} over ours. Where one of them "
+        "failed or did not run, it is against the other alone."
+    )
     for suite, title in _TITLES.items():
         if cases := results.cases(suite):
             blocks += [f"## {title}", *sections.get(suite, _layers)(results, cases)]
@@ -68,6 +71,7 @@ def describe(results: Results) -> str:
         found.get("device"),
         ", ".join(versions),
         f"scenes: {found['scenes']}" if "scenes" in found else None,
+        f"OCNN_AUTOTUNE={found['search']}" if "search" in found else None,
         f"CPU: {found['cpu']}" if "cpu" in found else None,
     ]
     return "; ".join(filter(None, parts))

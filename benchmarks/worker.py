@@ -90,6 +90,7 @@ class Worker:
             found["versions"]["triton"] = importlib.import_module("triton").__version__
             if task.library == OURS and task.group == "main":
                 found["ceilings"] = timing.ceilings()
+                found["search"] = os.environ.get("OCNN_AUTOTUNE") or "quick"
         return found
 
 
