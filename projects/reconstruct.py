@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autoencoder import Autoencoding
 from completion import Completion
+from shape_task import check_fit
 
 from ocnn.io import write_points
 from ocnn.train import Clouds, load_task
@@ -35,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     failures = []
     for destination, source in results.items():
         try:
-            write_points(destination, task.reconstruct(Clouds([source], task.config)[0]))
+            cloud = Clouds([source], task.config)[0]
+            check_fit(cloud, task.config, source)
+            write_points(destination, task.reconstruct(cloud))
         except (ValueError, OSError) as error:
             failures.append(str(error))
     print(f"Wrote {len(results) - len(failures)} of {len(results)} files to {args.output}")

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -29,7 +30,8 @@ class ShapeTask(Task):
                 "and octree.nempty=false."
             )
         self.means = MetricCollection(
-            {name: MeanMetric() for name in ("loss", "leaf_iou")}, compute_groups=False
+            {name: MeanMetric(nan_strategy="disable") for name in ("loss", "leaf_iou")},
+            compute_groups=False,
         )
 
     @abc.abstractmethod
@@ -88,9 +90,20 @@ class _Pairs(Dataset[tuple[Points, Points]]):
         return len(self.clouds)
 
     def __getitem__(self, index: int) -> tuple[Points, Points]:
-        config = self.clouds.config
-        shape = prepare(self.clouds[index], config, self.training)
+        config, cloud = self.clouds.config, self.clouds[index]
+        check_fit(cloud, config, self.clouds.files[index])
+        shape = prepare(cloud, config, self.training)
         return self.task_type.observe(shape, config), shape
+
+
+def check_fit(cloud: Points, config: Config, path: Path) -> None:
+    """Refuses a shape that the cube would cut. Noise may take a few points beyond its walls."""
+    low, high = cloud.bbox()
+    if (size := float((high - low).max())) > 1.05 * config.octree.side:
+        raise ValueError(
+            f"{path} is {size:g} wide, and the octree spans {config.octree.side:g}. Scale the "
+            "shape, or train with a larger octree.voxel_size or with octree.voxel_size=null."
+        )
 
 
 def decoding_loss(output: dict[str, Any], target: Octree) -> torch.Tensor:

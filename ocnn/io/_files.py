@@ -10,19 +10,13 @@ from typing import BinaryIO
 PathLike = str | os.PathLike[str]
 
 
-class _NamedError(ValueError):
-    """A `ValueError` whose message already starts with a file's name."""
-
-
 @contextlib.contextmanager
 def errors_name(path: Path) -> Iterator[None]:
     """Starts each `ValueError` with `path`, so that the parsers need only give the cause."""
     try:
         yield
-    except _NamedError:
-        raise
     except ValueError as error:
-        raise _NamedError(f"{path}: {error}") from error
+        raise ValueError(f"{path}: {error}") from error
     except MemoryError as error:
         raise MemoryError(f"{path}: too large for this machine's memory. Split it.") from error
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ocnn._extras import require
-from ocnn.io._files import check_size, damaged
+from ocnn.io._files import check_rows, check_size, damaged
 
 _VLR_HEADER_BYTES = 54
 _EVLR_HEADER_BYTES = 60
@@ -56,8 +56,9 @@ def check_layout(stream: BinaryIO) -> None:
         end = points_end
     if not point_format & _COMPRESSED:
         check_size(count, "points", count * point_bytes, end - start)
-        if count == 0 and end - start >= point_bytes:
-            raise damaged("the header counts no points, yet points follow it")
+        # Padding or waveforms may follow the points, but hardly in whole records.
+        if point_bytes and (end - start) % point_bytes == 0:
+            check_rows(count, "points", (end - start) // point_bytes)
     stream.seek(0)
 
 
@@ -95,7 +96,8 @@ def check_chunks(
     if compressor == _LAYERED_COMPRESSOR:
         layers = sum(_LAYERS.get(kind, size) for kind, size, _ in items)
         held = _count_layered(stream, start + 8, chunks, f"<{vlr.item_size()}xI{layers}I")
-    if header.point_count > held:
+        check_rows(header.point_count, "points", held)
+    elif header.point_count > held:
         raise damaged(f"the header promises {header.point_count:,} points, the chunks {held:,}")
     stream.seek(start)
 

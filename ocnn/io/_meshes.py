@@ -20,7 +20,7 @@ def read_off(path: Path, request: Request) -> Table:
     # The keyword is optional, and ModelNet40 runs it into the counts: "OFF352 322 0".
     keyword = re.search(rb"(?i)(?<![^\r\n])[ \t]*(?:ST)?(C?N?|NC)OFF", data)
     flags = keyword[1].upper() if keyword else b""
-    lines = Lines.split(data.replace(keyword[0], b"", 1) if keyword else data)
+    lines = Lines.split(data[: keyword.start()] + data[keyword.end() :] if keyword else data)
     counts = lines.texts[0].split() if lines else []
     if len(counts) not in (2, 3) or not counts[0].isdigit():
         raise ValueError(

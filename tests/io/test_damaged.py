@@ -125,6 +125,8 @@ def test_a_count_in_a_header_is_not_trusted(file, name):
         ("ascii.ply", b"vertex 5", b"vertex 4"),
         ("binary.pcd", b" 5\n", b" 4\n"),
         ("ascii.pcd", b" 5\n", b" 4\n"),
+        ("old.las", b"\x05\0\0\0", b"\x04\0\0\0"),
+        ("new.laz", b"\x05" + bytes(7), b"\x04" + bytes(7)),
         ("binary.stl", b"\x06\0\0\0", b"\x05\0\0\0"),
     ],
 )

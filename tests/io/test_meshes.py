@@ -49,7 +49,7 @@ def test_off_with_the_joined_header_of_modelnet(file):
 
 
 def test_off_with_normals_and_colours(file):
-    fields = read_fields(file("a.off", "# note\nCNOFF\n1 0 0\n1 2 3 0 0 1 10 20 30 255\n"))
+    fields = read_fields(file("a.off", "# a CNOFF file\nCNOFF\n1 0 0\n1 2 3 0 0 1 10 20 30 255\n"))
     assert [fields[name].item() for name in ("z", "nz", "red", "alpha")] == [3, 1, 10, 255]
 
 

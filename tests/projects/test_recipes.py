@@ -13,7 +13,7 @@ import torch
 from shape_task import decoding_loss, leaf_iou, surface_points
 from torch.testing import assert_close
 
-from ocnn.io import read_fields, read_points
+from ocnn.io import read_fields, read_points, write_points
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.train import load_config, load_task, predict, train
 from tests.projects import raw_layouts
@@ -119,6 +119,29 @@ def test_the_generative_scripts(tmp_path, monkeypatch, capsys, task, source):
     with pytest.raises(SystemExit):
         reconstruct.main([task, checkpoint, str(source), "-o", str(source.parent)])
     assert "would replace an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", reconstruct.TASKS)
+def test_a_decoder_learns_a_sphere(tmp_path, name):
+    for seed, split in enumerate(["train", "test"]):
+        write_points(tmp_path / split / "ball.ply", Points(*raw_layouts.ball(seed, count=2000)))
+    overrides = [f"data.root={tmp_path}", f"output={tmp_path / 'run'}", *BRIEF, "octree.depth=3"]
+    overrides += ["train.samples_per_epoch=60", "optimizer.lr=0.003"]
+    task_type = reconstruct.TASKS[name]
+    config = load_config(PROJECTS / f"configs/{name}.yaml", overrides, task_type.schema)
+    config.octree.voxel_size = None
+    task = train(config, task_type)
+    # Batch norm's running statistics need hundreds of steps, so the batch's own are used.
+    surface = task.train().reconstruct(Points(*raw_layouts.ball(2, count=2000)))
+    radii = surface.points.norm(dim=1)
+    assert surface.npt > 100 and (radii - 0.4).abs().mean() < 0.02
+    assert (surface.normals * surface.points / radii[:, None]).sum(1).mean() > 0.9
+
+
+def test_a_shape_that_the_cube_would_cut_is_refused(tmp_path):
+    path, *overrides = arguments(tmp_path, "autoencoder", "autoencoder", "octree.depth=4")
+    with pytest.raises(ValueError, match=r"m\d\.ply is 0\.\d+ wide, and the octree spans 0\.25"):
+        train(load_config(path, overrides), reconstruct.TASKS["autoencoder"])
 
 
 def built(*clouds):
