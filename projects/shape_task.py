@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch.utils.data import Dataset
-from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics import MetricCollection, SumMetric
 
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.train import Clouds, Config, Task, find_files, prepare
@@ -29,10 +29,9 @@ class ShapeTask(Task):
                 f"The task {self.name} needs octree.features={self.input_features} "
                 "and octree.nempty=false."
             )
-        self.means = MetricCollection(
-            {name: MeanMetric(nan_strategy="disable") for name in ("loss", "leaf_iou")},
-            compute_groups=False,
-        )
+        # Left to itself, torchmetrics would drop a NaN from the sum.
+        sums = {name: SumMetric(nan_strategy="disable") for name in ("loss", "leaf_iou", "shapes")}
+        self.sums = MetricCollection({**sums}, compute_groups=False)
 
     @abc.abstractmethod
     def decode(self, source: Octree, target: Octree | None) -> dict[str, Any]:
@@ -59,15 +58,15 @@ class ShapeTask(Task):
     def evaluate(self, batch: tuple[Points, Points]) -> None:
         source, target = map(self.build_octree, batch)
         loss = decoding_loss(self.decode(source, target), target)
-        self.means["loss"].update(loss, weight=target.batch_size)
-        self.means["leaf_iou"].update(leaf_iou(self.decode(source, None)["octree_out"], target))
+        self.sums["loss"].update(loss * target.batch_size)
+        self.sums["leaf_iou"].update(leaf_iou(self.decode(source, None)["octree_out"], target))
+        self.sums["shapes"].update(target.batch_size)
 
     def scores(self) -> dict[str, float]:
-        for mean in self.means.values():
-            mean.update(0, weight=0)  # A process that was dealt no batch takes part in the sum too.
-        scores = {name: float(value) for name, value in self.means.compute().items()}
-        self.means.reset()
-        return scores
+        self.sums.update(0)  # A process that was dealt no batch takes part in the sum too.
+        sums = self.sums.compute()
+        self.sums.reset()
+        return {name: float(sums[name] / sums["shapes"]) for name in ("loss", "leaf_iou")}
 
     @torch.no_grad()
     def reconstruct(self, cloud: Points) -> Points:

@@ -167,6 +167,21 @@ def test_leaf_iou_is_taken_sample_by_sample():
     assert leaf_iou(grown, target).tolist() == pytest.approx([100 / 3, 100, 0])
 
 
+def test_scores_are_means_over_the_shapes(monkeypatch):
+    config = load_config(PROJECTS / "configs/autoencoder.yaml", ["octree.depth=4"])
+    task = reconstruct.TASKS["autoencoder"](config)
+
+    def decode(source, target):
+        signal = source.get_input_feature("ND", nempty=True) + source.batch_size
+        return {"octree_out": source, "signal": signal, "logits": {}}
+
+    monkeypatch.setattr(task, "decode", decode)
+    for count in (2, 1):
+        batch = merge_points([Points(*raw_layouts.ball(seed)) for seed in range(count)])
+        task.evaluate((batch, batch))
+    assert task.scores() == pytest.approx({"loss": (16 + 16 + 4) / 3, "leaf_iou": 100})
+
+
 @pytest.mark.parametrize("size", ["octree.voxel_size=null", "octree.voxel_size=2"])
 def test_a_perfect_decoder_gives_back_the_surface_in_the_files_coordinates(monkeypatch, size):
     config = load_config(PROJECTS / "configs/autoencoder.yaml", [size, "octree.depth=4"])
