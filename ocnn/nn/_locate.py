@@ -13,10 +13,9 @@ from ocnn.octree._build import Grid, as_box, grid_of
 from ocnn.octree._checks import ShapeError, as_tensor
 from ocnn.octree._derived import level_record
 from ocnn.octree._search import rows_of_points, sample_bits
+from ocnn.octree.shuffled_key import _Z_BITS
 
 Corner = float | Sequence[float] | Tensor
-
-_Z_BITS = int("001" * 16, 2)
 
 
 def as_query(pts: Tensor, device: torch.device) -> Tensor:
@@ -50,7 +49,7 @@ def containing_rows(
     octree: Octree, depth: int, pts: Tensor, grid: Grid, nempty: bool, clamp: bool
 ) -> Tensor:
     """(N,): the row of the node that holds each query. The upper wall counts as inside."""
-    return rows_of_points(level_record(octree, depth), pts, grid, int(depth), nempty, clamp)
+    return rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp)
 
 
 def trilinear_stencil(

@@ -1,23 +1,31 @@
 """Which kernel map a convolution uses on an octree."""
 
+from typing import NamedTuple
+
+from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import derived, level_record, row_count
-from ocnn.octree._neighbors import neighbor_table
+from ocnn.octree._derived import level_record
+from ocnn.octree._neighbors import level_table, table_shape
+from ocnn.octree._records import LevelRecord, check_traced_rows, find_record
+
+
+class MapRecipe(NamedTuple):
+    """What a captured graph holds in place of a kernel map. `map_from_recipe` gives the map."""
+
+    tensors: list[Tensor]  # the level's keys and children, then those above it for a padded map
+    settings: list[int] | None  # depth, kernel, stride and nempty; None if `tensors` is a table
+    sources: int
+    targets: int
+    taps: int
 
 
 def node_map(octree: Octree, depth: int, kernel: str, stride: int, nempty: bool) -> KernelMap:
     """From level `depth` to itself, or at stride 2 to the non-empty nodes of the level above."""
-
-    def build() -> KernelMap:
-        table = neighbor_table(octree, depth, kernel, stride, nempty)
-        symmetric = stride == 1 and kernel != "222"
-        return KernelMap(table, row_count(octree, depth, nempty), symmetric)
-
-    return derived(octree, depth, ("map", kernel, stride, nempty), build)
+    return _node_map(level_record(octree, depth), kernel, stride, nempty)
 
 
 def padded_map(octree: Octree, depth: int, kernel: str) -> KernelMap:
@@ -25,23 +33,62 @@ def padded_map(octree: Octree, depth: int, kernel: str) -> KernelMap:
 
     This folds into the table the padding after a strided convolution, and before its adjoint.
     """
+    return _padded_map(level_record(octree, depth), level_record(octree, depth - 1), kernel)
 
-    def build() -> KernelMap:
-        table = neighbor_table(octree, depth, kernel, 2, False)
-        check_parents(octree, depth, table.shape[0])
-        ranks = level_record(octree, depth - 1).children
-        table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, ranks + 1)
-        return KernelMap(table, row_count(octree, depth, False), symmetric=False)
 
-    # This map depends on two levels, so its key holds something that dies with the upper one.
-    parent_version = derived(octree, depth - 1, "version", object)
-    return derived(octree, depth, ("padded map", kernel, parent_version), build)
+def map_recipe(
+    octree: Octree, depth: int, kernel: str, stride: int, nempty: bool, padded: bool
+) -> MapRecipe:
+    """Stands for `node_map`, or for `padded_map` if `padded`."""
+    level = level_record(octree, depth)
+    tensors, settings = (
+        [level.keys, level.children],
+        [level.depth, int(kernel), stride, int(nempty)],
+    )
+    targets, taps = table_shape(level, kernel, stride, nempty)
+    if padded:
+        above = level_record(octree, depth - 1)
+        tensors, targets = [*tensors, above.keys, above.children], above.rows(False)
+    return MapRecipe(tensors, settings, level.rows(nempty), targets, taps)
+
+
+def map_from_recipe(recipe: MapRecipe) -> KernelMap:
+    assert recipe.settings is not None
+    depth, kernel, stride, nempty = recipe.settings
+    level = find_record(depth, *recipe.tensors[:2])
+    if above := recipe.tensors[2:]:
+        return _padded_map(level, find_record(depth - 1, *above), str(kernel))
+    kernel_map = _node_map(level, str(kernel), stride, bool(nempty))
+    check_traced_rows(kernel_map.sources, recipe.sources, depth)
+    return kernel_map
 
 
 def check_parents(octree: Octree, depth: int, families: int) -> None:
-    parents = row_count(octree, depth - 1, True)
+    _check_families(level_record(octree, depth - 1), families)
+
+
+def _check_families(above: LevelRecord, families: int) -> None:
+    parents, depth = above.rows(True), above.depth + 1
     if parents != families:
         raise ShapeError(
             f"Depth {depth - 1} has {parents} non-empty nodes, but depth {depth} has the children "
             f"of {families}. Call octree_grow({depth}) after octree_split."
         )
+
+
+def _node_map(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> KernelMap:
+    def build() -> KernelMap:
+        symmetric = stride == 1 and kernel != "222"
+        return KernelMap(level_table(level, kernel, stride, nempty), level.rows(nempty), symmetric)
+
+    return level.derive(("map", kernel, stride, nempty), build)
+
+
+def _padded_map(level: LevelRecord, above: LevelRecord, kernel: str) -> KernelMap:
+    def build() -> KernelMap:
+        table = level_table(level, kernel, 2, False)
+        _check_families(above, table.shape[0])
+        table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, above.children + 1)
+        return KernelMap(table, level.rows(False), symmetric=False)
+
+    return level.derive(("padded map", kernel, above.token), build)

@@ -8,19 +8,22 @@ from torch import Tensor, nn
 
 from ocnn import _backend
 from ocnn.nn._arguments import KernelSize, check_stride, kernel_name, positive_int
-from ocnn.nn._octree_maps import check_parents, node_map, padded_map
-from ocnn.nn._ops.conv import convolve
+from ocnn.nn._octree_maps import check_parents, map_recipe, node_map, padded_map
+from ocnn.nn._ops import composite, registered
+from ocnn.nn._ops.conv import compute_dtype, convolve
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows
+from ocnn.octree._derived import check_rows, row_count
+from ocnn.octree._tensors import transforming, triton_vetoes
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]
 
 DISABLE_TRITON: bool = _backend.flag("OCNN_DISABLE_TRITON")
-"""While this is true, every layer runs on PyTorch. Layers made meanwhile stay there."""
+"""While this is true, layers and octrees run on PyTorch. Layers made meanwhile stay there."""
+triton_vetoes.append(lambda: DISABLE_TRITON)
 
 _METHODS = ("triton", "block_gemm", "explicit_gemm")
 
@@ -71,17 +74,30 @@ class OctreeConvBase:
         pad_parents: bool,
     ) -> Tensor:
         """With `pad_parents`, the coarse side of a strided layer has rows for empty nodes too."""
-        kernel_map = self._checked_map(data, weights, bias, octree, depth, pad_parents)
-        out = convolve(
-            data,
-            weights,
-            bias,
-            kernel_map,
-            adjoint=self._transposed,
-            depthwise=self._depthwise,
-            use_triton=self._wants_triton(),
-            max_buffer=self.max_buffer,
-        )
+        adjoint, depthwise = self._transposed, self._depthwise
+        if torch.compiler.is_compiling():
+            fine_depth = self._check_call(data, weights, bias, octree, depth, pad_parents)
+            table = self.kernel, self.stride, self.nempty
+            recipe = map_recipe(octree, fine_depth, *table, pad_parents)
+            if pad_parents or fine_depth != depth:
+                check_parents(octree, fine_depth, row_count(octree, fine_depth, False) // 8)
+            x, options = data.to(compute_dtype(data)), (self._wants_triton(), self.max_buffer)
+            out = registered.convolve_levels(x, weights, bias, recipe, adjoint, depthwise, *options)
+        elif transforming():
+            kernel_map = self._checked_map(data, weights, bias, octree, depth, pad_parents)
+            x = data.to(compute_dtype(data))
+            out = composite.convolve(x, weights, bias, kernel_map, adjoint, depthwise)
+        else:
+            out = convolve(
+                data,
+                weights,
+                bias,
+                self._checked_map(data, weights, bias, octree, depth, pad_parents),
+                adjoint=adjoint,
+                depthwise=depthwise,
+                use_triton=self._wants_triton(),
+                max_buffer=self.max_buffer,
+            )
         if pad_parents and bias is not None and not self._transposed:
             return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
         return out
@@ -98,16 +114,28 @@ class OctreeConvBase:
         depth: int,
         pad_parents: bool,
     ) -> KernelMap:
-        upsampling = self.stride == 2 and self._transposed
-        fine_depth = depth + 1 if upsampling else depth
-        check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
-        self._check_operands(data, weights, bias)
+        fine_depth = self._check_call(data, weights, bias, octree, depth, pad_parents)
         if pad_parents:
             return padded_map(octree, fine_depth, self.kernel)
         kernel_map = node_map(octree, fine_depth, self.kernel, self.stride, self.nempty)
-        if upsampling:
+        if fine_depth != depth:
             check_parents(octree, fine_depth, kernel_map.targets)
         return kernel_map
+
+    def _check_call(
+        self,
+        data: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        octree: Octree,
+        depth: int,
+        pad_parents: bool,
+    ) -> int:
+        """Returns the depth of the finer side."""
+        upsampling = self.stride == 2 and self._transposed
+        check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
+        self._check_operands(data, weights, bias)
+        return depth + 1 if upsampling else depth
 
     def _check_operands(self, data: Tensor, weights: Tensor, bias: Tensor | None) -> None:
         if data.shape[1] != self.in_channels:

@@ -15,7 +15,7 @@ from ocnn.nn._locate import Corner, as_query, containing_rows, query_grid, trili
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._build import CELL_UNITS, Grid, in_cells
-from ocnn.octree._derived import check_rows, derived
+from ocnn.octree._derived import check_rows, derived, level_record
 
 __all__ = [
     "OctreeInterp",
@@ -148,8 +148,7 @@ class OctreeUpsample(nn.Module):
             centres = (torch.stack(cell, dim=1).to(dtype) + 0.5) * 2.0 ** (depth - target)
             return trilinear_stencil(octree, depth, centres, sample, self.nempty, dtype)
 
-        # The stencil depends on two levels. The token is replaced whenever the source changes.
-        key = ("upsampling", derived(octree, depth, "token", object), self.nempty, dtype)
+        key = ("upsampling", level_record(octree, depth).token, self.nempty, dtype)
         return blend_rows(data, *derived(octree, target, key, stencil))
 
     def extra_repr(self) -> str:

@@ -1,20 +1,23 @@
-"""Data derived from a level of an octree: built on first use, and never stale.
-
-Programs replace `keys[d]` and `children[d]`, or edit them in place, without telling the octree. So
-the record of each level remembers which tensors it describes, and is discarded once they differ.
-Records refer to tensors only, never to the octree, so that memory is freed without the collector.
-"""
+"""Data derived from a level of an octree: built on first use, and never stale."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError, as_depth
-from ocnn.octree._tensors import find_true, making_constants, runs_kernels
+from ocnn.octree._records import (
+    LOOKUP_TAGS,
+    LevelRecord,
+    TracedRecord,
+    check_traced_rows,
+    find_record,
+)
+from ocnn.octree._tensors import find_true
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -22,62 +25,33 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class LevelRecord:
-    """What is known about one version of a level's keys and children.
-
-    Attributes:
-        nempty_count: the number of non-empty nodes, if known.
-        counted: the level is as the octree wrote it, so the octree's counts are right.
-        linked: it was made from the level above, which the octree has not rewritten since.
-        entries: the derived data.
-    """
-
-    def __init__(
-        self, keys: Tensor, children: Tensor, nempty_count: int | None = None, linked: bool = False
-    ) -> None:
-        self.keys, self.children = keys, children
-        self.versions = _version(keys), _version(children)
-        self.nempty_count, self.counted = nempty_count, nempty_count is not None
-        self.linked = linked
-        self.entries: dict[Hashable, Any] = {}
-
-
-def suits_kernels(record: LevelRecord) -> bool:
-    """Whether Triton kernels can read a level. They trust it, so one edited from outside is out."""
-    return (
-        record.counted
-        and runs_kernels(record.keys)
-        and record.keys.dtype == torch.int64
-        and record.children.dtype == torch.int32
-        and record.keys.is_contiguous()
-        and record.children.is_contiguous()
-    )
-
-
-def _version(tensor: Tensor) -> int:
-    try:
-        return tensor._version
-    except RuntimeError:  # Inference tensors do not count their edits.
-        return -1
-
-
 def level_record(octree: Octree, depth: int) -> LevelRecord:
     """The current record of a level. Raises a ValueError if the level is not there."""
+    if torch.compiler.is_compiling():
+        return _traced_record(octree, operator.index(depth))
     record = octree._records.get(depth)
     if (
         record is not None
         and depth < len(octree.keys)
         and record.keys is octree.keys[depth]
         and record.children is octree.children[depth]
-        and record.versions == (_version(record.keys), _version(record.children))
+        and record.is_unedited()
     ):
         return record
     if type(depth) is not int:
         return level_record(octree, as_depth(depth))
     if not is_built(octree, depth):
         raise _missing_level(octree, depth)
-    record = octree._records[depth] = LevelRecord(octree.keys[depth], octree.children[depth])
+    record = octree._records[depth] = LevelRecord(depth, octree.keys[depth], octree.children[depth])
     return record
+
+
+def _traced_record(octree: Octree, depth: int) -> TracedRecord:
+    if not is_built(octree, depth):
+        raise _missing_level(octree, depth)
+    record, children = octree._records.get(depth), octree.children[depth]
+    count = record.nempty_count if record is not None and record.children is children else None
+    return TracedRecord(depth, octree.keys[depth], children, count)
 
 
 def is_built(octree: Octree, depth: int) -> bool:
@@ -108,11 +82,8 @@ def _missing_level(octree: Octree, depth: int) -> ValueError:
 
 def follows_parent(octree: Octree, depth: int) -> bool:
     """Whether rows 8r..8r+7 of a level are known to be the children of non-empty node r above."""
-    return (
-        level_record(octree, depth).linked
-        and is_built(octree, depth - 1)
-        and level_record(octree, depth - 1).counted
-    )
+    parent = level_record(octree, depth).parent
+    return is_built(octree, depth - 1) and parent is level_record(octree, depth - 1)
 
 
 def derived(octree: Octree, depth: int, key: Hashable, build: Callable[[], T]) -> T:
@@ -120,29 +91,12 @@ def derived(octree: Octree, depth: int, key: Hashable, build: Callable[[], T]) -
 
     The result must depend on that level alone, and must not refer to the octree.
     """
-    entries = level_record(octree, depth).entries
-    try:
-        return entries[key]
-    except KeyError:
-        pass
-    with making_constants():
-        value = build()
-    if not torch.compiler.is_exporting():  # An export computes with stand-ins for tensors.
-        entries[key] = value
-    return value
+    return level_record(octree, depth).derive(key, build)
 
 
 def row_count(octree: Octree, depth: int, nempty: bool) -> int:
     """The number of nodes of a level, or of its non-empty nodes."""
-    return _row_count(level_record(octree, depth), nempty)
-
-
-def _row_count(record: LevelRecord, nempty: bool) -> int:
-    if not nempty:
-        return record.keys.shape[0]
-    if record.nempty_count is None:
-        record.nempty_count = int((record.children >= 0).sum())
-    return record.nempty_count
+    return level_record(octree, depth).rows(nempty)
 
 
 def check_rows(data: Tensor, octree: Octree, depth: int, nempty: bool) -> None:
@@ -150,7 +104,7 @@ def check_rows(data: Tensor, octree: Octree, depth: int, nempty: bool) -> None:
     if not isinstance(data, Tensor):
         raise TypeError(f"data must be a tensor (rows, channels), got {type(data).__name__}")
     record = level_record(octree, depth)
-    rows = _row_count(record, nempty)
+    rows = record.rows(nempty)
     if data.dim() != 2 or data.shape[0] != rows:
         raise ShapeError(
             f"expected data of shape ({rows}, channels), one row for each node at depth {depth} "
@@ -172,22 +126,31 @@ def _row_hint(data: Tensor, octree: Octree, depth: int) -> str:
     return ""
 
 
-def nempty_mask(octree: Octree, depth: int) -> Tensor:
+def nempty_mask(level: LevelRecord) -> Tensor:
     """Bool (nnum,): which nodes are non-empty."""
-    return derived(octree, depth, "nempty_mask", lambda: octree.children[depth] >= 0)
+    return level.derive("nempty_mask", lambda: level.children >= 0)
 
 
-def nempty_index(octree: Octree, depth: int) -> Tensor:
+def nempty_index(level: LevelRecord) -> Tensor:
     """Int64 (nnum_nempty,): the rows of the non-empty nodes."""
-    return derived(
-        octree,
-        depth,
-        "nempty_index",
-        lambda: find_true(nempty_mask(octree, depth), row_count(octree, depth, True)),
-    )
+    if level.traced:
+        return _nempty_index_op(level.depth, level.keys, level.children, level.rows(True))
+    return level.derive("nempty_index", lambda: find_true(nempty_mask(level), level.rows(True)))
+
+
+@torch.library.custom_op("ocnn::nempty_index", mutates_args=(), tags=LOOKUP_TAGS)
+def _nempty_index_op(depth: int, keys: Tensor, children: Tensor, rows: int) -> Tensor:
+    index = nempty_index(find_record(depth, keys, children))
+    check_traced_rows(index.shape[0], rows, depth)
+    return index.clone()  # A compiler may overwrite what an operator returns.
+
+
+@_nempty_index_op.register_fake
+def _(depth: int, keys: Tensor, children: Tensor, rows: int) -> Tensor:
+    return keys.new_empty(rows, dtype=torch.int64)
 
 
 def level_keys(octree: Octree, depth: int, nempty: bool) -> Tensor:
     """The keys of a level, or of its non-empty nodes."""
-    keys = level_record(octree, depth).keys
-    return keys.index_select(0, nempty_index(octree, depth)) if nempty else keys
+    level = level_record(octree, depth)
+    return level.keys.index_select(0, nempty_index(level)) if nempty else level.keys

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError, as_tensor, check_full_level, check_level_size
-from ocnn.octree._derived import LevelRecord, follows_parent, is_built, level_keys, level_record
+from ocnn.octree._derived import follows_parent, is_built, level_keys, level_record
+from ocnn.octree._records import LevelRecord
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _full_keys
 from ocnn.utils import cumsum
 
@@ -39,7 +40,7 @@ def replace_levels(octree: Octree, levels: dict[int, Level]) -> None:
     # In numpy, because writing them into tensors would take as long as the rest of a GPU build.
     nodes, nempty_nodes = (np.zeros((size, octree.batch_size), np.int64) for _ in range(2))
     octree._records = {}
-    for depth, level in levels.items():
+    for depth, level in sorted(levels.items()):
         nodes[depth], nempty_nodes[depth] = level.nodes, level.nempty_nodes
         _store_tensors(octree, depth, level)
         octree.device = level.keys.device
@@ -73,14 +74,22 @@ def store_level(octree: Octree, depth: int, level: Level) -> None:
             by_sample.data = by_sample.new_zeros(len(total), len(counts))
         total[depth] = sum(counts)
         by_sample[depth] = by_sample.new_tensor(counts)
+    unlink_below(octree, depth)
+
+
+def unlink_below(octree: Octree, depth: int) -> None:
+    """Notes that level `depth + 1` no longer follows from level `depth`."""
     if depth + 1 in octree._records:
-        octree._records[depth + 1].linked = False
+        octree._records[depth + 1].parent = None
 
 
 def _store_tensors(octree: Octree, depth: int, level: Level) -> None:
     octree.keys[depth], octree.children[depth] = level.keys, level.children
-    nempty_count = sum(level.nempty_nodes)
-    octree._records[depth] = LevelRecord(level.keys, level.children, nempty_count, level.linked)
+    count, parent = (
+        sum(level.nempty_nodes),
+        octree._records.get(depth - 1) if level.linked else None,
+    )
+    octree._records[depth] = LevelRecord(depth, level.keys, level.children, count, parent)
 
 
 def read_level(octree: Octree, depth: int) -> Level:

@@ -7,21 +7,16 @@ few gathers, with no search and no host synchronisation.
 
 from __future__ import annotations
 
+import math
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn.octree._derived import (
-    derived,
-    follows_parent,
-    level_record,
-    nempty_index,
-    row_count,
-    suits_kernels,
-)
+from ocnn.octree._derived import level_record, nempty_index
+from ocnn.octree._records import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
 from ocnn.octree._tensors import device_constant
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, _spread, key2xyz
 
@@ -39,29 +34,59 @@ def neighbor_table(
     octree: Octree, depth: int, kernel: str = "333", stride: int = 1, nempty: bool = False
 ) -> Tensor:
     """`Octree.get_neigh` as a contiguous int32 tensor (rows, K). It is shared: do not edit it."""
+    return level_table(level_record(octree, depth), kernel, stride, nempty)
+
+
+def level_table(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> Tensor:
+    """`neighbor_table` for a level's record."""
     if type(kernel) is not str:
         raise _unknown_kernel(kernel)
-    return derived(
-        octree,
-        depth,
-        ("neighbors", kernel, stride, nempty),
-        lambda: _build_table(octree, int(depth), kernel, stride, nempty),
-    )
+    if level.traced:
+        shape = table_shape(level, kernel, stride, nempty)
+        return _table_op(level.depth, level.keys, level.children, kernel, stride, nempty, *shape)
+    key = "neighbors", kernel, stride, nempty
+    return level.derive(key, lambda: _build_table(level, kernel, stride, nempty))
+
+
+def table_shape(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> tuple[int, int]:
+    """The rows and the taps of a table. Raises a ValueError if there is no such table."""
+    if kernel not in KERNELS:
+        raise _unknown_kernel(kernel)
+    if stride not in (1, 2):
+        raise ValueError(f"stride must be 1 or 2, got {stride!r}")
+    if stride == 2 and level.depth == 0:
+        raise ValueError("stride 2 at depth 0 goes past the root; use a deeper octree")
+    rows = level.rows(False) // 8 if stride == 2 else level.rows(nempty)
+    return rows, math.prod([int(size) for size in kernel])
 
 
 def _unknown_kernel(kernel: object) -> ValueError:
     return ValueError(f"kernel must be one of the strings {KERNELS}, got {kernel!r}")
 
 
-def _build_table(octree: Octree, depth: int, kernel: str, stride: int, nempty: bool) -> Tensor:
-    if kernel not in KERNELS:
-        raise _unknown_kernel(kernel)
-    if stride not in (1, 2):
-        raise ValueError(f"stride must be 1 or 2, got {stride!r}")
-    if stride == 2 and depth == 0:
-        raise ValueError("stride 2 at depth 0 goes past the root; use a deeper octree")
+@torch.library.custom_op("ocnn::neighbor_table", mutates_args=(), tags=LOOKUP_TAGS)
+def _table_op(
+    depth: int,
+    keys: Tensor,
+    children: Tensor,
+    kernel: str,
+    stride: int,
+    nempty: bool,
+    rows: int,
+    taps: int,
+) -> Tensor:
+    table = level_table(find_record(depth, keys, children), kernel, stride, nempty)
+    check_traced_rows(table.shape[0], rows, depth)
+    return table.clone()  # A compiler may overwrite what an operator returns.
 
-    level = level_record(octree, depth)
+
+@_table_op.register_fake
+def _(depth: int, keys: Tensor, *rest: Any) -> Tensor:
+    return keys.new_empty(rest[-2:], dtype=torch.int32)
+
+
+def _build_table(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> Tensor:
+    shape = table_shape(level, kernel, stride, nempty)
     nodes, device = level.keys.shape[0], level.keys.device
     children = level.children.int().contiguous() if nempty else None
     if kernel == "222" and stride == 2:
@@ -69,27 +94,25 @@ def _build_table(octree: Octree, depth: int, kernel: str, stride: int, nempty: b
             return torch.arange(nodes, dtype=torch.int32, device=device).view(-1, 8)
         return (children.clone() if children.is_inference() else children).view(-1, 8)
 
-    if suits_kernels(level):
-        return _table_by_kernel(octree, depth, kernel, stride, nempty)
+    if level.suits_kernels():
+        from ocnn.octree._triton.neighbors import build_table
+
+        parent_table = _parent_table(level) if nodes > _MAX_NODES_TO_SEARCH else None
+        return build_table(level, parent_table, shape, kernel, stride, nempty)
     if stride == 2:
         rows = torch.arange(0, nodes, 8, device=device)
     else:
-        rows = nempty_index(octree, depth) if nempty else torch.arange(nodes, device=device)
-    if follows_parent(octree, depth):
-        parent_table = neighbor_table(octree, depth - 1, "333", 1, True)
+        rows = nempty_index(level) if nempty else torch.arange(nodes, device=device)
+    if (parent_table := _parent_table(level)) is not None:
         return table_from_parent(parent_table, rows, sibling_luts(device, kernel), children)
-    return table_by_search(level.keys, depth, rows, kernel, children)
+    return table_by_search(level.keys, level.depth, rows, kernel, children)
 
 
-def _table_by_kernel(octree: Octree, depth: int, kernel: str, stride: int, nempty: bool) -> Tensor:
-    from ocnn.octree._triton.neighbors import build_table
-
-    level = level_record(octree, depth)
-    nodes, parents = level.keys.shape[0], None
-    if nodes > _MAX_NODES_TO_SEARCH and follows_parent(octree, depth):
-        parents = neighbor_table(octree, depth - 1, "333", 1, True)
-    rows = nodes // 8 if stride == 2 else row_count(octree, depth, nempty)
-    return build_table(level.keys, level.children, parents, rows, depth, kernel, stride, nempty)
+def _parent_table(level: LevelRecord) -> Tensor | None:
+    """The non-empty 3x3x3 table of the level that this one was made from, if that is intact."""
+    if level.parent is None or not level.parent.is_unedited():
+        return None
+    return level_table(level.parent, "333", 1, True)
 
 
 def table_from_parent(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import level_keys, level_record, nempty_index, row_count, suits_kernels
+from ocnn.octree._derived import level_keys, level_record, nempty_index, row_count
 from ocnn.octree._tensors import needs_grad, upload
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
@@ -51,10 +51,10 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
     level = level_record(octree, depth)
     # Stored rows that only need copying are as fast without a kernel, which has to be compiled.
     only_copies = nempty and "points" not in signals
-    if not only_copies and suits_kernels(level) and _are_plain(signals, level.keys.device):
+    if not only_copies and level.suits_kernels() and _are_plain(signals, level.keys.device):
         from ocnn.octree._triton import signals as kernels
 
-        return kernels.input_feature(letters, signals, level.children, int(depth), nempty)
+        return kernels.input_feature(letters, signals, level.children, level.depth, nempty)
 
     def offset() -> Tensor:
         return signals["points"].frac() - 0.5
@@ -76,7 +76,7 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
         data = data.to(torch.get_default_dtype())  # from_points works in float64 whatever it gets.
     if nempty:
         return data
-    return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(octree, depth), data)
+    return data.new_zeros(nodes, data.shape[1]).index_copy_(0, nempty_index(level), data)
 
 
 def _are_plain(signals: dict[str, Tensor], device: torch.device) -> bool:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import FORMAT_VERSION, check_format
-from ocnn.octree._derived import LevelRecord, built_depths, follows_parent, level_record
+from ocnn.octree._derived import built_depths, follows_parent, level_record
 from ocnn.octree._levels import COUNTS, TENSOR_LISTS, read_level, store_level
+from ocnn.octree._records import LevelRecord
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -43,8 +44,9 @@ def compacted(state: dict[str, Any]) -> dict[str, Any]:
     """The state with copies of levels that share a buffer, all of which each would pickle."""
 
     def compact(tensor: Tensor | None) -> Tensor | None:
-        shares = tensor is not None and tensor.untyped_storage().nbytes() > tensor.nbytes
-        return tensor.clone() if tensor is not None and shares else tensor
+        if tensor is None or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+            return tensor
+        return tensor.clone()
 
     return state | {name: list(map(compact, state[name])) for name in ("keys", "children")}
 
@@ -69,7 +71,8 @@ def set_state(octree: Octree, state: dict[str, Any], convert: Callable[[Tensor],
         keys, children = octree.keys[depth], octree.children[depth]
         octree.device = keys.device
         nempty_count = int(octree.nnum_nempty[depth]) if depth in counted else None
-        octree._records[depth] = LevelRecord(keys, children, nempty_count, depth in linked)
+        parent = octree._records[depth - 1] if depth in linked else None
+        octree._records[depth] = LevelRecord(depth, keys, children, nempty_count, parent)
         if from_2x:  # Its counts by sample are zeros unless the octree was merged.
             store_level(octree, depth, read_level(octree, depth))
 

@@ -13,6 +13,11 @@ from ocnn import _backend
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Whether a transform of `torch.func`, such as `grad` or `vmap`, is running.
+transforming = torch._C._are_functorch_transforms_active
+# While any of these is true, octrees use no Triton. `ocnn.nn` adds its own switch.
+triton_vetoes: list[Callable[[], bool]] = [lambda: _backend.flag("OCNN_DISABLE_TRITON")]
+
 
 def runs_kernels(tensor: Tensor) -> bool:
     """Whether the octree's Triton kernels can work on `tensor` now.
@@ -21,10 +26,10 @@ def runs_kernels(tensor: Tensor) -> bool:
     """
     return not (
         torch.compiler.is_compiling()
+        or any(veto() for veto in triton_vetoes)
         or _backend.triton_obstacle(tensor.device)
-        or _backend.flag("OCNN_DISABLE_TRITON")
         or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or transforming()
     )
 
 
@@ -33,10 +38,15 @@ def needs_grad(tensor: Tensor) -> bool:
 
 
 def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes `function` return normal tensors, which a later training step can save or update."""
+    """Makes `function` return normal tensors, which a later training step can save or update.
+
+    It also stays out of `torch.compile`'s graphs, since it makes levels, whose sizes are data.
+    """
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_dynamo_compiling():
+            return _call_uncompiled(wrapper, *args, **kwargs)
         if not torch.is_inference_mode_enabled():
             return function(*args, **kwargs)
         # Leaving inference mode turns gradients back on, which the caller did not ask for.
@@ -44,6 +54,11 @@ def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return wrapper
+
+
+@torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
+def _call_uncompiled(function: Callable[..., T], *args: object, **kwargs: object) -> T:
+    return function(*args, **kwargs)
 
 
 @contextmanager
@@ -54,12 +69,14 @@ def making_constants() -> Iterator[None]:
     records the same graph whether it was cached or not.
     """
     trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    if trace is not None:  # Within a registered operator, PyTorch refuses even to set None.
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with torch.inference_mode(False):
             yield
     finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+        if trace is not None:
+            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
 def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -67,12 +84,14 @@ def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     copies: dict[tuple, Tensor] = {}
 
     def get(device: torch.device, *args: object) -> Tensor:
+        if torch.compiler.is_compiling():  # A graph must not depend on what is cached.
+            return make(*args).to(device)
         constant = copies.get((device, args))
         if constant is None:
             with making_constants():
                 constant = make(*args).to(device, non_blocking=device.type != "cpu")
-            # The stand-ins that torch.export traces with must not outlive the trace.
-            if type(constant) is Tensor:
+            # Fake tensors and those of a transform must not outlive their context.
+            if type(constant) is Tensor and not transforming():
                 copies[device, args] = constant
         return constant
 

@@ -27,6 +27,7 @@ from ocnn.octree._checks import (
     as_tensor,
     check_full_level,
 )
+from ocnn.octree._records import LevelRecord
 from ocnn.octree._tensors import outside_inference_mode, resolve_device
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, key2xyz
@@ -86,7 +87,7 @@ class Octree:
     batch_nnum_nempty: Tensor
     leaf_of_point: Tensor | None = None
     query_points: Tensor | None = None
-    _records: dict[int, _derived.LevelRecord]
+    _records: dict[int, LevelRecord]
     _neighs: list[Any]
     _pending_neighs: set[int]
     _boxes: list[_build.Box] | None  # One for each sample; None if all are [-1, 1]³.
@@ -279,12 +280,12 @@ class Octree:
         through `.data` or a numpy view; it drops all that was derived from the level.
         """
         self._forget(depth, reset)
-        return _derived.nempty_mask(self, depth)
+        return _derived.nempty_mask(_derived.level_record(self, depth))
 
     def nempty_index(self, depth: int, reset: bool = False) -> Tensor:
         """Int64 (nnum_nempty,), the rows of the non-empty nodes. Cached like `nempty_mask`."""
         self._forget(depth, reset)
-        return _derived.nempty_index(self, depth)
+        return _derived.nempty_index(_derived.level_record(self, depth))
 
     def search_key(self, query: Tensor, depth: int, nempty: bool = False) -> Tensor:
         """The int64 row of the node with each key, or -1; shaped like `query`."""
@@ -301,8 +302,7 @@ class Octree:
         query = self._as_query(query, depth)
         if query.dim() != 2 or query.shape[1] != 4:
             raise ShapeError(f"query must have shape (N, 4): x, y, z, sample; got {query.shape}")
-        level = _derived.level_record(self, depth)
-        return _search.rows_of_cells(level, query, as_depth(depth), nempty)
+        return _search.rows_of_cells(_derived.level_record(self, depth), query, nempty)
 
     def get_input_feature(self, feature: str, nempty: bool = False) -> Tensor:
         """The leaves' signals as network input (rows, channels), with zeros for empty nodes.
@@ -478,6 +478,7 @@ class Octree:
     def _forget(self, depth: int, reset: bool) -> None:
         if reset:
             self._records.pop(as_depth(depth), None)
+            _levels.unlink_below(self, as_depth(depth))
 
     def _cached(self, key: Any) -> list[Tensor | None]:
         return [

@@ -14,6 +14,9 @@ __all__ = ["key2xyz", "xyz2key"]
 
 _BATCH_SHIFT = 3 * MAX_DEPTH
 _CELL_BITS = (1 << _BATCH_SHIFT) - 1
+# Where the 16 bits of a coordinate lie as they are spread: in runs of 16, 8, 4, 2 and 1.
+_RUNS = (0xFFFF, 0x0000FF0000FF, 0x00F00F00F00F, 0x0C30C30C30C3, 0x249249249249)
+_Z_BITS = _RUNS[-1]
 
 
 def xyz2key(
@@ -45,6 +48,9 @@ def key2xyz(key: Tensor, depth: int = 16) -> tuple[Tensor, Tensor, Tensor, Tenso
     """Decodes the keys of level `depth` into int64 `(x, y, z, b)`, each shaped like `key`."""
     bits = min(9 * -(-as_depth(depth) // 3), _BATCH_SHIFT)
     key = as_tensor(key, "key").long()
+    if torch.compiler.is_compiling():
+        x, y, z = (_gather_by_shifts((key & (1 << bits) - 1) >> shift) for shift in (2, 1, 0))
+        return x, y, z, key >> _BATCH_SHIFT
     table = _gathered_bits(key.device)
     packed = torch.zeros_like(key)
     for low in range(0, bits, 12):
@@ -55,6 +61,8 @@ def key2xyz(key: Tensor, depth: int = 16) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 def _spread(coordinates: Tensor) -> Tensor:
     """Moves bit i of int64 values in [0, 2^16) to bit 3i."""
+    if torch.compiler.is_compiling():
+        return _spread_by_shifts(coordinates)
     return _spread_bits(coordinates.device).take(coordinates)
 
 
@@ -78,15 +86,28 @@ def _find_keys(keys: Tensor, query: Tensor) -> Tensor:
     return rows.masked_fill_(keys.take(rows) != query, -1)
 
 
-# Shifts and masks would take a dozen launches for what these tables do in one.
+def _spread_by_shifts(bits: Tensor) -> Tensor:
+    for step in range(4):
+        bits = (bits | bits << (16 >> step)) & _RUNS[step + 1]
+    return bits
+
+
+def _gather_by_shifts(bits: Tensor) -> Tensor:
+    """Moves bit 3i to bit i, and drops the others."""
+    bits = bits & _Z_BITS
+    for step in reversed(range(4)):
+        bits = (bits | bits >> (16 >> step)) & _RUNS[step]
+    return bits
+
+
+# Unless a compiler fuses them, shifts and masks take a dozen launches, and these tables one.
 @device_constant
 def _spread_bits() -> Tensor:
-    byte = torch.tensor([sum((v >> i & 1) << 3 * i for i in range(8)) for v in range(256)])
-    return (byte[:, None] << 24 | byte).flatten()
+    return _spread_by_shifts(torch.arange(2**MAX_DEPTH))
 
 
 @device_constant
 def _gathered_bits() -> Tensor:
     """For 12 bits of a key, the 4 bits of each axis, packed as x << 32 | y << 16 | z."""
-    chunk, bit = torch.arange(4096)[:, None], torch.arange(12)
-    return ((chunk >> bit & 1) << (bit % 3 * 16 + bit // 3)).sum(1)
+    x, y, z = (_gather_by_shifts(torch.arange(4096) >> shift) for shift in (2, 1, 0))
+    return x << 32 | y << 16 | z

@@ -15,7 +15,9 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("tests", ["tests/kernels", "tests/conv", "tests/octree"])
+@pytest.mark.parametrize(
+    "tests", ["tests/kernels", "tests/conv", "tests/octree", "tests/test_compile.py"]
+)
 def test_kernels_in_the_interpreter(tests):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     run = subprocess.run(

@@ -181,14 +181,14 @@ def test_searches_find_what_the_pytorch_path_finds(triton_device, nempty):
             octree.search_key(keys, 3, nempty),
             octree.search_xyzb(query, 3, nempty),
             octree.search_xyzb((own * 9).long(), 3, nempty),
-            *(_search.rows_of_points(level, query, grid, 3, nempty, c) for c in (False, True)),
+            *(_search.rows_of_points(level, query, grid, nempty, c) for c in (False, True)),
         ]
 
     with pytorch_path():
         expected = search()
     for got, want in zip(search(), expected, strict=True):
         assert got.dtype == want.dtype and torch.equal(got, want)
-    assert torch.equal(_search.rows_of_points(level, own, grid, 3, True, False), leaves)
+    assert torch.equal(_search.rows_of_points(level, own, grid, True, False), leaves)
 
 
 def test_input_features_are_those_of_the_pytorch_path(triton_device, launches):

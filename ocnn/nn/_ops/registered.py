@@ -1,7 +1,8 @@
 """The convolution as operators of PyTorch's dispatcher, for whatever records a graph.
 
-`torch.compile`, `torch.export` and `torch.jit.trace` see only tensors and numbers, so here the
-table stands for its kernel map. Eager calls go around these, which cost 30 microseconds each.
+`torch.compile`, `torch.export` and `torch.jit.trace` see only tensors and numbers, so here a
+`MapRecipe`, spread over the arguments `tensors` to `taps`, stands for the kernel map. A recipe
+without settings is a bare table. Eager calls go around these, which cost 30 microseconds each.
 """
 
 from typing import Any
@@ -10,22 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ocnn.nn._octree_maps import MapRecipe, map_from_recipe
 from ocnn.nn.kernels._backends import choose_backend
 from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.octree._records import LOOKUP_TAGS
 
 _maps = WeakTensorKeyDictionary()
 
 
-def _map_of(table: Tensor, sources: int, symmetric: bool) -> KernelMap:
-    """Keeps a table's plans for as long as the table lives."""
-    kernel_map = _maps.get(table)
-    if kernel_map is None or kernel_map.sources != sources:
-        # An alias, since a value that held its own key would never be freed.
-        kernel_map = _maps[table] = KernelMap(table.detach().contiguous(), sources, symmetric)
-    return kernel_map
-
-
-@torch.library.custom_op("ocnn::convolve", mutates_args=())
 def convolve(
     x: Tensor,
     weights: Tensor,
@@ -34,77 +27,122 @@ def convolve(
     sources: int,
     adjoint: bool,
     symmetric: bool,
-    depthwise: bool,
-    use_triton: bool,
-    max_buffer: int,
+    *options: Any,
 ) -> Tensor:
-    backend = choose_backend(x, table.shape[1], depthwise, use_triton, max_buffer)
-    return backend.convolve(
-        x, weights.to(x.dtype), bias, _map_of(table, sources, symmetric), adjoint
-    )
+    """Over a bare table. The options are `depthwise`, `use_triton` and `max_buffer`."""
+    recipe = MapRecipe([table], None, sources, table.shape[0], table.shape[1])
+    return convolve_op(x, weights, bias, adjoint, *recipe, symmetric, *options)
 
 
-@torch.library.custom_op("ocnn::weight_grad", mutates_args=())
-def weight_grad(
-    at_sources: Tensor,
-    at_targets: Tensor,
-    table: Tensor,
+def convolve_levels(
+    x: Tensor, weights: Tensor, bias: Tensor | None, recipe: MapRecipe, adjoint: bool, *options: Any
+) -> Tensor:
+    """Over levels of an octree, with the options of `convolve`."""
+    return convolve_op(x, weights, bias, adjoint, *recipe, False, *options)
+
+
+def _map_of(recipe: MapRecipe, symmetric: bool) -> KernelMap:
+    if recipe.settings is not None:
+        return map_from_recipe(recipe)
+    # A table's plans are kept for as long as the table lives.
+    (table,), sources = recipe.tensors, recipe.sources
+    kernel_map = _maps.get(table)
+    if kernel_map is None or kernel_map.sources != sources:
+        # An alias, since a value that held its own key would never be freed.
+        kernel_map = _maps[table] = KernelMap(table.detach().contiguous(), sources, symmetric)
+    return kernel_map
+
+
+@torch.library.custom_op("ocnn::convolve", mutates_args=(), tags=LOOKUP_TAGS)
+def convolve_op(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    adjoint: bool,
+    tensors: list[Tensor],
+    settings: list[int] | None,
+    sources: int,
+    targets: int,
+    taps: int,
     symmetric: bool,
     depthwise: bool,
     use_triton: bool,
     max_buffer: int,
 ) -> Tensor:
-    backend = choose_backend(at_sources, table.shape[1], depthwise, use_triton, max_buffer)
-    return backend.weight_grad(at_sources, at_targets, _map_of(table, len(at_sources), symmetric))
+    kernel_map = _map_of(MapRecipe(tensors, settings, sources, targets, taps), symmetric)
+    backend = choose_backend(x, taps, depthwise, use_triton, max_buffer)
+    return backend.convolve(x, weights.to(x.dtype), bias, kernel_map, adjoint)
 
 
-@convolve.register_fake
-def _(
-    x: Tensor, weights: Tensor, bias: Any, table: Tensor, sources: int, adjoint: bool, *flags: Any
+@torch.library.custom_op("ocnn::weight_grad", mutates_args=(), tags=LOOKUP_TAGS)
+def weight_grad_op(
+    at_sources: Tensor,
+    at_targets: Tensor,
+    tensors: list[Tensor],
+    settings: list[int] | None,
+    sources: int,
+    targets: int,
+    taps: int,
+    symmetric: bool,
+    depthwise: bool,
+    use_triton: bool,
+    max_buffer: int,
 ) -> Tensor:
-    depthwise = flags[1]
-    rows = sources if adjoint else table.shape[0]
-    return x.new_empty(rows, weights.shape[1 if adjoint and not depthwise else 2])
+    kernel_map = _map_of(MapRecipe(tensors, settings, sources, targets, taps), symmetric)
+    backend = choose_backend(at_sources, taps, depthwise, use_triton, max_buffer)
+    return backend.weight_grad(at_sources, at_targets, kernel_map)
 
 
-@weight_grad.register_fake
-def _(at_sources: Tensor, at_targets: Tensor, table: Tensor, *flags: Any) -> Tensor:
-    depthwise = flags[1]
-    shape = table.shape[1], 1 if depthwise else at_sources.shape[1], at_targets.shape[1]
+@convolve_op.register_fake
+def _(x: Tensor, weights: Tensor, bias: Any, adjoint: bool, *rest: Any) -> Tensor:
+    _, _, sources, targets, _, _, depthwise, *_ = rest
+    channels = weights.shape[1 if adjoint and not depthwise else 2]
+    return x.new_empty(sources if adjoint else targets, channels)
+
+
+@weight_grad_op.register_fake
+def _(at_sources: Tensor, at_targets: Tensor, *rest: Any) -> Tensor:
+    _, _, _, _, taps, _, depthwise, *_ = rest
+    shape = taps, 1 if depthwise else at_sources.shape[1], at_targets.shape[1]
     return at_sources.new_empty(shape, dtype=torch.promote_types(at_sources.dtype, torch.float32))
 
 
 def _save_convolve(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, weights, _, table, ctx.sources, ctx.adjoint, *ctx.flags = inputs
-    ctx.save_for_backward(x, weights, table)
+    x, weights, _, ctx.adjoint, tensors, *ctx.numbers = inputs
+    ctx.save_for_backward(x, weights, *tensors)
 
 
-def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weights, table = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if ctx.needs_input_grad[0]:
-        grads[0] = convolve(grad, weights, None, table, ctx.sources, not ctx.adjoint, *ctx.flags)
-    if ctx.needs_input_grad[1]:
-        grads[1] = weight_grad(*((grad, x) if ctx.adjoint else (x, grad)), table, *ctx.flags)
-    if ctx.needs_input_grad[2]:
-        grads[2] = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-    return tuple(grads)
+def _convolve_backward(ctx: Any, grad: Tensor) -> tuple:
+    x, weights, *tensors = ctx.saved_tensors
+    needs_x, needs_weights, needs_bias = ctx.needs_input_grad[:3]
+    grad_x = grad_weights = grad_bias = None
+    if needs_x:
+        grad_x = convolve_op(grad, weights, None, not ctx.adjoint, tensors, *ctx.numbers)
+    if needs_weights:
+        at_sources, at_targets = (grad, x) if ctx.adjoint else (x, grad)
+        grad_weights = weight_grad_op(at_sources, at_targets, tensors, *ctx.numbers)
+    if needs_bias:
+        grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+    return grad_x, grad_weights, grad_bias, None, *_no_grads(tensors, ctx.numbers)
 
 
 def _save_weight_grad(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.flags = inputs[3:]
+    at_sources, at_targets, tensors, *ctx.numbers = inputs
+    ctx.save_for_backward(at_sources, at_targets, *tensors)
 
 
-def _weight_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    at_sources, at_targets, table = ctx.saved_tensors
-    sources = at_sources.shape[0]
+def _weight_grad_backward(ctx: Any, grad: Tensor) -> tuple:
+    at_sources, at_targets, *tensors = ctx.saved_tensors
     return (
-        convolve(at_targets, grad, None, table, sources, True, *ctx.flags),
-        convolve(at_sources, grad, None, table, sources, False, *ctx.flags),
-        *[None] * (1 + len(ctx.flags)),
+        convolve_op(at_targets, grad, None, True, tensors, *ctx.numbers),
+        convolve_op(at_sources, grad, None, False, tensors, *ctx.numbers),
+        *_no_grads(tensors, ctx.numbers),
     )
 
 
-convolve.register_autograd(_convolve_backward, setup_context=_save_convolve)
-weight_grad.register_autograd(_weight_grad_backward, setup_context=_save_weight_grad)
+def _no_grads(tensors: list[Tensor], numbers: list) -> list:
+    return [[None] * len(tensors), *[None] * len(numbers)]
+
+
+convolve_op.register_autograd(_convolve_backward, setup_context=_save_convolve)
+weight_grad_op.register_autograd(_weight_grad_backward, setup_context=_save_weight_grad)

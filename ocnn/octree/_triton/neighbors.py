@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ocnn._launch import Kernel, ceil_div, specialize, unaligned
+from ocnn.octree._records import LevelRecord
 from ocnn.octree._triton.keys import Z_BITS, find_keys, renumber
 
 BLOCK = tl.constexpr(32)
@@ -89,25 +90,20 @@ def table_kernel() -> Kernel:
 
 
 def build_table(
-    keys: Tensor,
-    children: Tensor,
+    level: LevelRecord,
     parent_table: Tensor | None,
-    rows: int,
-    depth: int,
+    shape: tuple[int, int],
     kernel: str,
     stride: int,
     nempty: bool,
 ) -> Tensor:
-    """The int32 table (rows, K) of a level whose `children` are ranks or -1.
-
-    `parent_table` is the non-empty 3x3x3 table of the level above, or None to search the keys.
-    """
-    size_x, size_y, size_z = map(int, kernel)
-    nodes, from_parent = keys.shape[0], parent_table is not None
-    table = children.new_empty(rows, size_x * size_y * size_z)
+    """`parent_table` is the non-empty 3x3x3 table of the level above, or None to search."""
+    keys, children = level.keys, level.children
+    nodes, rows, from_parent = keys.shape[0], shape[0], parent_table is not None
+    table = children.new_empty(shape)
     table_kernel()(
         ceil_div(nodes if stride == 1 else rows, BLOCK.value),
-        *(table, keys, children, parent_table if from_parent else children, nodes, rows, depth),
-        *(size_x, size_y, size_z, int(stride == 2), int(nempty), int(from_parent)),
+        *(table, keys, children, parent_table if from_parent else children, nodes, rows),
+        *(level.depth, *map(int, kernel), int(stride == 2), int(nempty), int(from_parent)),
     )
     return table

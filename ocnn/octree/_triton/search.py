@@ -8,6 +8,7 @@ from torch import Tensor
 from ocnn._launch import Kernel, ceil_div, specialize, unaligned
 from ocnn.octree._build import Grid
 from ocnn.octree._checks import MAX_BATCH_SIZE
+from ocnn.octree._records import LevelRecord
 from ocnn.octree._triton.keys import (
     BATCH_SHIFT,
     GRID_TYPES,
@@ -88,8 +89,9 @@ def point_kernel(dtype: torch.dtype) -> Kernel:
     return specialize(_point_kernel, (*_LEVEL_TYPES, unaligned(dtype), *GRID_TYPES, "i64"))
 
 
-def rows_of_keys(keys: Tensor, children: Tensor, query: Tensor, nempty: bool) -> Tensor:
+def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
     """The int64 row of the node with each int64 key, or -1."""
+    keys, children = level.keys, level.children
     rows, queries = keys.new_empty(query.shape), query.numel()
     key_kernel()(
         ceil_div(queries, BLOCK.value),
@@ -99,13 +101,7 @@ def rows_of_keys(keys: Tensor, children: Tensor, query: Tensor, nempty: bool) ->
 
 
 def rows_of_points(
-    keys: Tensor,
-    children: Tensor,
-    query: Tensor,
-    grid: Grid,
-    depth: int,
-    nempty: bool,
-    outside: str,
+    level: LevelRecord, query: Tensor, grid: Grid, nempty: bool, outside: str
 ) -> Tensor:
     """The int64 row (N,) of the node that holds each (x, y, z, sample) of `query`, or -1.
 
@@ -113,11 +109,11 @@ def rows_of_points(
     wall ("clamp"), or has its cell taken modulo 2^depth ("wrap").
     """
     query = (query if query.dtype in _QUERY_DTYPES else query.float()).contiguous()
-    queries = query.shape[0]
+    keys, children, queries = level.keys, level.children, query.shape[0]
     rows = keys.new_empty(queries)
     point_kernel(query.dtype)(
         ceil_div(queries, BLOCK.value),
         *(rows, keys, children, query, *grid),
-        *(queries, keys.shape[0], int(nempty), depth, _OUTSIDE[outside]),
+        *(queries, keys.shape[0], int(nempty), level.depth, _OUTSIDE[outside]),
     )
     return rows
