@@ -6,6 +6,9 @@ without a GPU compile exactly what a GPU would run.
 """
 
 import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -22,6 +25,7 @@ _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+    torch.int8: "*i8",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -90,12 +94,18 @@ class Kernel:
         index = args[0].get_device()
         if index not in self._loaded:
             self.load(args[0].device)
-        launch = self._loaded[index][programs, 1, 1]
-        if index == torch.cuda.current_device():
-            launch(*args, *self._values)
+        launch, (current_stream, is_only_gpu) = self._loaded[index][programs, 1, 1], _driver()
+        if is_only_gpu or index == torch.cuda.current_device():
+            launch(*args, *self._values, stream=current_stream(index))
         else:
             with torch.cuda.device(index):
-                launch(*args, *self._values)
+                launch(*args, *self._values, stream=current_stream(index))
+
+
+@functools.cache
+def _driver() -> tuple[Callable[[int], int], bool]:
+    """Looked up once, since asking for the current device on every launch adds up."""
+    return triton.runtime.driver.active.get_current_stream, torch.cuda.device_count() == 1
 
 
 @functools.cache
@@ -107,6 +117,13 @@ def specialize(
 ) -> Kernel:
     """The one `Kernel` for these settings, shared by all who ask for them."""
     return Kernel(function, types, options, constants)
+
+
+def load_all(kernels: Iterable[Kernel], device: torch.device) -> dict[Kernel, BaseException]:
+    """Loads the kernels in parallel, and returns why some of them cannot run."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        loading = {kernel: pool.submit(kernel.load, device) for kernel in dict.fromkeys(kernels)}
+    return {kernel: error for kernel, done in loading.items() if (error := done.exception())}
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -58,7 +58,7 @@ def _run(args: argparse.Namespace) -> None:
     # TF32 is a global setting, so each precision is a search of its own, with an equal budget.
     budget = None if args.budget is None else args.budget / len(args.precision)
     for precision in args.precision:
-        config.allow_tf32 = precision == "tf32"
+        config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         calls = list(_calls(args, PRECISION_DTYPES[precision]))
         print(format_table(tune_calls(calls, budget, True, processes, args.presets)), flush=True)
     if _backend.flag("OCNN_AUTOSAVE_AUTOTUNE"):
@@ -74,7 +74,7 @@ def _calls(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[ConvCall]:
     nempty = not args.all_nodes
     model: torch.nn.Module
     if args.model == "resnet":
-        model = models.ResNet(args.in_channels, 2, resblock_num=1, stages=4, nempty=nempty)
+        model = models.ResNet(args.in_channels, 2, resblock_num=2, stages=4, nempty=nempty)
     else:
         model = models.UNet(args.in_channels, 2, nempty=nempty)
     model.to(args.device, dtype).eval()

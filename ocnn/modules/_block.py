@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from ocnn.modules._fusion import Fused, fuse, is_plain, may_fuse
+from ocnn.modules._fusion import Fused, fuse, is_plain
 from ocnn.octree import Octree
 
 
@@ -43,7 +44,7 @@ class ConvNormBlock(nn.Module):
     def _fused(self, data: Tensor, octree: Octree | None, depth: int) -> Fused | None:
         """The convolution and the norm as one op, if all the children allow it."""
         conv_name, norm_name, *activations = self._steps
-        if norm_name != "bn" or not may_fuse(data):
+        if norm_name != "bn" or torch.compiler.is_compiling():
             return None
         children: dict[str, Any] = self._modules
         if activations and not is_plain(children["relu"], nn.ReLU):

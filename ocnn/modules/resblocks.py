@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from ocnn.modules._fusion import is_plain, may_fuse
+from ocnn.modules._fusion import is_plain
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -42,8 +43,9 @@ class _ResidualBlock(nn.Module):
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
         last, hidden = self._main_but_last(data, octree, depth)
+        eager = not torch.compiler.is_compiling()
         fused, fusable = None, Conv1x1Bn if self._ends_pointwise else OctreeConvBn
-        if may_fuse(hidden) and is_plain(last, fusable) and is_plain(self.relu, nn.ReLU):
+        if eager and is_plain(last, fusable) and is_plain(self._modules["relu"], nn.ReLU):
             fused = last._fused(hidden, octree, depth)
         if not fused:
             main = last(hidden) if self._ends_pointwise else last(hidden, octree, depth)

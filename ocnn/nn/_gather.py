@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ocnn import _backend
+from ocnn.octree._tensors import runs_kernels
+
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are added: float64 for itself, else float32."""
@@ -25,8 +28,24 @@ def check_floating(data: Tensor, operation: str) -> None:
         )
 
 
+def has_row_kernels(data: Tensor) -> bool:
+    """Whether Triton can gather and pool these features now."""
+    return (
+        runs_kernels(data)
+        and type(data) is Tensor
+        and data.dim() == 2
+        and data.numel() > 0
+        and _backend.triton_obstacle(data.device, data.dtype) is None
+    )
+
+
 def gather_rows(data: Tensor, index: Tensor) -> Tensor:
     """out[i] = data[index[i]], or zeros for -1. (N, ...) and (M,) -> (M, ...)."""
+    # The kernel's gradient adds with atomics.
+    if has_row_kernels(data) and index.numel() and not torch.are_deterministic_algorithms_enabled():
+        from ocnn.nn._ops.rows import Gather  # imports Triton
+
+        return Gather.apply(data, index, None)
     return _GatherRows.apply(data, index)
 
 

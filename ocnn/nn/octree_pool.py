@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ocnn.nn._arguments import KernelSize, check_stride, kernel_name
-from ocnn.nn._gather import blend_rows, check_floating, sum_dtype
+from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels, sum_dtype
+from ocnn.nn._octree_maps import padded_map
 from ocnn.nn._samples import samples_of
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
@@ -33,14 +34,20 @@ def octree_max_pool(
     With `nempty`, empty siblings take no part. A parent with nothing to pool gets zeros.
     `return_indices` adds the winning slots, 0 to 7, as int64 (nnum_nempty[depth - 1], C).
     """
+    check_rows(data, octree, depth, nempty)
+    if depth < 1:
+        raise ValueError("Depth 0 is the root and cannot be pooled. Start from a greater depth.")
+    if not return_indices and has_row_kernels(data):
+        from ocnn.nn._ops.rows import MaxPool  # imports Triton
+
+        if nempty:
+            return MaxPool.apply(data, neighbor_table(octree, depth, "222", 2, True))
+        return MaxPool.apply(data, padded_map(octree, depth, "222").table)
     out, indices = _max_pool(data, octree, depth, nempty)
     return (out, indices) if return_indices else out
 
 
 def _max_pool(data: Tensor, octree: Octree, depth: int, nempty: bool) -> tuple[Tensor, Tensor]:
-    check_rows(data, octree, depth, nempty)
-    if depth < 1:
-        raise ValueError("Depth 0 is the root and cannot be pooled. Start from a greater depth.")
     if not nempty:
         out, indices = data.unflatten(0, (-1, 8)).max(1)
         return octree_pad(out, octree, depth - 1), indices

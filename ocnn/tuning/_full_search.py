@@ -18,6 +18,7 @@ from ocnn._extras import require
 from ocnn.nn._ops.conv import ConvCall
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, triton_backend
 from ocnn.nn.kernels._candidates import candidates
+from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import Job, Problem
 from ocnn.nn.kernels._results import Result, save_presets, user_cache
 from ocnn.nn.kernels._torch_backend import TorchBackend
@@ -131,21 +132,28 @@ def _tasks_of(call: ConvCall) -> Iterator[_Task]:
 
 def _prepare(call: ConvCall, adjoint: bool | None) -> tuple[Job, Callable[[], torch.Tensor]]:
     """A job on random numbers, and a function that gives its result in float64."""
-    kernel_map, device = call.kernel_map, call.kernel_map.table.device
+    kernel_map, device = call.kernel_map, call.device
     generator = torch.Generator(device).manual_seed(0)
-    _, c_in, c_out = call.weights_shape
+    c_in, c_out = call.weights_shape[-2:]
     shapes = (kernel_map.sources, c_out if call.depthwise else c_in), (kernel_map.targets, c_out)
     a, b, weights = (
         torch.randn(shape, generator=generator, dtype=call.dtype, device=device)
         for shape in (*shapes, call.weights_shape)
     )
     fast, exact = triton_backend(call.depthwise), TorchBackend(call.depthwise, DEFAULT_MAX_BUFFER)
+
+    def with_table() -> KernelMap:
+        if isinstance(kernel_map, KernelMap):
+            return kernel_map
+        table = torch.arange(kernel_map.targets, dtype=torch.int32, device=device)[:, None]
+        return KernelMap(table, kernel_map.sources, symmetric=True)
+
     if adjoint is None:
         job = fast.weight_grad_job(a, b, kernel_map)
-        return job, lambda: exact.weight_grad(a.double(), b.double(), kernel_map)
-    x = b if adjoint else a
+        return job, lambda: exact.weight_grad(a.double(), b.double(), with_table())
+    x, wide_weights = b if adjoint else a, weights.double().view(-1, c_in, c_out)
     job = fast.convolve_job(x, weights, None, kernel_map, adjoint)
-    return job, lambda: exact.convolve(x.double(), weights.double(), None, kernel_map, adjoint)
+    return job, lambda: exact.convolve(x.double(), wide_weights, None, with_table(), adjoint)
 
 
 def _compile_in_processes(

@@ -84,7 +84,7 @@ def calls_of_model(model: torch.nn.Module, *inputs: Any) -> list[ConvCall]:
     if not calls:
         raise ValueError("The model ran no octree convolution with method='triton'.")
     for call in calls:
-        check_gpu(call.kernel_map.table.device, call.dtype)
+        check_gpu(call.device, call.dtype)
     return calls
 
 
@@ -98,7 +98,7 @@ def calls_of_shapes(
         kernel = kernel_name(shape.kernel_size)
         kernel_map = node_map(octree, octree.depth, kernel, shape.stride, nempty=True)
         weights_shape = kernel_map.taps, shape.in_channels, shape.out_channels
-        yield ConvCall(kernel_map, weights_shape, dtype, depthwise=False)
+        yield ConvCall(kernel_map, weights_shape, dtype, kernel_map.table.device)
 
 
 def surface_octree(rows: int, device: torch.device | str) -> Octree:

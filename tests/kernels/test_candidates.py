@@ -43,15 +43,22 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
     launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
+    from ocnn.nn.kernels._triton import plan, rows
     from ocnn.nn.kernels._triton.norm import BatchNorm
 
     gpu = GPUS[architecture]
     kernels = set(BatchNorm(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
+    kernels.add(plan.invert_kernel(8))
+    for adjoint in (False, True):
+        kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
+        kernels.add(rows.max_pool_kernel(torch.bfloat16, 8, adjoint))
     for problem in [
         Problem("forward", "float16", 8, 7, 96),
         Problem("adjoint", "float32", 8, 96, 7),
         Problem("weight_grad", "float32", 8, 7, 96),
         Problem("weight_grad", "tf32", 8, 96, 96),
+        Problem("adjoint", "bfloat16", 1, 96, 20),
+        Problem("weight_grad", "bfloat16", 1, 20, 96),
         Problem("depthwise", "float16", 8, 48, 48),
         Problem("depthwise_weight_grad", "float16", 8, 1, 48),
     ]:

@@ -1,10 +1,12 @@
 """Each kernel, under configs that reach each of its branches, equals brute force."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from ocnn._backend import gpu_of
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import TILE, Config
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
@@ -65,6 +67,19 @@ def test_weight_gradient(c_in, c_out, config, precision, triton_device):
     got = launch(job, config)
     assert_close(got, brute_force(kernel_map.table, x, w, grad)[2], precision)
     assert torch.equal(got, launch(job, config))
+
+
+@pytest.mark.parametrize("rows, c_in, c_out", [(5, 7, 20), (1300, 200, 96)])
+def test_pointwise_products(rows, c_in, c_out, precision, triton_device, monkeypatch):
+    setting = SimpleNamespace(fp32_precision="tf32" if precision == "tf32" else "none")
+    monkeypatch.setattr(torch.backends.cuda, "matmul", setting)
+    _, x, w, grad = operands(triton_device, dtype_of(precision), rows, rows, 2, c_in, c_out)
+    identity, w = Identity(rows, rows), w[0]
+    assert_close(DENSE.convolve(x, w, None, identity, False), x.double() @ w.double(), precision)
+    assert_close(
+        DENSE.convolve(grad, w, None, identity, True), grad.double() @ w.double().T, precision
+    )
+    assert_close(DENSE.weight_grad(x, grad, identity), x.double().T @ grad.double(), precision)
 
 
 @pytest.mark.parametrize("precision", ["tf32"], indirect=True)

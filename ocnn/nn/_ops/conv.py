@@ -11,19 +11,33 @@ import torch
 
 from ocnn.nn._ops import registered
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, Backend, choose_backend
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 
 
 class ConvCall(NamedTuple):
     """All that tuning needs to know about a call."""
 
-    kernel_map: KernelMap
+    kernel_map: KernelMap | Identity
     weights_shape: tuple[int, ...]
     dtype: torch.dtype
-    depthwise: bool
+    device: torch.device
+    depthwise: bool = False
     adjoint: bool = False
     input_grad: bool = True
     weight_grad: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        x: torch.Tensor,
+        dtype: torch.dtype,
+        weights: torch.Tensor,
+        kernel_map: KernelMap | Identity,
+        adjoint: bool,
+        depthwise: bool = False,
+    ) -> "ConvCall":
+        needs = (torch.is_grad_enabled() and t.requires_grad for t in (x, weights))
+        return cls(kernel_map, weights.shape, dtype, x.device, depthwise, adjoint, *needs)
 
 
 # While this holds a list, calls that would use Triton are noted in it and run on PyTorch.
@@ -47,16 +61,20 @@ def convolve(
 
     The weights are cast inside the autograd node, so their gradient is never rounded to 16 bits.
     """
-    x = x.to(compute_dtype(x))
+    x = cast_to(x, compute_dtype(x))
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         geometry = kernel_map.table, kernel_map.sources, adjoint, kernel_map.symmetric
         return registered.convolve(x, weights, bias, *geometry, depthwise, use_triton, max_buffer)
     if use_triton and (noted := noted_calls.get()) is not None:
-        needs = (torch.is_grad_enabled() and t.requires_grad for t in (x, weights))
-        noted.append(ConvCall(kernel_map, weights.shape, x.dtype, depthwise, adjoint, *needs))
+        noted.append(ConvCall.of(x, x.dtype, weights, kernel_map, adjoint, depthwise))
         use_triton = False
     backend = choose_backend(x, kernel_map.taps, depthwise, use_triton, max_buffer)
     return Convolve.apply(x, weights, bias, kernel_map, backend, adjoint)
+
+
+def cast_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, which spends microseconds on its arguments even if it has nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
@@ -78,7 +96,7 @@ class Convolve(torch.autograd.Function):
         backend: Backend,
         adjoint: bool,
     ) -> torch.Tensor:
-        cast = weights.to(x.dtype)
+        cast = cast_to(weights, x.dtype)
         # Each operand is needed only for the other's gradient.
         needs_x, needs_weights = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if needs_weights else None, *(weights, cast) * needs_x)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ocnn._launch import packed
-from ocnn.nn._ops.conv import Convolve
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn._ops.conv import Convolve, cast_to
+from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._triton.epilogue import Epilogue
 from ocnn.nn.kernels._triton.norm import batch_norm_for
 from ocnn.nn.kernels._triton_backend import TritonBackend
@@ -30,43 +30,28 @@ class Norm(NamedTuple):
     training: bool
 
 
-class _Pointwise:
-    """A backend with no table. `torch.nn.Linear`, whose weights are (out, in), is its adjoint."""
-
-    def convolve(
-        self, x: Tensor, weights: Tensor, bias: None, table: None, adjoint: bool
-    ) -> Tensor:
-        return torch.nn.functional.linear(x, weights) if adjoint else x.mm(weights)
-
-    def weight_grad(self, at_sources: Tensor, at_targets: Tensor, table: None) -> Tensor:
-        return at_sources.t().mm(at_targets)
-
-
-_SPARSE, _POINTWISE = TritonBackend(depthwise=False), _Pointwise()
+_BACKEND = TritonBackend(depthwise=False)
 
 
 def conv_norm(
     x: Tensor,
     weights: Tensor,
-    kernel_map: KernelMap | None,
+    kernel_map: KernelMap | Identity,
     adjoint: bool,
     norm: Norm,
     residual: Tensor | None,
     relu: bool,
 ) -> Tensor:
-    """`relu(norm(convolve(x)) + residual)`; without a kernel map, the convolution is linear.
+    """`relu(norm(convolve(x)) + residual)`.
 
     The caller has checked the shapes, and that `x` and the output have two rows or more. The
     residual has the output's shape and `x`'s type. Out of training, there are no gradients.
     """
-    operator = (kernel_map, _SPARSE, adjoint) if kernel_map else (None, _POINTWISE, True)
     if norm.training:
+        operator = kernel_map, _BACKEND, adjoint
         return _ConvNorm.apply(x, weights, norm.gamma, norm.beta, residual, operator, norm, relu)
-    weights, epilogue = weights.to(x.dtype), _epilogue(norm, residual, relu, x)
-    if kernel_map:
-        return _SPARSE.convolve_and_finish(x, weights, kernel_map, adjoint, epilogue)
-    y = torch.nn.functional.linear(x, weights)
-    return batch_norm_for(y.device, y.dtype, norm.gamma.dtype, y.shape[1]).finish(y, epilogue)
+    epilogue = _epilogue(norm, residual, relu, x)
+    return _BACKEND.convolve_and_finish(x, cast_to(weights, x.dtype), kernel_map, adjoint, epilogue)
 
 
 def _epilogue(norm: Norm, residual: Tensor | None, relu: bool, spare: Tensor) -> Epilogue:
@@ -88,7 +73,7 @@ class _ConvNorm(torch.autograd.Function):
         relu: bool,
     ) -> Tensor:
         kernel_map, backend, adjoint = operator
-        cast = weights.to(x.dtype)
+        cast = cast_to(weights, x.dtype)
         y = backend.convolve(x, cast, None, kernel_map, adjoint)
         kernels = batch_norm_for(y.device, y.dtype, gamma.dtype, y.shape[1])
         epilogue = _epilogue(norm, residual, relu, y)

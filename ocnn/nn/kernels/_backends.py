@@ -48,8 +48,8 @@ def choose_backend(
     """Triton if it is wanted and can serve `x`. A GPU that has to fall back says why, once."""
     if use_triton:
         obstacle = _backend.triton_obstacle(x.device, x.dtype)
-        if taps > MAX_TAPS:
-            obstacle = f"the kernels take at most {MAX_TAPS} taps, not {taps}"
+        if not 2 <= taps <= MAX_TAPS:
+            obstacle = f"the kernels take tables of 2 to {MAX_TAPS} taps, not {taps}"
         if obstacle is None:
             return triton_backend(depthwise)
         if x.is_cuda and obstacle not in _reported:

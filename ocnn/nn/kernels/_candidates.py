@@ -28,6 +28,7 @@ class _Rule:
     ops: list[str]
     precisions: list[str]
     max_channels: float
+    max_taps: float
     sets: dict[str, list[dict[str, Any]]]
 
     def covers(self, problem: Problem) -> bool:
@@ -35,6 +36,7 @@ class _Rule:
             problem.op in self.ops
             and problem.precision_class in self.precisions
             and problem.c_in * problem.c_out <= self.max_channels**2
+            and problem.taps <= self.max_taps
         )
 
 
@@ -90,7 +92,7 @@ def _shared_memory(config: Config, problem: Problem, gpu: Gpu) -> int:
         buffers = max(1, config.stages - 1)
     else:
         elements = config.block_in * (config.block_rows + config.block_out)
-        buffers = max(1, (config.stages - 1) // 2)
+        buffers = max(1, (config.stages - 1) // (1 if problem.taps == 1 else 2))
     # Asynchronous matrix units hold one more buffer.
     asynchronous = gpu.architecture in ("sm_90", "sm_100") and problem.precision != "float32"
     buffers += asynchronous and config.warps % 4 == 0 and config.stages > 2
@@ -114,7 +116,10 @@ def _fit(config: Config, problem: Problem, gpu: Gpu) -> Config:
         and -problem.c_in % block_in * 8 > problem.c_in
     ):
         block_in //= 2
-    return dataclasses.replace(config, block_in=block_in, block_out=block_out)
+    # The files allow half of the stages for indices, which a 1x1x1 convolution does not load.
+    halved = problem.taps == 1 and problem.op != "weight_grad"
+    stages = (config.stages + 1) // 2 if halved else config.stages
+    return dataclasses.replace(config, block_in=block_in, block_out=block_out, stages=stages)
 
 
 def _power_of_two(channels: int) -> int:
@@ -154,7 +159,8 @@ def _read(path: Path) -> list[_Rule]:
 
 
 def _parse_rule(rule: dict[str, Any], devices: list[str]) -> _Rule:
-    _check_names(rule, ("ops", "precisions", "max_channels", "default", "quick", "full"), "key")
+    limits = ("max_channels", "max_taps")
+    _check_names(rule, ("ops", "precisions", *limits, "default", "quick", "full"), "key")
     ops = _as_list(rule.get("ops", list(OPS)))
     precisions = _as_list(rule.get("precisions", list(_PRECISION_CLASSES)))
     _check_names(ops, OPS, "op")
@@ -166,7 +172,8 @@ def _parse_rule(rule: dict[str, Any], devices: list[str]) -> _Rule:
     }
     if len(sets.get("default", [{}])) != 1:
         raise ValueError("a default must be one config, without lists or ranges")
-    return _Rule(devices, ops, precisions, float(rule.get("max_channels", math.inf)), sets)
+    max_channels, max_taps = (float(rule.get(name, math.inf)) for name in limits)
+    return _Rule(devices, ops, precisions, max_channels, max_taps, sets)
 
 
 def _expand(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:

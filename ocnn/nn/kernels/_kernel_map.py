@@ -1,7 +1,7 @@
 """Which input row meets which weight slice in which output row."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -41,22 +41,11 @@ class KernelMap:
                 plan = self._plans[build] = build(self)
         return plan
 
-    def oriented(self, adjoint: bool) -> tuple["KernelMap", bool]:
-        """The map that gathers for this direction, and whether its taps run backwards."""
-        if adjoint and not self.symmetric:
-            return self.plan(_invert), False
-        return self, adjoint
 
+class Identity(NamedTuple):
+    """The map of a 1x1x1 convolution, which needs no table. Only the Triton backend takes it."""
 
-def _invert(kernel_map: KernelMap) -> KernelMap:
-    if not kernel_map.one_to_one:
-        raise ValueError(
-            "A column of the neighbour table names a row twice, so the kernels cannot compute the "
-            "input gradient. Use a table from Octree.get_neigh."
-        )
-    table, sources = kernel_map.table, kernel_map.sources
-    # Missing neighbours land in a spare first row, which avoids a mask and its synchronisation.
-    inverse = table.new_full((sources + 1, kernel_map.taps), -1)
-    rows = torch.arange(kernel_map.targets, dtype=table.dtype, device=table.device)
-    inverse.scatter_(0, table.long() + 1, rows[:, None].expand_as(table))
-    return KernelMap(inverse[1:].clone(), kernel_map.targets, symmetric=False)
+    sources: int
+    targets: int
+    taps: int = 1
+    symmetric: bool = True

@@ -110,9 +110,10 @@ def _map_of(neighbor: torch.Tensor, rows: int) -> KernelMap:
             "depth and nempty mode as the input."
         )
     table = neighbor.clamp(min=-1).to(torch.int32).contiguous()
-    inverse = KernelMap(table, rows, symmetric=False).oriented(adjoint=True)[0].table
-    one_to_one = bool((inverse >= 0).sum() == (table >= 0).sum())
-    symmetric = one_to_one and torch.equal(inverse, table.flip(1))
+    targets, taps = (table >= 0).nonzero().unbind(1)
+    sources = table[targets, taps].long()
+    one_to_one = len((sources * table.shape[1] + taps).unique()) == len(sources)
+    symmetric = len(table) == rows and bool((table[sources, -1 - taps] == targets).all())
     return KernelMap(table, rows, symmetric, one_to_one)
 
 

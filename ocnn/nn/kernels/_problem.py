@@ -27,6 +27,7 @@ class Problem(NamedTuple):
 
     `c_in` and `c_out` are the channels that this op reads and writes, so the adjoint of a layer
     has them swapped. For a weight gradient they are the last two sizes of the result.
+    One tap means a 1x1x1 convolution, which has no table.
     """
 
     op: str
@@ -43,6 +44,15 @@ class Problem(NamedTuple):
     def precision_class(self) -> str:
         """The two 16-bit types move the same bytes through the same units."""
         return "half" if self.dtype.itemsize == 2 else self.precision
+
+    def gradients(self) -> list["Problem"]:
+        """The problems of this one's backward pass, if it is a convolution."""
+        if self.op not in ("forward", "adjoint"):
+            return []
+        swapped = self._replace(c_in=self.c_out, c_out=self.c_in)
+        if self.op == "forward":
+            return [swapped._replace(op="adjoint"), self._replace(op="weight_grad")]
+        return [swapped._replace(op="forward"), swapped._replace(op="weight_grad")]
 
     def __str__(self) -> str:
         return f"{self.op} {self.precision} {self.taps}x{self.c_in}x{self.c_out}"

@@ -33,29 +33,40 @@ class Tuner:
             self._decided.clear()
             self._running.clear()
 
-    def launcher(self, job: Job) -> Any:
+    def launcher(self, job: Job, with_gradients: bool = False) -> Any:
+        """`with_gradients` compiles the likely kernels of a backward pass alongside its own."""
         deterministic = torch.are_deterministic_algorithms_enabled()
         key = job.problem, job.bucket, job.args[0].get_device(), deterministic
         launcher = self._decided.get(key)
         if launcher is None:
             with self._lock:
-                launcher = self._decided.get(key) or self._decide(job, key, deterministic)
+                launcher = self._decided.get(key) or self._decide(
+                    job, key, deterministic, with_gradients
+                )
         return launcher
 
-    def _decide(self, job: Job, key: tuple, deterministic: bool) -> Any:
+    def _decide(self, job: Job, key: tuple, deterministic: bool, with_gradients: bool) -> Any:
         gpu = gpu_of(job.device)
         mode = "off" if gpu.name == "interpreter" else _backend.autotune_mode()
         # An answer given in a hurry is not remembered, so that a later call can still search.
         hurried = mode != "off" and _search.is_recording(job.device)
-        if deterministic:
-            # What was timed, or happened to run earlier, may differ in the next process.
-            choices = _untimed_choices(job.problem, gpu)
-        else:
-            choices = self._choices(job, gpu, "off" if hurried else mode)
+        self._cache.refresh()
 
-        for config in choices:
+        def choices(job: Job, mode: str) -> Iterator[Config]:
+            # What was timed, or happened to run earlier, may differ in the next process.
+            if not deterministic:
+                yield from self._tuned_choices(job, gpu, mode)
+            yield from _untimed_choices(job.problem, gpu)
+
+        later = [
+            launchers.launcher_for(
+                problem, next(choices(job._replace(problem=problem), "off")), gpu
+            )
+            for problem in (job.problem.gradients() if with_gradients else ())
+        ]
+        for config in choices(job, "off" if hurried else mode):
             launcher = launchers.launcher_for(job.problem, config, gpu)
-            error = launchers.load([launcher], job.device).get(launcher)
+            error = launchers.load([launcher, *later], job.device).get(launcher)
             if error is None:
                 break
         else:
@@ -70,10 +81,9 @@ class Tuner:
                 self._running.setdefault((job.problem, gpu), {}).setdefault(config, job.rows)
         return launcher
 
-    def _choices(self, job: Job, gpu: Gpu, mode: str) -> Iterator[Config]:
+    def _tuned_choices(self, job: Job, gpu: Gpu, mode: str) -> Iterator[Config]:
         """Configs from the most to the least preferred. The search runs only if it is reached."""
         problem, bucket = job.problem, job.bucket
-        self._cache.refresh()
 
         def cached(*buckets: int) -> Iterator[Config]:
             for near in buckets:
@@ -91,7 +101,6 @@ class Tuner:
         if mode != "off" and (result := _search.search(job, mode)):
             self._cache.record(problem, bucket, gpu, result)
             yield result.config
-        yield from _untimed_choices(problem, gpu)
 
 
 def _untimed_choices(problem: Problem, gpu: Gpu) -> Iterator[Config]:

@@ -6,14 +6,20 @@ import triton.language as tl
 
 from ocnn._backend import Gpu
 from ocnn._launch import Kernel, ceil_div
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.epilogue import Epilogue, finish, specialize_with_epilogue
-from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan
+from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan, unsorted_tile_plan
 from ocnn.nn.kernels._triton.split_k import SumPartials
 
 # A shorter slice of the sum does not fill the pipeline, let alone repay its partial result.
 _MIN_STEPS_PER_SPLIT = 4
+# With fewer rows there are too few tiles for a sort to separate the tap masks.
+_MIN_ROWS_TO_SORT = 8 * TILE.value
+# A sort takes about 50 microseconds on an H200, and four times that of the host's time. All
+# 3x3x3 layers of a level share one, but a smaller kernel's must repay itself in a layer or two,
+# which takes this many multiplications for each tap.
+_MIN_WORK_TO_SORT = 3 * 10**9
 
 
 @triton.jit
@@ -23,6 +29,12 @@ def within(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
         return tl.full(index.shape, True, tl.int1)
     else:
         return index < SIZE
+
+
+@triton.jit
+def in_order(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """What the plan of a 1x1x1 convolution would hold."""
+    return tl.where(row < rows, row, -1)
 
 
 @triton.jit
@@ -117,14 +129,17 @@ def _implicit_gemm_kernel(
         tail_acc = tl.zeros((BLOCK_ROWS, TAIL), tl.float32)
 
     # One flat loop over (live tap, channel block): nested loops would restart the pipeline.
-    steps = tl.load(tile_ptr + TILE + LANES - 1) * IN_BLOCKS
+    steps = IN_BLOCKS if TAPS == 1 else tl.load(tile_ptr + TILE + LANES - 1) * IN_BLOCKS
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         column = step // IN_BLOCKS
         ins = step % IN_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
-        source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
-        tap = tl.load(tile_ptr + TILE + column)
-        tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
-        slice_ptr = w_ptr + tap.to(tl.int64) * (C_IN * C_OUT)
+        if TAPS == 1:
+            source, slice_ptr = in_order(tile * TILE + slots, rows), w_ptr
+        else:
+            source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
+            tap = tl.load(tile_ptr + TILE + column)
+            tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
+            slice_ptr = w_ptr + tap.to(tl.int64) * (C_IN * C_OUT)
         x = gather(x_ptr, source, ins, C_IN, BLOCK_IN)
         w = _load_weights(slice_ptr, ins, outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
         acc = tl.dot(x, w, acc, input_precision=PRECISION)
@@ -134,9 +149,9 @@ def _implicit_gemm_kernel(
             )
             tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
 
-    # A branch, not a constant, so that a change in the row count compiles nothing.
-    row = tl.load(tile_ptr + slots)
+    row = in_order(tile * TILE + slots, rows) if TAPS == 1 else tl.load(tile_ptr + slots)
     add_bias = (has_bias != 0) & (split == 0)
+    # A branch, not a constant, so that a change in the row count compiles nothing.
     if splits == 1:
         _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, C_OUT, BLOCK_OUT)
         if TAIL:
@@ -164,28 +179,33 @@ class ImplicitGemm:
         self._wanted_programs = config.split_k * gpu.multiprocessors
         steps = problem.taps * ceil_div(problem.c_in, config.block_in)
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
+        rows_to_repay = _MIN_WORK_TO_SORT // (problem.c_in * problem.c_out)
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, 0 if problem.taps > 9 else rows_to_repay)
 
         self._precision = "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee"
         self._problem, self._config = problem, config
         self._variants: dict[torch.dtype | None, tuple[Kernel, SumPartials]] = {}
         gemm, add_up = self.variant(None)
-        self.kernels = (gemm, add_up.kernel, *tile_kernels(problem.taps))
+        planning = () if problem.taps == 1 else tile_kernels(problem.taps)
+        self.kernels = (gemm, add_up.kernel, *planning)
 
     def __call__(
         self,
         x: torch.Tensor,
         weights: torch.Tensor,
         bias: torch.Tensor | None,
-        kernel_map: KernelMap,
+        kernel_map: KernelMap | Identity,
         mirrored: bool,
         epilogue: Epilogue | None = None,
     ) -> torch.Tensor:
         gemm, add_up = self.variant(epilogue.gamma.dtype if epilogue else None)
         last_args = (tuple(epilogue),) if epilogue else ()
-        tiles, rows = kernel_map.plan(tile_plan), kernel_map.targets
+        rows, tiles = kernel_map.targets, x
+        if isinstance(kernel_map, KernelMap):
+            tiles = kernel_map.plan(tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan)
         if self._transpose:
-            weights = weights.transpose(1, 2).contiguous()
-        programs = tiles.shape[0] * self._programs_per_tile
+            weights = weights.mT.contiguous()
+        programs = ceil_div(rows, TILE.value) * self._programs_per_tile
         splits = max(1, min(self._wanted_programs // programs, self._max_splits))
         partials = y = x.new_empty(rows, self._problem.c_out)
         if splits > 1:

@@ -1,13 +1,12 @@
 """The launcher of each op, and getting many of them ready at once."""
 
 import functools
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from ocnn._backend import Gpu
+from ocnn._launch import load_all
 from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.depthwise import Depthwise
 from ocnn.nn.kernels._triton.implicit_gemm import ImplicitGemm
@@ -37,13 +36,6 @@ def compile_ahead(problem: Problem, config: Config, gpu: Gpu) -> None:
 
 def load(launchers: Iterable[Launcher], device: torch.device) -> dict[Launcher, BaseException]:
     """Compiles in parallel all that these could ever launch. Returns why some cannot run."""
-    needs = {launcher: launcher.kernels for launcher in launchers}
-    kernels = dict.fromkeys(kernel for needed in needs.values() for kernel in needed)
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        loading = {kernel: pool.submit(kernel.load, device) for kernel in kernels}
-    return {
-        launcher: error
-        for launcher, needed in needs.items()
-        for kernel in needed
-        if (error := loading[kernel].exception())
-    }
+    launchers = list(launchers)
+    errors = load_all((kernel for one in launchers for kernel in one.kernels), device)
+    return {one: errors[kernel] for one in launchers for kernel in one.kernels if kernel in errors}

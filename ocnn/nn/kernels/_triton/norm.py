@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 
 from ocnn._backend import gpu_of
-from ocnn._launch import ceil_div, specialize, unaligned
-from ocnn.nn.kernels._triton.epilogue import Epilogue, activate, epilogue_types, finish
+from ocnn._launch import ceil_div, load_all, specialize, unaligned
+from ocnn.nn.kernels._triton.epilogue import Epilogue, activate, epilogue_types
 
 SLAB = tl.constexpr(32)
 BLOCK_ROWS = tl.constexpr(128)
@@ -151,20 +151,6 @@ def _normalize_kernel(
 
 
 @triton.jit
-def _finish_kernel(
-    y_ptr: tl.tensor,
-    epilogue: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    MULTIPLE: tl.constexpr,
-) -> None:
-    channels, _, start, end, channel = _my_share(rows, channels, BLOCK_ROWS, MULTIPLE)
-    offsets, mask = _block(start, end, channel, channels)
-    y = tl.load(y_ptr + offsets, mask).to(tl.float32)
-    tl.store(y_ptr + offsets, finish(y, offsets, mask, channel[None, :], channels, epilogue), mask)
-
-
-@triton.jit
 def _backward_kernel(
     grad_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -240,11 +226,8 @@ class BatchNorm:
             kernel(_normalize_kernel, (dtype, single, dtype, count, epilogue, "fp32")),
             kernel(_backward_kernel, backward, SECOND=False),
             kernel(_backward_kernel, backward, SECOND=True),
-            kernel(_finish_kernel, (dtype, epilogue)),
         )
-        self._moments, self._normalize, self._sum_grads, self._spread_grads, self._finish = (
-            self.kernels
-        )
+        self._moments, self._normalize, self._sum_grads, self._spread_grads = self.kernels
 
     def train(
         self, y: torch.Tensor, epilogue: Epilogue, batches: torch.Tensor, momentum: float
@@ -281,13 +264,6 @@ class BatchNorm:
         self._spread_grads(programs, *args)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
 
-    def finish(self, y: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
-        """Applies the epilogue in place, for a product that none of our kernels computed."""
-        rows = y.shape[0]
-        programs = ceil_div(rows, BLOCK_ROWS.value) * self._slabs
-        self._finish(programs, y, tuple(epilogue), rows, self._channels)
-        return y
-
     def _cut(self, rows: int) -> tuple[int, tuple[int, int, int]]:
         part_rows = ceil_div(rows, self._max_parts * BLOCK_ROWS.value) * BLOCK_ROWS.value
         return ceil_div(rows, part_rows), (rows, self._channels, part_rows)
@@ -297,4 +273,6 @@ class BatchNorm:
 def batch_norm_for(
     device: torch.device, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int
 ) -> BatchNorm:
-    return BatchNorm(dtype, norm_dtype, channels, gpu_of(device).multiprocessors)
+    norm = BatchNorm(dtype, norm_dtype, channels, gpu_of(device).multiprocessors)
+    load_all(norm.kernels, device)  # An error comes again at the launch.
+    return norm

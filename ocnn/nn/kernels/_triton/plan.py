@@ -12,6 +12,7 @@ The pair plan lists, for each tap, the (source, target) rows that it joins, in t
 In both, -1 is padding.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -24,9 +25,6 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 
 TILE = tl.constexpr(_problem.TILE)
 LANES = tl.constexpr(_problem.MAX_TAPS + 1)  # the tap axis, padded to a power of two
-
-# With fewer rows there are too few tiles for a sort to separate the masks.
-_MIN_ROWS_TO_SORT = 8 * _problem.TILE
 
 
 class PairPlan(NamedTuple):
@@ -90,6 +88,16 @@ def _tile_kernel(
 
 
 @triton.jit
+def _invert_kernel(
+    table_ptr: tl.tensor, inverse_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+) -> None:
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    sources = _load_rows(table_ptr, row, row < rows, TAPS)
+    pointers = inverse_ptr + sources.to(tl.int64) * TAPS + tl.arange(0, LANES)[None, :]
+    tl.store(pointers, row[:, None], mask=sources >= 0)
+
+
+@triton.jit
 def _count_pairs_kernel(
     table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
 ) -> None:
@@ -129,6 +137,12 @@ def _list_pairs_kernel(
         tl.store(lists_ptr + after + capacity, -1, mask=padding)
 
 
+@functools.cache
+def invert_kernel(taps: int) -> Kernel:
+    return specialize(_invert_kernel, (torch.int32,) * 2, TAPS=taps)
+
+
+@functools.cache
 def tile_kernels(taps: int) -> tuple[Kernel, Kernel]:
     return (
         specialize(_sort_key_kernel, (torch.int32,) * 2, TAPS=taps),
@@ -136,6 +150,7 @@ def tile_kernels(taps: int) -> tuple[Kernel, Kernel]:
     )
 
 
+@functools.cache
 def pair_kernels(taps: int) -> tuple[Kernel, Kernel]:
     return (
         specialize(_count_pairs_kernel, (torch.int32,) * 2, TAPS=taps),
@@ -143,12 +158,28 @@ def pair_kernels(taps: int) -> tuple[Kernel, Kernel]:
     )
 
 
-def tile_plan(kernel_map: KernelMap) -> torch.Tensor:
+def inverse_map(kernel_map: KernelMap) -> KernelMap:
+    """The map with which the adjoint gathers."""
+    if not kernel_map.one_to_one:
+        raise ValueError(
+            "A column of the neighbour table names a row twice, so the kernels cannot compute the "
+            "input gradient. Use a table from Octree.get_neigh."
+        )
+    table, rows, taps = kernel_map.table, kernel_map.targets, kernel_map.taps
+    inverse = table.new_full((kernel_map.sources, taps), -1)
+    invert_kernel(taps)(ceil_div(rows, TILE.value), table, inverse, rows)
+    return KernelMap(inverse, rows, symmetric=False)
+
+
+def unsorted_tile_plan(kernel_map: KernelMap) -> torch.Tensor:
+    return tile_plan(kernel_map, is_sorted=False)
+
+
+def tile_plan(kernel_map: KernelMap, is_sorted: bool = True) -> torch.Tensor:
     table, rows, taps = kernel_map.table, kernel_map.targets, kernel_map.taps
     make_keys, make_tiles = tile_kernels(taps)
     count = ceil_div(rows, TILE.value)
     order = table  # not read unless sorted
-    is_sorted = rows >= _MIN_ROWS_TO_SORT
     if is_sorted:
         keys = table.new_empty(rows)
         make_keys(count, table, keys, rows)

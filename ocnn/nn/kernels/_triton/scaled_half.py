@@ -10,10 +10,12 @@ and rounded. Values down to 2^-28 of that largest one keep TF32's precision, and
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ocnn._launch import ceil_div, specialize
 
-_BLOCK_ELEMENTS = 4096
+BLOCK_ROWS = tl.constexpr(128)
+SLAB = tl.constexpr(32)
 
 
 @triton.jit
@@ -22,9 +24,9 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shift(exponents_ptr: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _shift(exponents_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
     """The exponent of each channel's scale, held to what float32 can express."""
-    largest = tl.load(exponents_ptr + channel, mask=channel < C, other=0)
+    largest = tl.load(exponents_ptr + channel, mask=channel < channels, other=0)
     return tl.minimum(127 + 14 - largest, 126)
 
 
@@ -37,77 +39,80 @@ def unscale(
     C_IN: tl.constexpr,
     C_OUT: tl.constexpr,
 ) -> tl.tensor:
-    """Undoes both operands' scales. The second's exponents follow the first's, 16-byte aligned."""
-    second_ptr = exponents_ptr + (C_IN + 3) // 4 * 4
+    """Undoes both operands' scales. The second's exponents follow the first's."""
+    second_ptr = exponents_ptr + C_IN
     shift = -_shift(exponents_ptr, ins, C_IN)[:, None] - _shift(second_ptr, outs, C_OUT)[None, :]
     # In two equal halves, as the whole factor can overflow where the result does not.
     return product * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
 
 
 @triton.jit
-def _largest_exponent_kernel(
+def _scale_kernel(
     x_ptr: tl.tensor,
-    exponents_ptr: tl.tensor,
-    rows: tl.tensor,
-    C: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    largest = tl.zeros((BLOCK_ROWS, BLOCK), tl.int32)
-    first, stride = tl.program_id(0) // BLOCKS, tl.num_programs(0) // BLOCKS
-    for block in range(first, tl.cdiv(rows, BLOCK_ROWS), stride):
-        row = (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-        mask = (row < rows) & (channel < C)[None, :]
-        x = tl.load(x_ptr + row.to(tl.int64) * C + channel[None, :], mask=mask, other=0.0)
-        exponent = (x.to(tl.int32, bitcast=True) >> 23) & 255
-        largest = tl.maximum(largest, tl.where(exponent == 255, 0, exponent))
-    tl.atomic_max(exponents_ptr + channel, tl.max(largest, 0), mask=channel < C, sem="relaxed")
-
-
-@triton.jit
-def _scale_to_half_kernel(
-    x_ptr: tl.tensor,
-    exponents_ptr: tl.tensor,
     half_ptr: tl.tensor,
+    other_x_ptr: tl.tensor,
+    other_half_ptr: tl.tensor,
+    exponents_ptr: tl.tensor,
     rows: tl.tensor,
-    C: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    channels: tl.tensor,
+    other_rows: tl.tensor,
+    other_channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    SECOND: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
-    # Backwards, since the end of the tensor is what the first pass left in the L2 cache.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    channel = program % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    row = (program // BLOCKS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    offsets = row.to(tl.int64) * C + channel[None, :]
-    mask = (row < rows) & (channel < C)[None, :]
-    scale = _power_of_two(_shift(exponents_ptr, channel, C))
-    tl.store(half_ptr + offsets, tl.load(x_ptr + offsets, mask=mask) * scale[None, :], mask=mask)
+    """The first launch finds each channel's largest exponent; the second scales and rounds.
+
+    Both operands share a launch. A program has one slab of either's channels.
+    """
+    first_slabs = tl.cdiv(channels, SLAB)
+    slabs = first_slabs + tl.cdiv(other_channels, SLAB)
+    slab = tl.program_id(0) % slabs
+    if slab >= first_slabs:
+        x_ptr, half_ptr, exponents_ptr = other_x_ptr, other_half_ptr, exponents_ptr + channels
+        rows, channels, slab = other_rows, other_channels, slab - first_slabs
+    channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
+    channel = slab * SLAB + tl.arange(0, SLAB)
+
+    if SECOND:
+        scale = _power_of_two(_shift(exponents_ptr, channel, channels))[None, :]
+    else:
+        largest = tl.zeros((BLOCK_ROWS, SLAB), tl.int32)
+    blocks = tl.cdiv(rows, BLOCK_ROWS)
+    for turn in range(tl.program_id(0) // slabs, blocks, tl.num_programs(0) // slabs):
+        # Backwards the second time, since the L2 cache then holds the end of the tensor.
+        block = blocks - 1 - turn if SECOND else turn
+        row = (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+        offsets = row.to(tl.int64) * channels + channel[None, :]
+        mask = (row < rows) & (channel < channels)[None, :]
+        x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
+        if SECOND:
+            tl.store(half_ptr + offsets, x * scale, mask=mask)
+        else:
+            exponent = (x.to(tl.int32, bitcast=True) >> 23) & 255
+            largest = tl.maximum(largest, tl.where(exponent == 255, 0, exponent))
+    if not SECOND:
+        tl.atomic_max(exponents_ptr + channel, tl.max(largest, 0), channel < channels, "relaxed")
 
 
 class ScaleToHalf:
-    """Scales and rounds a float32 matrix. `exponents` comes in as zeros, one for each channel."""
+    """Scales and rounds two float32 matrices, and gives the exponents that `unscale` needs."""
 
-    def __init__(self, channels: int, multiprocessors: int) -> None:
-        block = min(128, 1 << (channels - 1).bit_length())
-        self._block_rows = _BLOCK_ELEMENTS // block
-        self._blocks = ceil_div(channels, block)
+    def __init__(self, c_a: int, c_b: int, multiprocessors: int) -> None:
+        self._slabs = ceil_div(c_a, SLAB.value) + ceil_div(c_b, SLAB.value)
         # Few enough programs that their atomics are cheap, and enough to saturate memory.
-        self._max_row_programs = ceil_div(4 * multiprocessors, self._blocks)
-        sizes = {"C": channels, "BLOCK_ROWS": self._block_rows, "BLOCK": block}
-        pointers = torch.float32, torch.int32
-        self.kernels = (
-            specialize(_largest_exponent_kernel, pointers, (), **sizes),
-            specialize(_scale_to_half_kernel, (*pointers, torch.float16), (), **sizes),
+        self._max_row_programs = ceil_div(4 * multiprocessors, self._slabs)
+        types = *(torch.float32, torch.float16) * 2, torch.int32
+        multiple = 1 if c_a % 8 or c_b % 8 else 8
+        self.kernels = tuple(
+            specialize(_scale_kernel, types, (("num_warps", 8),), MULTIPLE=multiple, SECOND=second)
+            for second in (False, True)
         )
 
-    def __call__(self, x: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-        find_exponents, scale = self.kernels
-        rows = x.shape[0]
-        row_blocks = ceil_div(rows, self._block_rows)
-        find_exponents(min(row_blocks, self._max_row_programs) * self._blocks, x, exponents, rows)
-        half = torch.empty_like(x, dtype=torch.float16)
-        scale(row_blocks * self._blocks, x, exponents, half, rows)
-        return half
+    def __call__(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        half_a, half_b = (torch.empty_like(x, dtype=torch.float16) for x in (a, b))
+        exponents = a.new_zeros(a.shape[1] + b.shape[1], dtype=torch.int32)
+        blocks = ceil_div(max(a.shape[0], b.shape[0]), BLOCK_ROWS.value)
+        programs = min(blocks, self._max_row_programs) * self._slabs
+        for kernel in self.kernels:
+            kernel(programs, a, half_a, b, half_b, exponents, *a.shape, *b.shape)
+        return half_a, half_b, exponents

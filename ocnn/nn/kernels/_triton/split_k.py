@@ -84,19 +84,18 @@ def _sum_partials_kernel(
 class SumPartials:
     """Adds float32 partial results of shape (partials, ..., width) along their first axis.
 
-    With `segment_size`, the elements of one partial, there is one sum for each segment of
-    consecutive partials, and `ends` says where the segments end; otherwise it is not read.
+    If `segmented`, there is one sum for each segment of consecutive partials, and `ends` says where
+    the segments end; otherwise it is not read. `deep` suits many small partials.
     """
 
     def __init__(
         self,
         dtype: torch.dtype,
         width: int,
-        segment_size: int | None = None,
+        segmented: bool = False,
+        deep: bool = False,
         norm_dtype: torch.dtype | None = None,
     ) -> None:
-        # Small weights come in hundreds of partials and large ones in two or three.
-        deep = segment_size is not None and segment_size <= 64 * 64
         self._block = 64 if deep else 512
         self._width = width
         self.kernel = specialize_with_epilogue(
@@ -104,7 +103,7 @@ class SumPartials:
             (torch.float32, torch.int32, dtype, "i32", "i32", "i32"),
             dtype,
             norm_dtype,
-            SEGMENTED=segment_size is not None,
+            SEGMENTED=segmented,
             SIZE_MULTIPLE=4 if width % 4 == 0 else 1,
             BLOCK_PARTIALS=64 if deep else 4,
             BLOCK=self._block,

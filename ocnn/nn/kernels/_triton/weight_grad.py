@@ -6,15 +6,17 @@ import triton.language as tl
 
 from ocnn._backend import Gpu
 from ocnn._launch import ceil_div, specialize
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
-from ocnn.nn.kernels._triton.implicit_gemm import gather, within
+from ocnn.nn.kernels._triton.implicit_gemm import gather, in_order, within
 from ocnn.nn.kernels._triton.plan import TILE, pair_kernels, pair_plan
 from ocnn.nn.kernels._triton.scaled_half import ScaleToHalf, unscale
 from ocnn.nn.kernels._triton.split_k import SumPartials, claim_pairs
 
 # A worker with fewer rows than this spends longer on its partial result than on its sum.
 _MIN_ROWS_PER_WORKER = 512
+# Up to this size, a tap's gradient comes in hundreds of partial results and not in a few.
+_SMALL_WEIGHTS = 27 * 64 * 64
 
 
 @triton.jit
@@ -60,11 +62,19 @@ def _weight_grad_kernel(
     OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
     BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN * OUT_BLOCKS
     worker, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    tap, first, stride, steps = claim_pairs(
-        counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
-    )
-    capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
-    sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
+    if TAPS == 1:
+        first, stride, steps = worker, workers, tl.cdiv(rows, BLOCK_PAIRS)
+        tl.store(ends_ptr, workers, mask=tl.program_id(0) == 0)
+    else:
+        tap, first, stride, steps = claim_pairs(
+            counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
+        )
+        capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
+        sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
+        # Indices are fetched one turn ahead into registers. Left to the pipeliner, they would pass
+        # through shared memory, copied by every thread that needs them: up to 40 % slower on H200.
+        next_source = tl.load(sources_ptr + first * BLOCK_PAIRS)
+        next_target = tl.load(sources_ptr + capacity + first * BLOCK_PAIRS)
 
     ins = block // OUT_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
     outs = block % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, HEAD)
@@ -73,15 +83,17 @@ def _weight_grad_kernel(
         tail_outs = block % OUT_BLOCKS * BLOCK_OUT + HEAD + tl.arange(0, TAIL)
         tail_acc = tl.zeros((BLOCK_IN, TAIL), tl.float32)
 
-    # The indices are fetched one turn ahead into registers. Left to the pipeliner, they would pass
-    # through shared memory, copied once by every thread that needs them: up to 40 % slower on H200.
-    next_source = tl.load(sources_ptr + first * BLOCK_PAIRS)
-    next_target = tl.load(sources_ptr + capacity + first * BLOCK_PAIRS)
     for turn in range(tl.cdiv(steps - first, stride)):
-        source, target = next_source, next_target
-        ahead = tl.minimum(first + (turn + 1) * stride, steps - 1) * BLOCK_PAIRS
-        next_source = tl.load(sources_ptr + ahead)
-        next_target = tl.load(sources_ptr + capacity + ahead)
+        if TAPS == 1:
+            source = in_order(
+                (first + turn * stride) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS), rows
+            )
+            target = source
+        else:
+            source, target = next_source, next_target
+            ahead = tl.minimum(first + (turn + 1) * stride, steps - 1) * BLOCK_PAIRS
+            next_source = tl.load(sources_ptr + ahead)
+            next_target = tl.load(sources_ptr + capacity + ahead)
         # Loaded already transposed: behind a `tl.trans`, small tiles would not be pipelined.
         a_mask = within(ins, C_IN, BLOCK_IN)[:, None] & (source >= 0)[None, :]
         a_ptrs = a_ptr + source.to(tl.int64)[None, :] * C_IN + ins[:, None]
@@ -142,7 +154,7 @@ class WeightGrad:
         self._blocks = ceil_div(c_in, config.block_in) * ceil_div(c_out, config.block_out)
         self._wanted_workers = config.split_k * gpu.multiprocessors // self._blocks
         scaled = config.variant == "scaled_half"
-        self._scalers = [ScaleToHalf(c, gpu.multiprocessors) for c in (c_in, c_out) if scaled]
+        self._scale = ScaleToHalf(c_in, c_out, gpu.multiprocessors) if scaled else None
 
         dtype = torch.float16 if scaled else problem.dtype
         pointers = (dtype, dtype, torch.float32, *[torch.int32] * 4)
@@ -169,27 +181,32 @@ class WeightGrad:
             BLOCK_PAIRS=config.block_rows,
             **constants,
         )
-        self._sum = SumPartials(torch.float32, c_out, segment_size=c_in * c_out)
-        scaling = [kernel for scaler in self._scalers for kernel in scaler.kernels]
-        self.kernels = (self._multiply, self._sum.kernel, *scaling, *pair_kernels(taps))
+        many_partials = taps * c_in * c_out <= _SMALL_WEIGHTS
+        self._sum = SumPartials(torch.float32, c_out, segmented=True, deep=many_partials)
+        self.kernels = (
+            self._multiply,
+            self._sum.kernel,
+            *(self._scale.kernels if self._scale else ()),
+            *(pair_kernels(taps) if taps > 1 else ()),
+        )
 
-    def __call__(self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap) -> torch.Tensor:
+    def __call__(
+        self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap | Identity
+    ) -> torch.Tensor:
         taps, c_in, c_out = self._shape
-        pairs, counts = kernel_map.plan(pair_plan)
         rows = kernel_map.targets
-        exponents = counts  # not read unless scaled
-        if self._scalers:
-            second = ceil_div(c_in, 4) * 4
-            exponents = counts.new_zeros(second + c_out)
-            a, b = self._scalers[0](a, exponents), self._scalers[1](b, exponents[second:])
+        # `ends` also stands in for the arguments that this variant does not read.
+        pairs = counts = exponents = ends = a.new_empty(taps, dtype=torch.int32)
+        if isinstance(kernel_map, KernelMap):
+            pairs, counts = kernel_map.plan(pair_plan)
+        if self._scale:
+            a, b, exponents = self._scale(a, b)
 
         workers = max(taps, min(self._wanted_workers, taps * rows // _MIN_ROWS_PER_WORKER))
-        partials = a.new_empty(workers, c_in, c_out, dtype=torch.float32)
-        ends = torch.empty_like(counts)
+        grad = partials = a.new_empty(workers, c_in, c_out, dtype=torch.float32)
         pointers = a, b, partials, pairs, counts, ends, exponents
         self._multiply(workers * self._blocks, *pointers, rows, workers)
-        if workers == taps:
-            return partials
-        grad = partials.new_empty(taps, c_in, c_out)
-        self._sum(partials, ends, grad)
-        return grad
+        if workers > taps:
+            grad = partials.new_empty(taps, c_in, c_out)
+            self._sum(partials, ends, grad)
+        return grad if taps > 1 else grad[0]
