@@ -72,7 +72,16 @@ def update(path: Path, merge: Callable[[Devices], None]) -> None:
             warnings.warn(f"Moved the tuning cache to {aside}, as {error}.", stacklevel=2)
             document = parse({})
         merge(document["devices"])
-        _replace(path, json.dumps(document, indent=1, sort_keys=True) + "\n")
+        _replace(path, _to_json(document) + "\n")
+
+
+def _to_json(value: Any, depth: int = 0) -> str:
+    """JSON with each entry on a line of its own, which reads and diffs well."""
+    if depth == 3 or not isinstance(value, dict) or not value:
+        return json.dumps(value)
+    indent = " " * depth
+    lines = [f"{indent} {json.dumps(k)}: {_to_json(value[k], depth + 1)}" for k in sorted(value)]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 
 def _replace(path: Path, text: str) -> None:

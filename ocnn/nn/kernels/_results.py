@@ -14,7 +14,7 @@ from ocnn import _backend
 from ocnn._backend import Gpu
 from ocnn.nn.kernels import _cache_file
 from ocnn.nn.kernels._cache_file import DamagedError, Devices, NewerFormatError
-from ocnn.nn.kernels._candidates import is_feasible, layers
+from ocnn.nn.kernels._candidates import default_config, is_feasible, layers
 from ocnn.nn.kernels._problem import BUCKETS, Config, Problem
 
 _HERE = Path(__file__).parent
@@ -68,8 +68,18 @@ def find_preset(problem: Problem, bucket: int, gpu: Gpu) -> Result | None:
 
 
 def save_presets(path: Path, gpu: Gpu, results: Iterable[tuple[Problem, int, Result]]) -> None:
-    """Merges (problem, bucket, result) into a file of presets for the GPU's architecture."""
-    entries = {preset_key(p, bucket): {"config": r.config.to_mapping()} for p, bucket, r in results}
+    """Merges (problem, bucket, result) into a file of presets for the GPU's architecture.
+
+    A preset serves a fourfold range of rows on other people's data, so a narrow win keeps the
+    default. With few rows, wins of up to a quarter came from how one row count happened to fill
+    the card, and were losses of as much at another.
+    """
+    entries = {}
+    for problem, bucket, result in results:
+        margin = 1.25 if bucket <= 8 else 1.03
+        is_clear = result.default_ms is None or result.default_ms >= margin * result.ms
+        config = result.config if is_clear else default_config(problem, gpu)
+        entries[preset_key(problem, bucket)] = {"config": config.to_mapping()}
     _cache_file.update(path, lambda saved: saved.setdefault(gpu.architecture, {}).update(entries))
 
 
