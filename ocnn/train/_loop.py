@@ -62,7 +62,10 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
             batches = train_loader(train_set, config.train, processes, first_epoch=done)
             resume = checkpoint if done else None
             try:
-                trainer.fit(task, batches, val, ckpt_path=resume, weights_only=True)
+                # A step is bound by the host, and a process has one GPU, so handing each backward
+                # pass to another thread gains nothing and can halve the host's speed.
+                with torch.autograd.set_multithreading_enabled(False):
+                    trainer.fit(task, batches, val, ckpt_path=resume, weights_only=True)
             except SIGTERMException:
                 # Lightning's own exit status is 0, which a job scheduler takes for success.
                 raise SystemExit(128 + signal.SIGTERM) from None

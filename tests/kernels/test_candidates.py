@@ -140,6 +140,6 @@ def test_shipped_presets_are_valid_and_found_at_any_row_count():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
         found = _results.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
-        assert found.config == Config(**entry["config"])
+        assert found == Config(**entry["config"])
     assert _results.find_preset(FORWARD, 11, HOPPER)
     assert not _results.find_preset(FORWARD, 9, GPUS["sm_80"])

@@ -128,6 +128,13 @@ def test_sorting_leaves_fewer_live_taps(triton_device):
     assert tiles[:, TILE + 31].tolist() == [1] * 8
 
 
+def test_long_tables_are_sorted_in_windows(triton_device, monkeypatch):
+    monkeypatch.setattr(plan, "_WINDOW_BITS", 8)
+    table = random_table(1024, 1024, 31).to(triton_device)
+    order = plan.tile_plan(KernelMap(table, 1024, False))[:, :TILE].reshape(4, 256).cpu()
+    assert torch.equal(order.sort().values, torch.arange(1024).view(4, 256).flip(0))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 @pytest.mark.parametrize("rows, taps, channels", [(17_000_000, 3, 128), (80_000_000, 27, 16)])

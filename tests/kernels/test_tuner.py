@@ -79,8 +79,8 @@ def entry(config, bucket=8):
 
 
 def test_lookup_order_is_own_device_any_device_preset_search(world):
-    world.presets[preset_key(PROBLEM, 5)] = {"config": PRESET.to_mapping()}
-    assert world.choose() == PRESET
+    world.presets[preset_key(PROBLEM, 7)] = {"config": PRESET.to_mapping()}
+    assert (world.choose(), world.choose(4_000_000)) == (PRESET, DEFAULT)
     world.cache.load({"*": entry(ANY), "another card": entry(MINE)})
     assert world.choose() == ANY
     world.cache.load({HOPPER.name: entry(MINE)})
@@ -99,9 +99,9 @@ def test_a_search_is_saved_and_the_next_process_times_nothing(world, monkeypatch
 
 
 def test_near_row_counts_reuse_what_is_compiled_and_far_ones_do_not(world):
-    for bucket, config in (8, MINE), (7, PRESET):
+    for bucket, config in (8, MINE), (7, PRESET), (6, PRESET):
         world.presets[preset_key(PROBLEM, bucket)] = {"config": config.to_mapping()}
-    assert [world.choose(rows) for rows in (50_000, 12_500, 1_000)] == [MINE, MINE, PRESET]
+    assert [world.choose(rows) for rows in (50_000, 12_500, 3_000, 1_000)] == [MINE] * 3 + [PRESET]
 
 
 def test_off_never_times_and_full_improves_on_quick(world, monkeypatch):

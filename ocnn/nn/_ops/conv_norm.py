@@ -91,6 +91,9 @@ class _ConvNorm(torch.autograd.Function):
         x, _, cast, *of_norm = ctx.saved_tensors
         (kernel_map, backend, adjoint), kernels, _, has_residual, relu = ctx.settings
         grad_y, *norm_grads = kernels.backward(packed(grad), *of_norm, has_residual, relu)
+        # As separate nodes would, let go of the norm's tensors before the next ones are made.
+        del of_norm
+        ctx.maybe_clear_saved_tensors()
         grad_x = grad_weights = None
         needs_x, needs_weights = ctx.needs_input_grad[:2]
         if needs_weights:

@@ -57,13 +57,16 @@ def _usable(entry: Any, problem: Problem, gpu: Gpu) -> Result | None:
     return Result(config, entry.get("search"), entry.get("ms"), entry.get("default_ms"))
 
 
-def find_preset(problem: Problem, bucket: int, gpu: Gpu) -> Result | None:
-    """The shipped result for this problem at the nearest row count."""
+def find_preset(problem: Problem, bucket: int, gpu: Gpu) -> Config | None:
+    """The shipped config for this problem at the nearest row count.
+
+    If that is far off, the untimed default is the safer guess, and spares a search all the same.
+    """
     for layer in layers(gpu):
         entries = _presets().get(layer, {})
         for near in sorted(BUCKETS, key=lambda other: (abs(other - bucket), -other)):
             if result := _usable(entries.get(preset_key(problem, near)), problem, gpu):
-                return result
+                return result.config if abs(near - bucket) <= 1 else default_config(problem, gpu)
     return None
 
 

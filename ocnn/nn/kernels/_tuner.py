@@ -15,6 +15,8 @@ from ocnn.nn.kernels._triton import launchers
 
 # Within this factor of rows, a config that is already running beats one that must be compiled.
 _REUSE_RATIO = 8
+# Reuse may lead to more reuse, but only this far from the rows that the config was chosen for.
+_MAX_DRIFT = 32
 
 
 class Tuner:
@@ -24,7 +26,7 @@ class Tuner:
         self._cache = cache
         self._lock = threading.RLock()
         self._decided: dict[tuple, Any] = {}
-        self._running: dict[tuple[Problem, Gpu], dict[Config, int]] = {}
+        self._running: dict[tuple[Problem, Gpu], dict[Config, list[int]]] = {}
         cache.on_load(self.forget)
 
     def forget(self) -> None:
@@ -78,7 +80,8 @@ class Tuner:
         if not hurried:
             self._decided[key] = launcher
             if not deterministic:
-                self._running.setdefault((job.problem, gpu), {}).setdefault(config, job.rows)
+                running = self._running.setdefault((job.problem, gpu), {})
+                running.setdefault(config, []).append(job.rows)
         return launcher
 
     def _tuned_choices(self, job: Job, gpu: Gpu, mode: str) -> Iterator[Config]:
@@ -92,12 +95,13 @@ class Tuner:
                     yield result.config
 
         yield from cached(bucket)
-        for config, rows in self._running.get((problem, gpu), {}).items():
-            if max(rows, job.rows) <= _REUSE_RATIO * min(rows, job.rows):
+        for config, row_counts in self._running.get((problem, gpu), {}).items():
+            ratios = [max(rows, job.rows) / min(rows, job.rows) for rows in row_counts]
+            if min(ratios) <= _REUSE_RATIO and ratios[0] <= _MAX_DRIFT:
                 yield config
         yield from cached(bucket + 1, bucket - 1)
-        if mode != "full" and (result := find_preset(problem, bucket, gpu)):
-            yield result.config
+        if mode != "full" and (preset := find_preset(problem, bucket, gpu)):
+            yield preset
         if mode != "off" and (result := _search.search(job, mode)):
             self._cache.record(problem, bucket, gpu, result)
             yield result.config

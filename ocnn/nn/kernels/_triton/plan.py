@@ -26,6 +26,10 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 TILE = tl.constexpr(_problem.TILE)
 LANES = tl.constexpr(_problem.MAX_TAPS + 1)  # the tap axis, padded to a power of two
 
+# Long tables are sorted in windows of rows, so that a tile's neighbours stay in the L2 cache.
+# Up to two windows' worth, one sort is faster: it leaves fewer live taps.
+_WINDOW_BITS = 18
+
 
 class PairPlan(NamedTuple):
     pairs: torch.Tensor  # (taps, 2, capacity): sources then targets, padded to a whole TILE
@@ -43,7 +47,12 @@ def _load_rows(
 
 @triton.jit
 def _sort_key_kernel(
-    table_ptr: tl.tensor, keys_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+    table_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    rows: tl.tensor,
+    window_bits: tl.tensor,
+    spare_bits: tl.tensor,
+    TAPS: tl.constexpr,
 ) -> None:
     """The Gray rank of each row's tap mask: neighbours in that order differ by few taps."""
     tap = tl.arange(0, LANES)
@@ -58,6 +67,8 @@ def _sort_key_kernel(
     key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
     for power in tl.static_range(5):
         key ^= key >> (1 << power)
+    # The row's window goes on top, and pushes out the rank's least important bits if it must.
+    key = ((row >> window_bits).to(tl.int64) << TAPS | key) >> spare_bits
     tl.store(keys_ptr + row, key, mask=row < rows)
 
 
@@ -182,7 +193,9 @@ def tile_plan(kernel_map: KernelMap, is_sorted: bool = True) -> torch.Tensor:
     order = table  # not read unless sorted
     if is_sorted:
         keys = table.new_empty(rows)
-        make_keys(count, table, keys, rows)
+        window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
+        spare_bits = max(0, (rows - 1 >> window_bits).bit_length() + taps - 31)
+        make_keys(count, table, keys, rows, window_bits, spare_bits)
         # Descending, so that the tiles with the fewest taps run last and fill the gaps.
         order = keys.argsort(descending=True, stable=True)
     tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
