@@ -22,7 +22,8 @@ class Transform:
     A call runs `preprocess`, `transform` and `points2octree`; subclasses override any of them.
 
     Args:
-        depth, full_depth: those of the octree.
+        depth: that of the octree.
+        full_depth: that of the octree.
         distort: whether to augment. If not, the six arguments that follow are unused.
         angle: the largest rotation about x, y and z, in degrees.
         interval: for each axis, rotations are multiples of this many degrees.

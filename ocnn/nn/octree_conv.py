@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn import _backend
-from ocnn.nn._arguments import KernelSize, check_stride, kernel_name, positive_int
+from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name, positive_int
 from ocnn.nn._octree_maps import check_parents, map_recipe, node_map, padded_map
 from ocnn.nn._ops import composite, registered
 from ocnn.nn._ops.conv import compute_dtype, convolve
@@ -55,7 +55,7 @@ class OctreeConvBase:
         self.kdim = math.prod(self.kernel_size)
         self.stride = int(stride)
         self.nempty = nempty
-        self.max_buffer = positive_int(int(max_buffer), "max_buffer")
+        self.max_buffer = positive_int(int(min(max_buffer, 2**62)), "max_buffer")
         channels = self.in_channels, self.out_channels
         self.in_conv, self.out_conv = channels[::-1] if self._transposed else channels
         self.weights_shape = self.kdim, 1 if self._depthwise else self.in_conv, self.out_conv
@@ -199,8 +199,9 @@ class OctreeConv(_ConvLayer):
     """Sparse convolution: `y[i] = bias + sum_k x[neighbour k of i] @ weights[k]`.
 
     Args:
-        in_channels, out_channels: The weights have shape (taps, in_channels, out_channels), with
-            the taps in the order of `torch.nn.functional.conv3d`.
+        in_channels: Columns of the input.
+        out_channels: Columns of the output. The weights have shape (taps, in_channels,
+            out_channels), with the taps in the order of `torch.nn.functional.conv3d`.
         kernel_size: 3, 2, or sizes along x, y and z such as [3, 1, 1].
         stride: 2 moves from `depth` to `depth - 1`. Nodes that are empty there get zeros.
         nempty: Whether the features have rows for the non-empty nodes only.
@@ -265,6 +266,7 @@ def octree_conv(
     max_buffer: int = DEFAULT_MAX_BUFFER,
 ) -> Tensor:
     """`OctreeConv` as a function, without bias. Stride 2 gives rows for non-empty nodes only."""
+    check_tensors(weights=weights)
     shape = OctreeConvBase(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)
 
@@ -282,5 +284,6 @@ def octree_deconv(
     max_buffer: int = DEFAULT_MAX_BUFFER,
 ) -> Tensor:
     """The adjoint of `octree_conv`. Stride 2 takes rows for non-empty nodes only."""
+    check_tensors(weights=weights)
     shape = _DeconvShape(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)

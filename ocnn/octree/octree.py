@@ -160,7 +160,8 @@ class Octree:
 
         Args:
             point_cloud: points with the same `batch_size` as the octree.
-            bbmin, bbmax: the corners of the box, each a number or three.
+            bbmin: the lower corner of the box, a number or three.
+            bbmax: the upper corner.
 
         Returns:
             int64 (N,), the row of each point among the non-empty leaves.

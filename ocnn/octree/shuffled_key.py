@@ -25,7 +25,9 @@ def xyz2key(
     """Encodes cell coordinates as int64 keys of the same shape.
 
     Args:
-        x, y, z: coordinates of any type. They are truncated toward zero and taken modulo 2^depth.
+        x: coordinates of any type. They are truncated toward zero and taken modulo 2^depth.
+        y: likewise.
+        z: likewise.
         b: the sample of each cell, or one for all, below 32768. The range of a GPU tensor is not
             checked, because that would make the host wait.
         depth: the level of the cells, at most 16.
