@@ -1,21 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
-demo: $(INSTALLED)
+demo: .venv/.train
 	$(BIN)/ocnn demo
 
-test: $(INSTALLED)
+test: .venv/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-lint: $(INSTALLED)
+lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-$(INSTALLED): pyproject.toml constraints.txt
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
+
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[test,lint]"
+
+# Installs the extra of that name, so that each target fetches only what it needs.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e ".[$*]"
 	touch $@
