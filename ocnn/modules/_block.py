@@ -33,7 +33,7 @@ class ConvNormBlock(nn.Module):
         data = conv(data) if self._pointwise else conv(data, octree, depth)
         if norm_name == "gn":
             if not self._pointwise and self.stride == 2:
-                depth += 1 if conv_name == "deconv" else -1
+                depth = depth + 1 if conv_name == "deconv" else depth - 1
             data = norm(data, octree, depth)
         else:
             data = norm(data)
@@ -46,10 +46,10 @@ class ConvNormBlock(nn.Module):
         conv_name, norm_name, *activations = self._steps
         if norm_name != "bn" or torch.compiler.is_compiling():
             return None
-        children: dict[str, Any] = self._modules
-        if activations and not is_plain(children["relu"], nn.ReLU):
+        children: Any = self._modules
+        if activations and not is_plain(children.get("relu"), nn.ReLU):
             return None
-        conv, norm = children[conv_name], children["bn"]
+        conv, norm = children.get(conv_name), children.get("bn")
         if not self._pointwise:
             return None if octree is None else fuse(conv, norm, data, octree, depth)
         if is_plain(conv, self._pointwise):

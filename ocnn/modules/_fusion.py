@@ -16,9 +16,12 @@ from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv, octree_conv
 from ocnn.nn._ops.conv import ConvCall, cast_to, compute_dtype, noted_calls
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.octree import Octree
+from ocnn.octree._tensors import hides_launches
 
 _CONVOLUTIONS = (OctreeConv, OctreeConvTriton, OctreeDeconv)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# A subclass, such as a quantised weight, computes in its own way.
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
 _GLOBAL_HOOKS = (
     torch_module._global_forward_hooks,
     torch_module._global_forward_pre_hooks,
@@ -76,13 +79,13 @@ def fuse(conv: Any, bn: Any, data: Tensor, octree: Octree | None, depth: int) ->
     dtype = compute_dtype(data)
     if _backend.triton_obstacle(data.device, dtype) or octree_conv.DISABLE_TRITON:
         return None
-    if any(_GLOBAL_HOOKS) or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if any(_GLOBAL_HOOKS) or hides_launches():
         return None
     if not (is_plain(conv, nn.Linear) if octree is None else is_plain(conv, *_CONVOLUTIONS)):
         return None
     parameters = conv._parameters
     weights = parameters.get("weight" if octree is None else "weights")
-    if weights is None or parameters.get("bias") is not None:
+    if type(weights) not in _PLAIN_TENSORS or parameters.get("bias") is not None:
         return None
 
     kernel_map: KernelMap | Identity

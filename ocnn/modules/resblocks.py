@@ -45,7 +45,7 @@ class _ResidualBlock(nn.Module):
         last, hidden = self._main_but_last(data, octree, depth)
         eager = not torch.compiler.is_compiling()
         fused, fusable = None, Conv1x1Bn if self._ends_pointwise else OctreeConvBn
-        if eager and is_plain(last, fusable) and is_plain(self._modules["relu"], nn.ReLU):
+        if eager and is_plain(last, fusable) and is_plain(self._modules.get("relu"), nn.ReLU):
             fused = last._fused(hidden, octree, depth)
         if not fused:
             main = last(hidden) if self._ends_pointwise else last(hidden, octree, depth)

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import SupportsIndex
 
+from torch import Tensor
+
 KernelSize = int | str | Sequence[int]
 
 _KERNELS = ("333", "222", "311", "131", "113", "331", "313", "133")
@@ -14,10 +16,10 @@ def kernel_name(kernel_size: KernelSize) -> str:
     try:
         if isinstance(kernel_size, str):
             sizes = [int(digit) for digit in kernel_size]
-        elif hasattr(kernel_size, "__len__"):
+        elif hasattr(kernel_size, "__len__") and getattr(kernel_size, "ndim", 1) != 0:
             sizes = [operator.index(size) for size in kernel_size]  # type: ignore[union-attr]
         else:
-            sizes = [operator.index(kernel_size)]
+            sizes = [operator.index(kernel_size)]  # type: ignore[arg-type]
     except (TypeError, ValueError):
         sizes = []
     name = "".join(map(str, sizes + sizes[-1:] * (3 - len(sizes))))
@@ -27,6 +29,14 @@ def kernel_name(kernel_size: KernelSize) -> str:
             f"and z of one of the kernels {', '.join(_KERNELS)}."
         )
     return name
+
+
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{name} must be a tensor, not {type(value).__name__}. Use torch.as_tensor."
+            )
 
 
 def check_stride(stride: int) -> None:

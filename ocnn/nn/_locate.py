@@ -20,6 +20,8 @@ Corner = float | Sequence[float] | Tensor
 
 def as_query(pts: Tensor, device: torch.device) -> Tensor:
     """`pts` as a tensor (N, 4) of x, y, z and the sample."""
+    if isinstance(pts, list | tuple):  # Python floats are float64, and may be on a map.
+        pts = torch.tensor(pts, dtype=torch.float64, device=device)
     pts = as_tensor(pts, "pts", device)
     if pts.dim() != 2 or pts.shape[1] != 4:
         raise ShapeError(

@@ -88,7 +88,7 @@ def _padded_map(level: LevelRecord, above: LevelRecord, kernel: str) -> KernelMa
     def build() -> KernelMap:
         table = level_table(level, kernel, 2, False)
         _check_families(above, table.shape[0])
-        table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, above.children + 1)
+        table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, above.ranks() + 1)
         return KernelMap(table, level.rows(False), symmetric=False)
 
     return level.derive(("padded map", kernel, above.token), build)

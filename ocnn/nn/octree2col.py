@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ocnn.nn._arguments import kernel_name
+from ocnn.nn._arguments import check_tensors, kernel_name
 from ocnn.nn._gather import gather_rows, scatter_rows
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
@@ -36,6 +36,7 @@ def col2octree(
 ) -> Tensor:
     """(M, K, C) -> (rows, C): adds each entry to the node that `octree2col` reads it from."""
     table = neighbor_table(octree, depth, kernel_name(kernel_size), stride, nempty)
+    check_tensors(data=data)
     if data.dim() != 3 or data.shape[:2] != table.shape:
         raise ShapeError(
             f"The columns have shape {tuple(data.shape)}, but depth {depth} with nempty={nempty}, "

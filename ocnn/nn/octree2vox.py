@@ -11,7 +11,7 @@ __all__ = ["Octree2Voxel", "octree2voxel"]
 def octree2voxel(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
     """(rows, C) -> (B, S, S, S, C), indexed [b, x, y, z], with S = 2^depth and zeros elsewhere."""
     check_rows(data, octree, depth, nempty)
-    batch_size, side = int(octree.batch_size), 2**depth
+    batch_size, side = int(octree.batch_size), 2 ** int(depth)
 
     def voxel_of_each_row() -> Tensor:
         x, y, z, b = octree.xyzb(depth, nempty)

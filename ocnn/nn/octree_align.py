@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ocnn.nn._arguments import check_tensors
 from ocnn.nn._gather import gather_rows
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
@@ -16,6 +17,12 @@ def search_value(value: Tensor, key: Tensor, query: Tensor) -> Tensor:
 
     `value` is (N, C), `key` is (N,) in ascending order, `query` is (M,); the result is (M, C).
     """
+    check_tensors(value=value, key=key, query=query)
+    if key.is_floating_point() != query.is_floating_point():
+        raise TypeError(
+            f"key is {key.dtype} and query is {query.dtype}, and comparing them would round the "
+            "keys. Keep both as int64."
+        )
     if key.dim() != 1 or query.dim() != 1 or value.shape[0] != key.shape[0]:
         raise ShapeError(
             "search_value needs one key per row: value (N, C), key (N,) and query (M,), but the "

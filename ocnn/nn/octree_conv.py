@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn import _backend
-from ocnn.nn._arguments import KernelSize, check_stride, kernel_name, positive_int
+from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name, positive_int
 from ocnn.nn._octree_maps import check_parents, map_recipe, node_map, padded_map
 from ocnn.nn._ops import composite, registered
 from ocnn.nn._ops.conv import compute_dtype, convolve
@@ -55,7 +55,7 @@ class OctreeConvBase:
         self.kdim = math.prod(self.kernel_size)
         self.stride = int(stride)
         self.nempty = nempty
-        self.max_buffer = positive_int(int(max_buffer), "max_buffer")
+        self.max_buffer = positive_int(int(min(max_buffer, 2**62)), "max_buffer")
         channels = self.in_channels, self.out_channels
         self.in_conv, self.out_conv = channels[::-1] if self._transposed else channels
         self.weights_shape = self.kdim, 1 if self._depthwise else self.in_conv, self.out_conv
@@ -266,6 +266,7 @@ def octree_conv(
     max_buffer: int = DEFAULT_MAX_BUFFER,
 ) -> Tensor:
     """`OctreeConv` as a function, without bias. Stride 2 gives rows for non-empty nodes only."""
+    check_tensors(weights=weights)
     shape = OctreeConvBase(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)
 
@@ -283,5 +284,6 @@ def octree_deconv(
     max_buffer: int = DEFAULT_MAX_BUFFER,
 ) -> Tensor:
     """The adjoint of `octree_conv`. Stride 2 takes rows for non-empty nodes only."""
+    check_tensors(weights=weights)
     shape = _DeconvShape(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)

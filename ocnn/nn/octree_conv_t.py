@@ -61,4 +61,5 @@ def convert_conv_triton(module: _Model) -> _Model:
 def octree_conv_triton(data: Tensor, weights: Tensor, bias: Tensor | None, neigh: Tensor) -> Tensor:
     """`kernels.conv_fwd_implicit_gemm` with gradients. `weights` is (out, taps, in)."""
     kernel_map = checked_map(data, weights, bias, neigh)
-    return convolve(data, weights.permute(1, 2, 0), bias, kernel_map)
+    use_triton = not octree_conv.DISABLE_TRITON
+    return convolve(data, weights.permute(1, 2, 0), bias, kernel_map, use_triton=use_triton)

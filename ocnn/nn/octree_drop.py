@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ocnn.nn._arguments import check_tensors
 from ocnn.nn._gather import check_floating, sum_dtype
 from ocnn.nn._samples import check_one_id_per_row
 from ocnn.octree import Octree
@@ -55,6 +56,7 @@ class OctreeDropPath(_Drop):
             return data
         if batch_id is None:
             batch_id = octree.batch_id(depth, self.nempty)
+        check_tensors(batch_id=batch_id)
         check_one_id_per_row(data, batch_id, depth, self.nempty)
         factors = self._draw(int(octree.batch_size), data)
         return data * factors.index_select(0, batch_id.flatten().long())
@@ -72,4 +74,5 @@ class DropPath(_Drop):
     def forward(self, data: Tensor, **kwargs: Any) -> Tensor:
         if not self.training or self.drop_prob == 0:
             return data
+        check_tensors(data=data)
         return data * self._draw(data.shape[0], data)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ocnn.nn._arguments import KernelSize
+from ocnn.nn._arguments import KernelSize, check_tensors
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
 from ocnn.nn.octree_conv import OctreeConvBase, _ConvLayer
 from ocnn.octree import Octree
@@ -47,5 +47,6 @@ def octree_dwconv(
     max_buffer: int = DEFAULT_MAX_BUFFER,
 ) -> Tensor:
     """`OctreeDWConv` as a function, without bias. Stride 2 gives rows for non-empty nodes only."""
+    check_tensors(weights=weights)
     shape = _DepthwiseShape(in_channels, in_channels, kernel_size, stride, nempty, max_buffer)
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)

@@ -7,6 +7,8 @@ and finds nothing out there. A NaN coordinate is a ValueError on the CPU; on a G
 would make the host wait, it finds nothing.
 """
 
+import operator
+
 import torch
 from torch import Tensor, nn
 
@@ -130,7 +132,8 @@ class OctreeUpsample(nn.Module):
     ) -> Tensor:
         """Rows of `depth` -> rows of `target_depth`, by default `depth + 1`."""
         check_rows(data, octree, depth, self.nempty)
-        target = depth + 1 if target_depth is None else target_depth
+        depth = int(depth)
+        target = depth + 1 if target_depth is None else operator.index(target_depth)
         if target < depth:
             raise ValueError(
                 f"target_depth={target} is coarser than depth={depth}. To go there, pool instead."
@@ -166,7 +169,7 @@ def _interpolate(
     bound_check: bool,
 ) -> Tensor:
     check_rows(data, octree, depth, nempty)
-    pts = as_query(pts, data.device)
+    pts, depth = as_query(pts, data.device), int(depth)
     if method == "nearest":
         return gather_rows(data, containing_rows(octree, depth, pts, grid, nempty, not bound_check))
     check_floating(data, "Linear interpolation")

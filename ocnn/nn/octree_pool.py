@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ocnn.nn._arguments import KernelSize, check_stride, kernel_name
+from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name
 from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels, sum_dtype
 from ocnn.nn._octree_maps import padded_map
 from ocnn.nn._samples import samples_of
@@ -52,7 +52,9 @@ def _max_pool(data: Tensor, octree: Octree, depth: int, nempty: bool) -> tuple[T
         out, indices = data.unflatten(0, (-1, 8)).max(1)
         return octree_pad(out, octree, depth - 1), indices
 
-    lowest = -torch.inf if data.is_floating_point() else torch.iinfo(data.dtype).min
+    lowest: float = -torch.inf
+    if not data.is_floating_point():
+        lowest = 0 if data.dtype == torch.bool else torch.iinfo(data.dtype).min
     out, indices = octree_pad(data, octree, depth, lowest).unflatten(0, (-1, 8)).max(1)
     childless = derived(
         octree, depth, "childless", lambda: ~octree.nempty_mask(depth).view(-1, 8).any(1, True)
@@ -71,6 +73,7 @@ def octree_max_unpool(
     _check_children(octree, depth)
     if not nempty:
         data = octree_depad(data, octree, depth)
+    check_tensors(indices=indices)
     if indices.shape != data.shape:
         raise ShapeError(
             f"indices has shape {tuple(indices.shape)}, but unpooling from depth {depth} needs "

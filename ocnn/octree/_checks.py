@@ -48,7 +48,7 @@ def as_tensor(value: Any, name: str, device: torch.device | None = None) -> Tens
     if isinstance(value, Tensor):
         return value
     try:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | np.number):
             # Arrays from file readers may be read-only, big-endian or oddly strided, and torch
             # cannot compute with the wide unsigned types that LAS uses for colours.
             dtype = value.dtype.newbyteorder("=")

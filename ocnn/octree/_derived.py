@@ -29,7 +29,15 @@ def level_record(octree: Octree, depth: int) -> LevelRecord:
     """The current record of a level. Raises a ValueError if the level is not there."""
     if torch.compiler.is_compiling():
         return _traced_record(octree, operator.index(depth))
-    record = octree._records.get(depth)
+    if type(depth) is not int:
+        depth = as_depth(depth)
+    try:
+        record = octree._records.get(depth)
+    except AttributeError:
+        raise TypeError(
+            f"expected an Octree, got {type(octree).__name__}; layers take (data, octree, depth), "
+            "and merge_octrees makes one octree of a list"
+        ) from None
     if (
         record is not None
         and depth < len(octree.keys)
@@ -38,8 +46,6 @@ def level_record(octree: Octree, depth: int) -> LevelRecord:
         and record.is_unedited()
     ):
         return record
-    if type(depth) is not int:
-        return level_record(octree, as_depth(depth))
     if not is_built(octree, depth):
         raise _missing_level(octree, depth)
     record = octree._records[depth] = LevelRecord(depth, octree.keys[depth], octree.children[depth])
@@ -50,8 +56,9 @@ def _traced_record(octree: Octree, depth: int) -> TracedRecord:
     if not is_built(octree, depth):
         raise _missing_level(octree, depth)
     record, children = octree._records.get(depth), octree.children[depth]
-    count = record.nempty_count if record is not None and record.children is children else None
-    return TracedRecord(depth, octree.keys[depth], children, count)
+    if record is None or record.children is not children:
+        return TracedRecord(depth, octree.keys[depth], children, None, False)
+    return TracedRecord(depth, octree.keys[depth], children, record.nempty_count, record.counted)
 
 
 def is_built(octree: Octree, depth: int) -> bool:

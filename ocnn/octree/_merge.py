@@ -56,7 +56,7 @@ def merged_level(octrees: Sequence[Octree], depth: int) -> Level:
     nempty_nodes = [row_count(octree, depth, True) for octree in octrees]
     check_level_size(sum(nodes))
     keys = torch.cat([record.keys for record in records])
-    children = torch.cat([record.children for record in records]).int()
+    children = torch.cat([record.ranks() for record in records]).int()
 
     first_ranks = [0, *accumulate(nempty_nodes[:-1])]
     sizes, offsets = upload([nodes, first_ranks], torch.int32, keys.device)

@@ -88,11 +88,13 @@ def _(depth: int, keys: Tensor, *rest: Any) -> Tensor:
 def _build_table(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> Tensor:
     shape = table_shape(level, kernel, stride, nempty)
     nodes, device = level.keys.shape[0], level.keys.device
-    children = level.children.int().contiguous() if nempty else None
+    children = level.ranks().int().contiguous() if nempty else None
     if kernel == "222" and stride == 2:
         if children is None:
             return torch.arange(nodes, dtype=torch.int32, device=device).view(-1, 8)
-        return (children.clone() if children.is_inference() else children).view(-1, 8)
+        # Kernels need a table that is 16-byte aligned, and a program may assign any slice.
+        must_copy = children.is_inference() or children.storage_offset() % 4
+        return (children.clone() if must_copy else children).view(-1, 8)
 
     if level.suits_kernels():
         from ocnn.octree._triton.neighbors import build_table

@@ -77,6 +77,13 @@ class LevelRecord:
             self.nempty_count = int((self.children >= 0).sum())
         return self.nempty_count
 
+    def ranks(self) -> Tensor:
+        """`children`, safe to use as rows: a program that empties a node seldom renumbers."""
+        return self.children if self.counted else self.derive("ranks", self._renumbered)
+
+    def _renumbered(self) -> Tensor:
+        return _ranks_of(self.children >= 0).int()
+
     def derive(self, key: Hashable, build: Callable[[], T]) -> T:
         """The result of `build()`, which depends on this level alone, kept under `key`."""
         try:
@@ -108,10 +115,13 @@ class TracedRecord(LevelRecord):
     traced, counted, parent, token = True, False, None, None
 
     def __init__(
-        self, depth: int, keys: Tensor, children: Tensor, nempty_count: int | None
+        self, depth: int, keys: Tensor, children: Tensor, nempty_count: int | None, ranked: bool
     ) -> None:
         self.depth, self.keys, self.children = depth, keys, children
-        self.nempty_count = nempty_count
+        self.nempty_count, self.ranked = nempty_count, ranked
+
+    def ranks(self) -> Tensor:
+        return self.children if self.ranked else self._renumbered()
 
     def derive(self, key: Hashable, build: Callable[[], T]) -> T:
         return build()
@@ -124,7 +134,7 @@ def find_record(depth: int, keys: Tensor, children: Tensor) -> LevelRecord:
     if record and record.is_unedited() and _address(depth, record.keys, record.children) == address:
         return record
     nempty = children >= 0
-    holds_ranks = torch.equal(children.long(), torch.where(nempty, nempty.cumsum(0) - 1, -1))
+    holds_ranks = torch.equal(children.long(), _ranks_of(nempty))
     count = int(nempty.sum()) if holds_ranks else None
     # Aliases, since a value that held its own key would never be freed.
     record = _orphans[children] = LevelRecord(depth, keys.detach(), children.detach(), count)
@@ -139,6 +149,10 @@ def check_traced_rows(rows: int, traced_rows: int, depth: int) -> None:
             f"gives {rows}; after editing `children` in place, call octree.nempty_index(depth) "
             "for that level outside the compiled code"
         )
+
+
+def _ranks_of(nempty: Tensor) -> Tensor:
+    return torch.where(nempty, nempty.cumsum(0) - 1, -1)
 
 
 def _address(depth: int, keys: Tensor, children: Tensor) -> tuple:

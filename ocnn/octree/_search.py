@@ -16,7 +16,7 @@ def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
 
         return search.rows_of_keys(level, query, nempty)
     rows = _find_keys(level.keys, query)
-    return nempty_rows(rows, level.children) if nempty else rows
+    return nempty_rows(rows, level.ranks()) if nempty else rows
 
 
 def rows_of_cells(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ocnn import _backend
 
@@ -26,11 +27,19 @@ def runs_kernels(tensor: Tensor) -> bool:
     """
     return not (
         torch.compiler.is_compiling()
-        or any(veto() for veto in triton_vetoes)
+        or triton_disabled()
         or _backend.triton_obstacle(tensor.device)
-        or torch.jit.is_tracing()
-        or transforming()
+        or hides_launches()
     )
+
+
+def hides_launches() -> bool:
+    """Whether a tracer, a function transform or forward-mode autograd would miss a launch."""
+    return torch.jit.is_tracing() or transforming() or forward_ad._current_level >= 0
+
+
+def triton_disabled() -> bool:
+    return any(veto() for veto in triton_vetoes)
 
 
 def needs_grad(tensor: Tensor) -> bool:

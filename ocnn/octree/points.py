@@ -109,7 +109,7 @@ class Points:
         factors = factor.expand(3).tolist()
         if 0 in factors:
             raise ValueError(f"factor must not contain 0, got {factors}")
-        self.points = self._result(self.points * factor)
+        self.points = self._result(self._unwrapping() * factor)
         if self.normals is not None and len(set(factors)) > 1:
             self.normals = normalize(widened(self.normals) / factor).to(float_dtype(self.normals))
         elif self.normals is not None and factors[0] < 0:
@@ -126,7 +126,7 @@ class Points:
 
     def translate(self, dis: _Vector) -> None:
         """Adds `dis`: a number, (3,), or (N, 3) to move each point on its own."""
-        self.points = self._result(self.points + self._vector(dis, "dis", per_point=True))
+        self.points = self._result(self._unwrapping() + self._vector(dis, "dis", per_point=True))
 
     def flip(self, axis: str) -> None:
         """Mirrors points and normals along each axis in a string such as 'xz'."""
@@ -134,7 +134,7 @@ class Points:
             raise ValueError(f"axis must be made of the letters x, y and z, got {axis!r}")
         if axis:
             signs = [(-1) ** axis.count(name) for name in "xyz"]
-            sign = upload(signs, torch.int8, self.points.device)
+            sign = upload(signs, torch.int32, self.points.device)
             self.points = self.points * sign
             if self.normals is not None:
                 self.normals = self.normals * sign
@@ -147,7 +147,7 @@ class Points:
 
     def clip(self, min: float = -1.0, max: float = 1.0, esp: float = 0.01) -> Tensor:
         """Keeps the points strictly between `min + esp` and `max - esp`, and returns their mask."""
-        mask = self.inbox_mask(min + esp, max - esp)
+        mask = self.inbox_mask(_shifted(min, esp), _shifted(max, -esp))
         was_counted = self.batch_npt is not None
         self.copy_from(self[mask])
         if was_counted and self.batch_id is not None:
@@ -164,7 +164,7 @@ class Points:
         """Centres the box on the origin, and fits its longest side to [-scale, scale]."""
         low, high = self._box(bbmin, bbmax)
         factor = 2 * scale / ((high - low).max() + 1e-6)
-        self.points = self._result((self.points - (low + high) / 2) * factor)
+        self.points = self._rescaled((low + high) / 2, factor)
 
     def normalize(
         self,
@@ -194,7 +194,7 @@ class Points:
         low, high = self._box(bbmin, bbmax)
         side = (high - low).max()
         # The box of a single point has no extent, and the point belongs at the origin.
-        points = self._result((self.points - low) * (scale / side.where(side != 0, 1)))
+        points = self._rescaled(low, scale / side.where(side != 0, 1))
         if inplace:
             self.points = points
         return points
@@ -387,6 +387,15 @@ class Points:
         is_narrow = self.points.is_floating_point() and self.points.dtype != torch.float64
         return torch.float32 if is_narrow else torch.float64
 
+    def _unwrapping(self) -> Tensor:
+        """The points in a type whose sums do not wrap. A 0-dim operand would not widen them."""
+        return self.points if self.points.is_floating_point() else self.points.long()
+
+    def _rescaled(self, origin: Tensor, factor: Tensor) -> Tensor:
+        """(points - origin) * factor, with no rounding or overflow of a half type in between."""
+        points = (self.points.to(origin.dtype) - origin) * factor
+        return self._result(points.to(torch.result_type(self.points, origin)))
+
     def _result(self, points: Tensor) -> Tensor:
         """New coordinates. Integer points that became fractions get torch's usual float32."""
         was_integer = points.is_floating_point() and not self.points.is_floating_point()
@@ -398,6 +407,10 @@ def merge_points(points: Iterable[Points], update_batch_info: bool = True) -> Po
     clouds = _as_clouds(points)
     batch = Points(torch.zeros(0, 3), batch_size=len(clouds))
     return batch.merge_points(clouds, update_batch_info)
+
+
+def _shifted(corner: Any, by: float) -> Any:
+    return (np.array(corner) if isinstance(corner, list | tuple) else corner) + by
 
 
 def _as_field(value: Any, name: str, device: torch.device) -> Tensor | None:

@@ -7,6 +7,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ocnn.nn.kernels._backends import choose_backend
 from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.octree._tensors import triton_disabled
 
 # Checking a table and planning for it cost more than a convolution, so both last as long as it.
 _maps = WeakTensorKeyDictionary()
@@ -24,7 +25,7 @@ def conv_fwd_implicit_gemm(
         neighbor: (output rows, taps), int32 or int64.
     """
     kernel_map = checked_map(input, weight, bias, neighbor)
-    backend = choose_backend(input, kernel_map.taps)
+    backend = choose_backend(input, kernel_map.taps, use_triton=not triton_disabled())
     with torch.no_grad():
         return backend.convolve(input, _taps_first(weight, input), bias, kernel_map, False)
 
@@ -45,7 +46,7 @@ def conv_bwd_implicit_gemm(
             f"grad_output must have shape {shape} on {input.device}, like the output, but has "
             f"{tuple(grad_output.shape)} on {grad_output.device}."
         )
-    backend = choose_backend(input, kernel_map.taps)
+    backend = choose_backend(input, kernel_map.taps, use_triton=not triton_disabled())
     grad_input = grad_weight = grad_bias = None
     with torch.no_grad():
         grad = grad_output.to(input.dtype)
