@@ -1,7 +1,9 @@
 """The environment variables, what a GPU is like, and whether Triton can run on it."""
 
 import functools
+import importlib
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,10 +104,17 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
         return "Triton's interpreter multiplies bfloat16 wrongly"
     try:
         import triton
-    except ImportError as error:
+
+        # Any folder named triton imports, and has no version.
+        version = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+    except Exception as error:  # A broken installation fails in many ways.
         return f"Triton cannot be imported ({error})"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    if version < _OLDEST_TRITON:
         return f"Triton {triton.__version__} is older than 3.6, which comes with torch 2.10"
+    try:
+        importlib.import_module("ocnn._launch")
+    except ImportError as error:
+        return f"Triton {triton.__version__} lacks what the kernels need; upgrade ocnn ({error})"
     if interpreted:
         return None
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
@@ -113,7 +122,10 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # Triton builds its driver here, and fails in many ways.
-        return f"Triton cannot start; it needs a C compiler and Python's headers ({error})"
+        return (
+            "Triton cannot start; it needs a C compiler, Python's headers and a writable "
+            f"TRITON_CACHE_DIR ({error})"
+        )
     return None
 
 

@@ -108,6 +108,23 @@ def test_an_unusable_file_costs_one_warning(obstacle, path, monkeypatch):
     assert not path.is_file() or path.read_text() == newer
 
 
+def test_a_file_system_without_locks_costs_one_warning(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise NotImplementedError("no flock")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    with pytest.warns(UserWarning, match="cannot lock"):
+        save({"GPU": {"a": 1}})
+    assert get_autotune_cache() == {"GPU": {"a": 1}}
+
+
+def test_a_loop_of_links_costs_one_warning(path):
+    path.symlink_to(path)
+    with pytest.warns(UserWarning, match="OCNN_AUTOTUNE_CACHE_PATH"):
+        save({"GPU": {"a": 1}})
+    assert get_autotune_cache() == {"GPU": {"a": 1}}
+
+
 @pytest.mark.parametrize("source", [3, {"GPU": 3}, {"GPU": {"a": object()}}, {"format": 9}])
 def test_bad_results_are_refused(source):
     with pytest.raises((TypeError, ValueError), match="get_autotune_cache"):

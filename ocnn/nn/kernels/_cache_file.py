@@ -58,11 +58,17 @@ def read(path: Path) -> dict[str, Any]:
 
 def update(path: Path, merge: Callable[[Devices], None]) -> None:
     """Lets `merge` change the devices in the file. A damaged file is set aside first."""
-    path = path.resolve()  # so that a link stays a link, and all its names share one lock
+    # So that a link stays a link, and all its names share one lock. Unlike Path.resolve, this
+    # leaves a loop of links to fail as an OSError.
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
-    with filelock.FileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS):
+    try:
+        held = filelock.FileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS).acquire()
+    except NotImplementedError as error:  # Some network file systems have no locks.
+        raise OSError(f"its file system cannot lock files ({error})") from error
+    with held:
         try:
             document = read(path)
         except FileNotFoundError:
