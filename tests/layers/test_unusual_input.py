@@ -153,3 +153,18 @@ def test_clip_takes_corners_as_lists():
 def test_unsigned_numpy_labels_collate_to_class_indices():
     labels = CollateBatch()([{"label": np.uint16(3)}, {"label": np.uint16(400)}])["label"]
     assert (labels.dtype, labels.tolist()) == (torch.int64, [3, 400])
+
+
+def test_a_depthwise_subclass_may_compute_from_the_table_and_the_attributes():
+    class Gathering(nn.OctreeDWConv):
+        def forward(self, data, octree, depth):
+            table = octree.get_neigh(depth, self.kernel, self.stride, self.nempty)
+            assert table.dtype == torch.int64 and table.is_contiguous()
+            columns = data[table] * (table >= 0)[..., None]
+            return (columns * self.weights[:, 0]).sum(1) + (self.bias if self.use_bias else 0)
+
+    octree = make_octree()
+    layer = Gathering(in_channels=4, kernel_size=[3], stride=1, nempty=True, use_bias=True)
+    torch.nn.init.normal_(layer.bias)
+    x = rows(octree, 4, True)
+    assert_close(layer(x, octree, 4), nn.OctreeDWConv.forward(layer, x, octree, 4))
