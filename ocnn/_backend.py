@@ -112,7 +112,7 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
     if version < _OLDEST_TRITON:
         return f"Triton {triton.__version__} is older than 3.6, which comes with torch 2.10"
     try:
-        importlib.import_module("ocnn._launch")
+        launch = importlib.import_module("ocnn._launch")
     except ImportError as error:
         return f"Triton {triton.__version__} lacks what the kernels need; upgrade ocnn ({error})"
     if interpreted:
@@ -126,6 +126,10 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
             "Triton cannot start; it needs a C compiler, Python's headers and a writable "
             f"TRITON_CACHE_DIR ({error})"
         )
+    try:
+        launch.probe_kernel().load(device)
+    except Exception as error:  # Such as a card, or a later release, that we do not know.
+        return f"Triton {triton.__version__} cannot build a kernel for this card ({error})"
     return None
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -124,6 +125,16 @@ def load_all(kernels: Iterable[Kernel], device: torch.device) -> dict[Kernel, Ba
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         loading = {kernel: pool.submit(kernel.load, device) for kernel in dict.fromkeys(kernels)}
     return {kernel: error for kernel, done in loading.items() if (error := done.exception())}
+
+
+@triton.jit
+def _probe_kernel(out_ptr: tl.tensor, pair: tl.tensor) -> None:
+    tl.store(out_ptr, pair[0] + pair[1])
+
+
+def probe_kernel() -> Kernel:
+    """The least kernel with a signature like ours, to learn whether a Triton can build them."""
+    return specialize(_probe_kernel, (torch.int32, ("i32", "i32")))
 
 
 def ceil_div(a: int, b: int) -> int:

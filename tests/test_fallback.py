@@ -53,6 +53,10 @@ def fake_triton(version="3.7.1", start=lambda: None):
     return triton
 
 
+def fake_launch(load=lambda device: None):
+    return types.SimpleNamespace(probe_kernel=lambda: types.SimpleNamespace(load=load))
+
+
 def no_compiler():
     raise RuntimeError("Failed to find C compiler")
 
@@ -67,7 +71,7 @@ def host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
     monkeypatch.setitem(sys.modules, "triton", fake_triton())
-    monkeypatch.setitem(sys.modules, "ocnn._launch", types.ModuleType("ocnn._launch"))
+    monkeypatch.setitem(sys.modules, "ocnn._launch", fake_launch())
 
 
 def assert_falls_back_with_one_warning(reason):
@@ -86,8 +90,9 @@ def assert_falls_back_with_one_warning(reason):
         ("triton", fake_triton("3.1.0"), "older than 3.6"),
         ("triton", fake_triton(start=no_compiler), "C compiler"),
         ("ocnn._launch", None, "upgrade ocnn"),
+        ("ocnn._launch", fake_launch(load=lambda device: 1 / 0), "cannot build a kernel"),
     ],
-    ids=["absent", "a mere folder", "old", "no compiler", "other interfaces"],
+    ids=["absent", "a mere folder", "old", "no compiler", "other interfaces", "no build"],
 )
 def test_an_unusable_triton_costs_one_warning(name, module, reason, host, monkeypatch):
     monkeypatch.setitem(sys.modules, name, module)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ocnn.octree import Octree, xyz2key
-from ocnn.octree._build import Grid, as_box, grid_of
 from ocnn.octree._checks import ShapeError, as_tensor
 from ocnn.octree._derived import level_record
+from ocnn.octree._grid import Grid, as_box, grid_of
 from ocnn.octree._search import rows_of_points, sample_bits
 from ocnn.octree.shuffled_key import _Z_BITS
 

@@ -16,8 +16,8 @@ from ocnn.nn._gather import blend_rows, check_floating, gather_rows, sum_dtype
 from ocnn.nn._locate import Corner, as_query, containing_rows, query_grid, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
-from ocnn.octree._build import CELL_UNITS, Grid, in_cells
 from ocnn.octree._derived import check_rows, derived, level_record
+from ocnn.octree._grid import CELL_UNITS, Grid, in_cells
 
 __all__ = [
     "OctreeInterp",

@@ -8,34 +8,18 @@ for the number of leaves, and for the sizes of the levels.
 That is the PyTorch path. Where Triton runs, `_triton.levels` gives the same levels with one wait.
 """
 
-import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, pad
 
-from ocnn.octree._checks import as_tensor, batch_id_error, check_level_size, invalid_batch_ids
+from ocnn.octree._checks import batch_id_error, check_level_size, invalid_batch_ids
+from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, report_strays
 from ocnn.octree._levels import Level, full_level
-from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, upload, widened
+from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, widened
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _spread
-
-# The lowest corner (x, y, z) and the side of the cube that an octree divides.
-Box = tuple[float, float, float, float]
-UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
-# The same corner, and the side of a cell.
-Grid = tuple[float, float, float, float]
-CELL_UNITS: Grid = (0.0, 0.0, 0.0, 1.0)
-
-
-class Grouping(NamedTuple):
-    """N points grouped into M occupied cells. All three are int64."""
-
-    order: Tensor  # (N,), the points leaf by leaf
-    offsets: Tensor  # (M + 1,), where each leaf starts in `order`
-    of_point: Tensor  # (N,), the leaf of each point
 
 
 class _Leaves(NamedTuple):
@@ -88,37 +72,6 @@ def _fields(cloud: Points) -> dict[str, Tensor]:
     return {name: values for name, values in fields.items() if values is not None}
 
 
-def grid_of(box: Box, depth: int) -> Grid:
-    return box[0], box[1], box[2], box[3] / 2**depth
-
-
-def in_cells(xyz: Tensor, grid: Grid) -> Tensor:
-    """Coordinates (N, 3) in cell units. Queries go this way too, and so find their own leaves."""
-    # float64 puts a point of any narrower type in the cell that its exact value names. The cell
-    # size is a tensor because CUDA turns division by a number into an inexact multiplication.
-    numbers = upload(grid, torch.float64, xyz.device)
-    return xyz.to(torch.float64, copy=True).sub_(numbers[:3]).div_(numbers[3:])
-
-
-def as_box(bbmin: Any, bbmax: Any) -> Box:
-    low, high = _corner(bbmin, "bbmin"), _corner(bbmax, "bbmax")
-    sides = [upper - lower for lower, upper in zip(low, high, strict=True)]
-    if not all(0 <= side < math.inf for side in sides) or max(sides) == 0:
-        raise ValueError(f"the box must be finite with bbmax above bbmin, got {low} to {high}")
-    return low[0], low[1], low[2], max(sides)
-
-
-def _corner(value: Any, name: str) -> list[float]:
-    if isinstance(value, int | float):
-        return [float(value)] * 3
-    # Python floats must not pass through float32: map coordinates would move by decimetres.
-    is_plain = isinstance(value, list | tuple)
-    tensor = torch.tensor(value, dtype=torch.float64) if is_plain else as_tensor(value, name)
-    if tensor.numel() not in (1, 3):
-        raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(tensor.shape)}")
-    return [float(number) for number in tensor.flatten().expand(3).tolist()]
-
-
 def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
     """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
     side = 2**depth
@@ -161,21 +114,6 @@ def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[_Leaves
 def _cells(position: Tensor, depth: int) -> Tensor:
     """The upper wall belongs to the last cell. Any input, even NaN, gives a valid index."""
     return position.long().clamp_(0, 2**depth - 1)
-
-
-def report_strays(non_finite: int, outside: int, cloud: Points, box: Box, stacklevel: int) -> None:
-    if non_finite:
-        raise ValueError(
-            f"{non_finite} of {cloud.npt} points have a NaN or infinite coordinate; "
-            "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
-        )
-    if outside:
-        warnings.warn(
-            f"{outside} of {cloud.npt} points are outside the box (corner {box[:3]}, side "
-            f"{box[3]}) and were moved to its walls; rescale or clip the points, or pass bbmin "
-            "and bbmax to build_octree",
-            stacklevel=stacklevel,
-        )
 
 
 def _build_levels(

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ocnn.octree._build import UNIT_BOX, Box
 from ocnn.octree._checks import MAX_DEPTH, as_depth
 from ocnn.octree._derived import level_keys
+from ocnn.octree._grid import UNIT_BOX, Box
 from ocnn.octree._tensors import upload
 from ocnn.octree.points import Points, merge_points
 from ocnn.octree.shuffled_key import key2xyz

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ocnn.octree._build import CELL_UNITS, Grid, in_cells
 from ocnn.octree._checks import MAX_BATCH_SIZE
+from ocnn.octree._grid import CELL_UNITS, Grid, in_cells
 from ocnn.octree._neighbors import nempty_rows
 from ocnn.octree._records import LevelRecord
 from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, xyz2key

@@ -12,6 +12,7 @@ from ocnn.octree import (
     _build,
     _derived,
     _from_points,
+    _grid,
     _levels,
     _merge,
     _neighbors,
@@ -90,7 +91,7 @@ class Octree:
     _records: dict[int, LevelRecord]
     _neighs: list[Any]
     _pending_neighs: set[int]
-    _boxes: list[_build.Box] | None  # One for each sample; None if all are [-1, 1]³.
+    _boxes: list[_grid.Box] | None  # One for each sample; None if all are [-1, 1]³.
 
     @outside_inference_mode
     def __init__(
@@ -178,7 +179,7 @@ class Octree:
                 f"{self.batch_size}; create it with Octree(..., batch_size={cloud.batch_size})"
             )
         cloud._check_has_ids()
-        box = _build.as_box(bbmin, bbmax)
+        box = _grid.as_box(bbmin, bbmax)
         built = _build.build(cloud, box, self.depth, self.full_depth, self.start_depth)
         self._replace_levels(built.levels, {self.depth: built.signals}, [box] * cloud.batch_size)
         return built.leaf_of_point
@@ -192,7 +193,7 @@ class Octree:
         depths = [depth for depth in _derived.built_depths(first) if depth <= first.depth]
         levels = {depth: _merge.merged_level(samples, depth) for depth in depths}
         signals = {depth: _merge.merged_signals(samples, depth) for depth in depths}
-        boxes = [(sample._boxes or [_build.UNIT_BOX])[0] for sample in samples]
+        boxes = [(sample._boxes or [_grid.UNIT_BOX])[0] for sample in samples]
         leaf_of_point, query_points = _from_points.merged_ways_back(samples)
         self.depth, self.full_depth = first.depth, first.full_depth
         self.start_depth, self.batch_size = first.start_depth, len(samples)
@@ -463,13 +464,13 @@ class Octree:
         self,
         levels: dict[int, _levels.Level],
         signals: dict[int, dict[str, Any]],
-        boxes: list[_build.Box],
+        boxes: list[_grid.Box],
     ) -> None:
         _levels.replace_levels(self, levels)
         for depth, level_signals in signals.items():
             for name, signal in level_signals.items():
                 getattr(self, name)[depth] = signal
-        self._boxes = None if set(boxes) == {_build.UNIT_BOX} else boxes
+        self._boxes = None if set(boxes) == {_grid.UNIT_BOX} else boxes
 
     def _store_grown(self, depth: int, level: _levels.Level, update_neigh: bool) -> None:
         _levels.store_level(self, depth, level)

@@ -43,12 +43,13 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
     launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
+    from ocnn._launch import probe_kernel
     from ocnn.nn.kernels._triton import plan, rows
     from ocnn.nn.kernels._triton.norm import BatchNorm
 
     gpu = GPUS[architecture]
     kernels = set(BatchNorm(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
-    kernels.add(plan.invert_kernel(8))
+    kernels.update([plan.invert_kernel(8), probe_kernel()])
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
         kernels.add(rows.max_pool_kernel(torch.bfloat16, 8, adjoint))

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ocnn.octree import Octree, Points, _search, merge_points
-from ocnn.octree._build import UNIT_BOX, grid_of
 from ocnn.octree._derived import level_record
+from ocnn.octree._grid import UNIT_BOX, grid_of
 from tests.octree import oracle
 from tests.tolerances import assert_close
 

@@ -17,8 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._build import Box, Grouping, grid_of, report_strays
 from ocnn.octree._checks import batch_id_error, check_full_level, check_level_size
+from ocnn.octree._grid import Box, Grouping, grid_of, report_strays
 from ocnn.octree._levels import Level
 from ocnn.octree._triton.keys import (
     BATCH_SHIFT,

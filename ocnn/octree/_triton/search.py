@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._build import Grid
 from ocnn.octree._checks import MAX_BATCH_SIZE
+from ocnn.octree._grid import Grid
 from ocnn.octree._records import LevelRecord
 from ocnn.octree._triton.keys import (
     BATCH_SHIFT,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._build import Grid, Grouping
+from ocnn.octree._grid import Grid, Grouping
 from ocnn.octree._triton.keys import GRID_TYPES, clamp, to_position
 
 BLOCK_ROWS = tl.constexpr(64)

@@ -1,0 +1,73 @@
+"""The cube that an octree divides, and how points fall into its cells."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ocnn.octree._checks import as_tensor
+from ocnn.octree._tensors import upload
+from ocnn.octree.points import Points
+
+# The lowest corner (x, y, z) and the side of the cube that an octree divides.
+Box = tuple[float, float, float, float]
+UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
+# The same corner, and the side of a cell.
+Grid = tuple[float, float, float, float]
+CELL_UNITS: Grid = (0.0, 0.0, 0.0, 1.0)
+
+
+class Grouping(NamedTuple):
+    """N points grouped into M occupied cells. All three are int64."""
+
+    order: Tensor  # (N,), the points leaf by leaf
+    offsets: Tensor  # (M + 1,), where each leaf starts in `order`
+    of_point: Tensor  # (N,), the leaf of each point
+
+
+def grid_of(box: Box, depth: int) -> Grid:
+    return box[0], box[1], box[2], box[3] / 2**depth
+
+
+def in_cells(xyz: Tensor, grid: Grid) -> Tensor:
+    """Coordinates (N, 3) in cell units. Queries go this way too, and so find their own leaves."""
+    # float64 puts a point of any narrower type in the cell that its exact value names. The cell
+    # size is a tensor because CUDA turns division by a number into an inexact multiplication.
+    numbers = upload(grid, torch.float64, xyz.device)
+    return xyz.to(torch.float64, copy=True).sub_(numbers[:3]).div_(numbers[3:])
+
+
+def as_box(bbmin: Any, bbmax: Any) -> Box:
+    low, high = _corner(bbmin, "bbmin"), _corner(bbmax, "bbmax")
+    sides = [upper - lower for lower, upper in zip(low, high, strict=True)]
+    if not all(0 <= side < math.inf for side in sides) or max(sides) == 0:
+        raise ValueError(f"the box must be finite with bbmax above bbmin, got {low} to {high}")
+    return low[0], low[1], low[2], max(sides)
+
+
+def _corner(value: Any, name: str) -> list[float]:
+    if isinstance(value, int | float):
+        return [float(value)] * 3
+    # Python floats must not pass through float32: map coordinates would move by decimetres.
+    is_plain = isinstance(value, list | tuple)
+    tensor = torch.tensor(value, dtype=torch.float64) if is_plain else as_tensor(value, name)
+    if tensor.numel() not in (1, 3):
+        raise ValueError(f"{name} must be 1 or 3 numbers, got shape {tuple(tensor.shape)}")
+    return [float(number) for number in tensor.flatten().expand(3).tolist()]
+
+
+def report_strays(non_finite: int, outside: int, cloud: Points, box: Box, stacklevel: int) -> None:
+    if non_finite:
+        raise ValueError(
+            f"{non_finite} of {cloud.npt} points have a NaN or infinite coordinate; "
+            "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
+        )
+    if outside:
+        warnings.warn(
+            f"{outside} of {cloud.npt} points are outside the box (corner {box[:3]}, side "
+            f"{box[3]}) and were moved to its walls; rescale or clip the points, or pass bbmin "
+            "and bbmax to build_octree",
+            stacklevel=stacklevel,
+        )
