@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,15 @@ def flag(name: str) -> bool:
     if text in ("0", "false", "off", "no"):
         return False
     raise ValueError(f"The environment variable {name} is {text!r}; set it to 0 or 1.")
+
+
+# The public switch, `ocnn.nn.octree_conv.DISABLE_TRITON`, lives above most who need it, and so
+# adds itself here.
+triton_vetoes: list[Callable[[], bool]] = [lambda: flag("OCNN_DISABLE_TRITON")]
+
+
+def triton_disabled() -> bool:
+    return any(veto() for veto in triton_vetoes)
 
 
 def autotune_mode() -> str:
@@ -136,9 +146,7 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
 def describe(device: torch.device | str) -> str:
     """The backend that convolutions use on `device`, with the reason if it is not Triton."""
     device = torch.device(device)
-    obstacle = (
-        "OCNN_DISABLE_TRITON is set" if flag("OCNN_DISABLE_TRITON") else triton_obstacle(device)
-    )
+    obstacle = "OCNN_DISABLE_TRITON is set" if triton_disabled() else triton_obstacle(device)
     if obstacle:
         return f"PyTorch ({obstacle})"
     if flag("TRITON_INTERPRET"):

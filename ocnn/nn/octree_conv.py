@@ -16,14 +16,14 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows, row_count
-from ocnn.octree._tensors import transforming, triton_vetoes
+from ocnn.octree._tensors import transforming
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]
 
 DISABLE_TRITON: bool = _backend.flag("OCNN_DISABLE_TRITON")
 """While this is true, layers and octrees run on PyTorch. Layers made meanwhile stay there."""
-triton_vetoes.append(lambda: DISABLE_TRITON)
+_backend.triton_vetoes.append(lambda: DISABLE_TRITON)
 
 _METHODS = ("triton", "block_gemm", "explicit_gemm")
 

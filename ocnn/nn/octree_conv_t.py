@@ -3,6 +3,7 @@
 import warnings
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ocnn import _backend
@@ -27,7 +28,7 @@ class OctreeConvTriton(OctreeConv):
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         out = super().forward(data, octree, depth)
-        if out.is_cuda:
+        if out.is_cuda and not torch.compiler.is_compiling():
             obstacle = _backend.triton_obstacle(out.device, out.dtype)
             if octree_conv.DISABLE_TRITON:
                 obstacle = "OCNN_DISABLE_TRITON is set"

@@ -16,8 +16,6 @@ T = TypeVar("T")
 
 # Whether a transform of `torch.func`, such as `grad` or `vmap`, is running.
 transforming = torch._C._are_functorch_transforms_active
-# While any of these is true, octrees use no Triton. `ocnn.nn` adds its own switch.
-triton_vetoes: list[Callable[[], bool]] = [lambda: _backend.flag("OCNN_DISABLE_TRITON")]
 
 
 def runs_kernels(tensor: Tensor) -> bool:
@@ -27,7 +25,7 @@ def runs_kernels(tensor: Tensor) -> bool:
     """
     return not (
         torch.compiler.is_compiling()
-        or triton_disabled()
+        or _backend.triton_disabled()
         or _backend.triton_obstacle(tensor.device)
         or hides_launches()
     )
@@ -36,10 +34,6 @@ def runs_kernels(tensor: Tensor) -> bool:
 def hides_launches() -> bool:
     """Whether a tracer, a function transform or forward-mode autograd would miss a launch."""
     return torch.jit.is_tracing() or transforming() or forward_ad._current_level >= 0
-
-
-def triton_disabled() -> bool:
-    return any(veto() for veto in triton_vetoes)
 
 
 def needs_grad(tensor: Tensor) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ocnn._backend import triton_disabled
 from ocnn.nn.kernels._backends import choose_backend
 from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.octree._tensors import triton_disabled
 
 # Checking a table and planning for it cost more than a convolution, so both last as long as it.
 _maps = WeakTensorKeyDictionary()
