@@ -96,7 +96,8 @@ class _BlendRows(torch.autograd.Function):
     def forward(data: Tensor, table: Tensor, weights: Tensor) -> Tensor:
         source = _behind_zero_row(data.to(weights.dtype))
         out = functional.embedding_bag(table + 1, source, mode="sum", per_sample_weights=weights)
-        return out.to(data.dtype)
+        # Given a `to` that returns its own input, torch.compile in 2.11 makes the gradient zero.
+        return out if out.dtype == data.dtype else out.to(data.dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

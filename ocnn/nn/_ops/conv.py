@@ -80,7 +80,9 @@ def cast_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
     """Autocast's type where that is on, except for float64; otherwise the tensor's own."""
     kind = "cuda" if x.is_cuda else x.device.type
-    if (x.is_cuda or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+    # torch.compile in 2.11 cannot trace the question, so the usual devices are not asked.
+    available = kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)
+    if available and torch.is_autocast_enabled(kind):
         return x.dtype if x.dtype == torch.float64 else torch.get_autocast_dtype(kind)
     return x.dtype
 
