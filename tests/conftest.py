@@ -29,6 +29,22 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU; test_interpreter.py runs it in Triton's interpreter")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def boolean_masks():
+    """Triton 3.9's interpreter makes `mask & (scalar != 0)` int32, and then refuses it as a mask."""
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
+
+    def splat(builder, shape, scalar, splat=InterpreterBuilder.create_splat):
+        is_comparison = scalar.data.dtype == bool
+        return splat(
+            builder, shape, TensorHandle(scalar.data, tl.int1) if is_comparison else scalar
+        )
+
+    InterpreterBuilder.create_splat = splat
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
