@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def boolean_masks():
-    """Triton 3.9's interpreter makes `mask & (scalar != 0)` int32, and then refuses it as a mask."""
+    """Triton 3.9's interpreter makes `mask & (scalar != 0)` int32, and then refuses it."""
     if not INTERPRETED:
         return
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, tl
