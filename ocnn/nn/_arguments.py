@@ -6,9 +6,9 @@ from typing import SupportsIndex
 
 from torch import Tensor
 
-KernelSize = int | str | Sequence[int]
+from ocnn.octree._neighbors import KERNELS
 
-_KERNELS = ("333", "222", "311", "131", "113", "331", "313", "133")
+KernelSize = int | str | Sequence[int]
 
 
 def kernel_name(kernel_size: KernelSize) -> str:
@@ -23,10 +23,10 @@ def kernel_name(kernel_size: KernelSize) -> str:
     except (TypeError, ValueError):
         sizes = []
     name = "".join(map(str, sizes + sizes[-1:] * (3 - len(sizes))))
-    if name not in _KERNELS:
+    if name not in KERNELS:
         raise ValueError(
             f"kernel_size {kernel_size!r} is not supported; give 3, 2 or the sizes along x, y "
-            f"and z of one of the kernels {', '.join(_KERNELS)}."
+            f"and z of one of the kernels {', '.join(KERNELS)}."
         )
     return name
 

@@ -12,12 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ocnn import _backend
+from ocnn._dtypes import sum_dtype
 from ocnn.octree._tensors import runs_kernels
-
-
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which values of `dtype` are added: float64 for itself, else float32."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 def check_floating(data: Tensor, operation: str) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ocnn._dtypes import sum_dtype
 from ocnn.nn._arguments import check_tensors
-from ocnn.nn._gather import check_floating, sum_dtype
+from ocnn.nn._gather import check_floating
 from ocnn.nn._samples import check_one_id_per_row
 from ocnn.octree import Octree
 

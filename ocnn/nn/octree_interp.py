@@ -12,7 +12,8 @@ import operator
 import torch
 from torch import Tensor, nn
 
-from ocnn.nn._gather import blend_rows, check_floating, gather_rows, sum_dtype
+from ocnn._dtypes import sum_dtype
+from ocnn.nn._gather import blend_rows, check_floating, gather_rows
 from ocnn.nn._locate import Corner, as_query, containing_rows, query_grid, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ocnn.nn._gather import check_floating, sum_dtype
+from ocnn._dtypes import sum_dtype
+from ocnn.nn._gather import check_floating
 from ocnn.nn._samples import samples_of
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from ocnn._dtypes import sum_dtype
 from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name
-from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels, sum_dtype
+from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels
 from ocnn.nn._octree_maps import padded_map
 from ocnn.nn._samples import samples_of
 from ocnn.nn.octree_pad import octree_depad, octree_pad

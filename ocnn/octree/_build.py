@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, pad
 
+from ocnn._dtypes import sum_dtype
 from ocnn.octree._checks import batch_id_error, check_level_size, invalid_batch_ids
 from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, report_strays
 from ocnn.octree._levels import Level, full_level
@@ -41,9 +42,7 @@ def build(cloud: Points, box: Box, depth: int, full_depth: int, start_depth: int
         return _build_with_kernels(cloud, box, depth, full_depth, start_depth)
     leaves = _find_leaves(cloud, depth, box)
     levels = _build_levels(leaves.codes, depth, full_depth, start_depth, cloud.batch_size)
-    signals = {
-        "points": _mean_position(leaves, torch.promote_types(xyz.dtype, torch.float32), depth)
-    }
+    signals = {"points": _mean_position(leaves, sum_dtype(xyz.dtype), depth)}
     for name, values in _fields(cloud).items():
         signals[name] = _field_mean(name, values, leaves.grouping)
     return Built(levels, signals, leaves.grouping.of_point)

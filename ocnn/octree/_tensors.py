@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ocnn import _backend
+from ocnn._dtypes import sum_dtype
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -128,4 +129,4 @@ def float_dtype(tensor: Tensor) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in float32, unless it is float64."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(sum_dtype(tensor.dtype))

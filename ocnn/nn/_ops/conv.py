@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ocnn._dtypes import sum_dtype
 from ocnn.nn._ops import registered
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, Backend, choose_backend
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
@@ -127,7 +128,7 @@ class Convolve(torch.autograd.Function):
             else:
                 grad_weights = backend.weight_grad(at_sources, at_targets, kernel_map)
         if needs_bias:
-            grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+            grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype))
         return grad_x, grad_weights, grad_bias, None, None, None
 
 

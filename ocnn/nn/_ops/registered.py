@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ocnn._dtypes import sum_dtype
 from ocnn.nn._octree_maps import MapRecipe, map_from_recipe
 from ocnn.nn.kernels._backends import choose_backend
 from ocnn.nn.kernels._kernel_map import KernelMap
@@ -104,7 +105,7 @@ def _(x: Tensor, weights: Tensor, bias: Any, adjoint: bool, *rest: Any) -> Tenso
 def _(at_sources: Tensor, at_targets: Tensor, *rest: Any) -> Tensor:
     _, _, _, _, taps, _, depthwise, *_ = rest
     shape = taps, 1 if depthwise else at_sources.shape[1], at_targets.shape[1]
-    return at_sources.new_empty(shape, dtype=torch.promote_types(at_sources.dtype, torch.float32))
+    return at_sources.new_empty(shape, dtype=sum_dtype(at_sources.dtype))
 
 
 def _save_convolve(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -122,7 +123,7 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple:
         at_sources, at_targets = (grad, x) if ctx.adjoint else (x, grad)
         grad_weights = weight_grad_op(at_sources, at_targets, tensors, *ctx.numbers)
     if needs_bias:
-        grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+        grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype))
     return grad_x, grad_weights, grad_bias, None, *_no_grads(tensors, ctx.numbers)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ocnn._dtypes import sum_dtype
 from ocnn.nn.kernels._kernel_map import KernelMap
 
 # Gathered rows should still be in the CPU's cache when they are multiplied and added.
@@ -79,7 +80,7 @@ def _pair_lists(kernel_map: KernelMap) -> list[tuple[torch.Tensor, torch.Tensor]
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     """Sums run in float32 at least."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+    return tensor.to(sum_dtype(tensor.dtype)).contiguous()
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
