@@ -1,11 +1,9 @@
-"""What every format does with a file: name it in errors, check its size, write it whole."""
+"""What every format does with a file: name it in errors, and check its size and identity."""
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
@@ -49,19 +47,3 @@ def check_distinct(source: Path, destination: Path) -> None:
         raise ValueError(
             f"writing {destination} would replace the input {source.name}. Write somewhere else."
         )
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a stream whose content appears at `path` complete, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Not tempfile: its files are private to the user, whatever the umask says.
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("x+b") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

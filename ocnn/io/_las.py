@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ocnn._atomic import replacing
 from ocnn._extras import require
-from ocnn.io._files import damaged, replacing
+from ocnn.io._files import damaged
 from ocnn.io._las_checks import check_chunks, check_layout
 from ocnn.io._names import NORMALS, XYZ, canonical_names, find
 from ocnn.io._table import Fields, Labelling, Request, Table, label_column, storable

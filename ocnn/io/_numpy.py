@@ -13,7 +13,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from ocnn.io._files import check_size, damaged, replacing
+from ocnn._atomic import replacing
+from ocnn.io._files import check_size, damaged
 from ocnn.io._names import NORMALS, RGB, XYZ, canonical
 from ocnn.io._table import (
     Fields,

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ocnn._atomic import replacing
 from ocnn._extras import require
-from ocnn.io._files import check_rows, check_size, damaged, replacing
+from ocnn.io._files import check_rows, check_size, damaged
 from ocnn.io._lines import Lines, parse_count, read_unmarked, shown
 from ocnn.io._names import NORMALS, RGB
 from ocnn.io._table import (

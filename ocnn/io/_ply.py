@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ocnn.io._files import check_rows, check_size, damaged, replacing
+from ocnn._atomic import replacing
+from ocnn.io._files import check_rows, check_size, damaged
 from ocnn.io._lines import Lines, parse_count, read_unmarked, shown
 from ocnn.io._surface import triangulate
 from ocnn.io._table import (

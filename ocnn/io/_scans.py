@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ocnn.io._files import check_distinct, damaged, replacing
+from ocnn._atomic import replacing
+from ocnn.io._files import check_distinct, damaged
 from ocnn.io._names import XYZ, canonical
 from ocnn.io._table import Fields, Labelling, Request, Table, holds, named_fields
 

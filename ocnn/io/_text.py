@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ocnn.io._files import damaged, replacing
+from ocnn._atomic import replacing
+from ocnn.io._files import damaged
 from ocnn.io._lines import shown
 from ocnn.io._names import NORMALS, RGB, XYZ, canonical_names
 from ocnn.io._table import Labelling, Request, Table, column_names, named_fields, storable

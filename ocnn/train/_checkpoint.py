@@ -1,6 +1,5 @@
 """The checkpoint file: Lightning's, with an "ocnn" entry for the version and the config."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,8 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+
+from ocnn._atomic import replacing
 
 CHECKPOINT_VERSION = 1
 
@@ -38,15 +39,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        partial = Path(f"{path}.partial")
-        try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        # A run holds the lock of its folder.
+        with replacing(Path(path), locked=True) as stream:
+            torch.save(checkpoint, stream)
 
 
 class SaveCheckpoint(Checkpoint):

@@ -8,7 +8,6 @@ no lock and a killed writer leaves the old file whole. Whatever else the file ho
 
 import json
 import os
-import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -16,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+
+from ocnn._atomic import replacing
 
 FORMAT = 1
 LOCK_WAIT_SECONDS = 10.0
@@ -78,7 +79,8 @@ def update(path: Path, merge: Callable[[Devices], None]) -> None:
             warnings.warn(f"Moved the tuning cache to {aside}, as {error}.", stacklevel=2)
             document = parse({})
         merge(document["devices"])
-        _replace(path, _to_json(document) + "\n")
+        with replacing(path, locked=True) as stream:
+            stream.write(f"{_to_json(document)}\n".encode())
 
 
 def _to_json(value: Any, depth: int = 0) -> str:
@@ -88,15 +90,3 @@ def _to_json(value: Any, depth: int = 0) -> str:
     indent = " " * depth
     lines = [f"{indent} {json.dumps(k)}: {_to_json(value[k], depth + 1)}" for k in sorted(value)]
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
-def _replace(path: Path, text: str) -> None:
-    # One name is enough under the lock, and the next writer overwrites a killed one's leftovers.
-    draft = Path(f"{path}.tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    if path.exists():
-        shutil.copymode(path, draft)
-    draft.replace(path)
