@@ -3,19 +3,12 @@
 Positions are in cells, from 0 to 2^depth. A row of -1 means that there is no node.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ocnn.octree import Octree, xyz2key
 from ocnn.octree._checks import ShapeError, as_tensor
-from ocnn.octree._derived import level_record
-from ocnn.octree._grid import Grid, as_box, grid_of
-from ocnn.octree._search import rows_of_points, sample_bits
-from ocnn.octree.shuffled_key import _Z_BITS
-
-Corner = float | Sequence[float] | Tensor
+from ocnn.octree._keys import Z_BITS, sample_bits
 
 
 def as_query(pts: Tensor, device: torch.device) -> Tensor:
@@ -43,17 +36,6 @@ def as_query(pts: Tensor, device: torch.device) -> Tensor:
     return pts
 
 
-def query_grid(bbmin: Corner, bbmax: Corner, depth: int) -> Grid:
-    return grid_of(as_box(bbmin, bbmax), int(depth))
-
-
-def containing_rows(
-    octree: Octree, depth: int, pts: Tensor, grid: Grid, nempty: bool, clamp: bool
-) -> Tensor:
-    """(N,): the row of the node that holds each query. The upper wall counts as inside."""
-    return rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp)
-
-
 def trilinear_stencil(
     octree: Octree, depth: int, position: Tensor, sample: Tensor, nempty: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -65,7 +47,7 @@ def trilinear_stencil(
     cells = torch.stack([low, low + 1], dim=2)
     bits = xyz2key(cells[:, 0], cells[:, 1], cells[:, 2], depth=depth)
     beyond_wall = cells.clamp(0, 2**depth - 1) != cells
-    axis_keys = torch.stack([bits & _Z_BITS << shift for shift in (2, 1, 0)], dim=1)
+    axis_keys = torch.stack([bits & Z_BITS << shift for shift in (2, 1, 0)], dim=1)
     # A key with a part of -1 is -1, which no node has.
     x, y, z = _crossed(axis_keys.masked_fill_(beyond_wall, -1))
     keys = (x | y | z).flatten(1) | sample_bits(sample).unsqueeze(1)

@@ -7,7 +7,7 @@ from ocnn.nn._gather import gather_rows
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows
-from ocnn.octree.shuffled_key import _find_keys
+from ocnn.octree._keys import find_keys
 
 __all__ = ["octree_align", "search_value"]
 
@@ -33,7 +33,7 @@ def search_value(value: Tensor, key: Tensor, query: Tensor) -> Tensor:
             f"value, key and query are on {value.device}, {key.device} and {query.device}. "
             "Move them to one device."
         )
-    return gather_rows(value, _find_keys(key.contiguous(), query))
+    return gather_rows(value, find_keys(key.contiguous(), query))
 
 
 def octree_align(

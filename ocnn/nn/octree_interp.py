@@ -8,17 +8,19 @@ would make the host wait, it finds nothing.
 """
 
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ocnn._dtypes import sum_dtype
 from ocnn.nn._gather import blend_rows, check_floating, gather_rows
-from ocnn.nn._locate import Corner, as_query, containing_rows, query_grid, trilinear_stencil
+from ocnn.nn._locate import as_query, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._derived import check_rows, derived, level_record
-from ocnn.octree._grid import CELL_UNITS, Grid, in_cells
+from ocnn.octree._grid import CELL_UNITS, Grid, as_box, grid_of, in_cells
+from ocnn.octree._search import rows_of_points
 
 __all__ = [
     "OctreeInterp",
@@ -103,11 +105,11 @@ class OctreeInterp(nn.Module):
         octree: Octree,
         depth: int,
         pts: Tensor,
-        bbmin: Corner = -1,
-        bbmax: Corner = 1,
+        bbmin: float | Sequence[float] | Tensor = -1,
+        bbmax: float | Sequence[float] | Tensor = 1,
     ) -> Tensor:
         """(rows, C) -> (N, C). `bbmin` and `bbmax` are the box that the octree was built in."""
-        grid = query_grid(bbmin, bbmax, depth) if self.rescale_pts else CELL_UNITS
+        grid = grid_of(as_box(bbmin, bbmax), int(depth)) if self.rescale_pts else CELL_UNITS
         return _interpolate(
             self.method, data, octree, depth, pts, grid, self.nempty, self.bound_check
         )
@@ -172,7 +174,8 @@ def _interpolate(
     check_rows(data, octree, depth, nempty)
     pts, depth = as_query(pts, data.device), int(depth)
     if method == "nearest":
-        return gather_rows(data, containing_rows(octree, depth, pts, grid, nempty, not bound_check))
+        rows = rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp=not bound_check)
+        return gather_rows(data, rows)
     check_floating(data, "Linear interpolation")
     position, dtype = in_cells(pts[:, :3], grid), sum_dtype(data.dtype)
     if not bound_check:

@@ -17,10 +17,10 @@ from torch.nn.functional import embedding_bag, normalize, pad
 from ocnn._dtypes import sum_dtype
 from ocnn.octree._checks import batch_id_error, check_level_size, invalid_batch_ids
 from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, report_strays
+from ocnn.octree._keys import BATCH_SHIFT, child_keys, spread
 from ocnn.octree._levels import Level, full_level
 from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, widened
 from ocnn.octree.points import Points
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _spread
 
 
 class _Leaves(NamedTuple):
@@ -87,7 +87,7 @@ def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
 
 def _group_by_cell(cloud: Points, position: Tensor, depth: int) -> tuple[_Leaves, list[float]]:
     """The leaves, and the range of `position`, which reaches the host in the same transfer."""
-    x, y, z = _spread(_cells(position, depth)).unbind(1)
+    x, y, z = spread(_cells(position, depth)).unbind(1)
     codes = z.add(y, alpha=2).add_(x, alpha=4)
     checks = list((position.detach() if cloud.npt else position.new_zeros(1)).aminmax())
     if cloud.batch_id is not None:
@@ -135,7 +135,7 @@ def _build_levels(
     # Each occupied node above the leaves brings eight rows to the level below it.
     level_sizes = [8 * size for size in sizes[:-1]]
     check_level_size(max(level_sizes))
-    keys = _child_keys(nodes.keys[: sum(sizes[:-1])])
+    keys = child_keys(nodes.keys[: sum(sizes[:-1])])
     children = torch.full_like(keys, -1, dtype=torch.int32)
     rows = (nodes.codes[sizes[0] :] & 7).add_(nodes.parents, alpha=8)
     children.scatter_(0, rows, nodes.ranks[sizes[0] :])
@@ -179,7 +179,7 @@ def _occupied_nodes(leaf_codes: Tensor, depth: int, top: int, batch_size: int) -
     level = position // max(leaves, 1)
     leaf = position.sub(level, alpha=leaves)
     shift, leaf_code = shifts.take(level), leaf_codes.take(leaf)
-    keys = ((leaf_code & 8**depth - 1) >> shift).add_(samples.take(leaf), alpha=1 << _BATCH_SHIFT)
+    keys = ((leaf_code & 8**depth - 1) >> shift).add_(samples.take(leaf), alpha=1 << BATCH_SHIFT)
     ranks = torch.arange(total, device=device) - bounds[:, 0].take(level)
     parents = opened.take(position[sum(counts[0]) :] - (leaves - 1)) - 1
     return _Nodes(leaf_code >> shift, keys, ranks.int(), parents, counts)

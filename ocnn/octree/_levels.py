@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ocnn.octree._checks import ShapeError, as_tensor, check_full_level, check_level_size
 from ocnn.octree._derived import follows_parent, is_built, level_keys, level_record
+from ocnn.octree._keys import BATCH_SHIFT, child_keys, full_keys
 from ocnn.octree._records import LevelRecord
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _child_keys, _full_keys
 from ocnn.utils import cumsum
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def read_level(octree: Octree, depth: int) -> Level:
 def _count_by_sample(keys: Tensor, ranks: Tensor, batch_size: int) -> Tensor:
     """(2, B): each sample's nodes and non-empty nodes, given the running count of the latter."""
     samples = torch.arange(batch_size + 1, device=keys.device)
-    bounds = torch.searchsorted(keys >> _BATCH_SHIFT, samples)
+    bounds = torch.searchsorted(keys >> BATCH_SHIFT, samples)
     return torch.stack([bounds, ranks.take(bounds)]).diff()
 
 
@@ -118,7 +118,7 @@ def _all_nempty(keys: Tensor, counts: list[int], linked: bool) -> Level:
 def full_level(depth: int, batch_size: int, device: torch.device, linked: bool = True) -> Level:
     """Every cell of a level, all non-empty."""
     check_full_level(depth, batch_size)
-    return _all_nempty(_full_keys(depth, batch_size, device), [8**depth] * batch_size, linked)
+    return _all_nempty(full_keys(depth, batch_size, device), [8**depth] * batch_size, linked)
 
 
 def is_full(octree: Octree, depth: int) -> bool:
@@ -132,7 +132,7 @@ def grown_level(octree: Octree, depth: int) -> Level:
     """Eight non-empty children for each non-empty node of level `depth - 1`."""
     counts = [8 * count for count in read_level(octree, depth - 1).nempty_nodes]
     check_level_size(sum(counts))
-    return _all_nempty(_child_keys(level_keys(octree, depth - 1, True)), counts, True)
+    return _all_nempty(child_keys(level_keys(octree, depth - 1, True)), counts, True)
 
 
 def split_level(octree: Octree, depth: int, split: Tensor) -> Level:

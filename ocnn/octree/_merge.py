@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ocnn.octree._checks import as_batch_size, check_level_size
 from ocnn.octree._derived import built_depths, follows_parent, level_record, row_count
+from ocnn.octree._keys import BATCH_SHIFT
 from ocnn.octree._levels import SIGNALS, Level
 from ocnn.octree._tensors import upload
 from ocnn.octree.points import _concatenate
-from ocnn.octree.shuffled_key import _BATCH_SHIFT
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -61,7 +61,7 @@ def merged_level(octrees: Sequence[Octree], depth: int) -> Level:
     first_ranks = [0, *accumulate(nempty_nodes[:-1])]
     sizes, offsets = upload([nodes, first_ranks], torch.int32, keys.device)
     sample = torch.repeat_interleave(sizes, output_size=len(keys))
-    keys.add_(sample.long(), alpha=1 << _BATCH_SHIFT)
+    keys.add_(sample.long(), alpha=1 << BATCH_SHIFT)
     children.add_(offsets.index_select(0, sample).mul_(children >= 0))
     linked = all(follows_parent(octree, depth) for octree in octrees)
     return Level(keys, children, nodes, nempty_nodes, linked)

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn.octree._derived import level_record, nempty_index
+from ocnn.octree._keys import BATCH_SHIFT, decode, find_keys, spread
 from ocnn.octree._records import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
 from ocnn.octree._tensors import device_constant
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, _spread, key2xyz
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
@@ -146,16 +146,16 @@ def table_by_search(
     keys: Tensor, depth: int, rows: Tensor, kernel: str, children: Tensor | None
 ) -> Tensor:
     """The table of `table_from_parent`, found by looking each neighbour up in the level's keys."""
-    *xyz, sample = key2xyz(keys.index_select(0, rows), depth)
-    query = sample[:, None] << _BATCH_SHIFT
+    *xyz, sample = decode(keys.index_select(0, rows).long(), depth)
+    query = sample[:, None] << BATCH_SHIFT
     for coordinate, size, shift in zip(xyz, kernel, (2, 1, 0), strict=True):
         offsets = _AXIS_OFFSETS[size]
         moved = coordinate[:, None] + torch.arange(offsets[0], offsets[-1] + 1, device=keys.device)
         inside = moved.clamp(0, 2**depth - 1)
         # Beyond a wall all bits are set, and no node has a negative key.
-        bits = (_spread(inside) << shift).masked_fill_(moved != inside, -1)
+        bits = (spread(inside) << shift).masked_fill_(moved != inside, -1)
         query = (query[:, :, None] | bits[:, None, :]).flatten(1)
-    table = _find_keys(keys, query)
+    table = find_keys(keys, query)
     return (table if children is None else nempty_rows(table, children)).int()
 
 

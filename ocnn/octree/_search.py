@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from ocnn.octree._checks import MAX_BATCH_SIZE
 from ocnn.octree._grid import CELL_UNITS, Grid, in_cells
+from ocnn.octree._keys import find_keys, sample_bits
 from ocnn.octree._neighbors import nempty_rows
 from ocnn.octree._records import LevelRecord
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _find_keys, xyz2key
+from ocnn.octree.shuffled_key import xyz2key
 
 
 def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
@@ -15,7 +15,7 @@ def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
         from ocnn.octree._triton import search
 
         return search.rows_of_keys(level, query, nempty)
-    rows = _find_keys(level.keys, query)
+    rows = find_keys(level.keys, query)
     return nempty_rows(rows, level.ranks()) if nempty else rows
 
 
@@ -48,11 +48,6 @@ def rows_of_points(
     keys = _keys_of(inside.long().clamp_(0, 2**depth - 1), query[:, 3], depth)
     lost = position.isnan() if clamp else inside != position
     return rows_of_keys(level, keys.masked_fill_(lost.any(1), -1), nempty)
-
-
-def sample_bits(sample: Tensor) -> Tensor:
-    """The part of a key that names each sample. It is negative for one that no octree can have."""
-    return sample.long().clamp(-1, MAX_BATCH_SIZE) << _BATCH_SHIFT
 
 
 def _keys_of(cells: Tensor, sample: Tensor, depth: int) -> Tensor:

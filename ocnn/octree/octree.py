@@ -28,10 +28,11 @@ from ocnn.octree._checks import (
     as_tensor,
     check_full_level,
 )
+from ocnn.octree._keys import BATCH_SHIFT
 from ocnn.octree._records import LevelRecord
 from ocnn.octree._tensors import outside_inference_mode, resolve_device
 from ocnn.octree.points import Points
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, key2xyz
+from ocnn.octree.shuffled_key import key2xyz
 
 __all__ = ["Octree", "init_octree", "merge_octrees"]
 
@@ -273,7 +274,7 @@ class Octree:
 
     def batch_id(self, depth: int, nempty: bool = False) -> Tensor:
         """Int64 (rows,), the sample of each node."""
-        return self.key(depth, nempty) >> _BATCH_SHIFT
+        return self.key(depth, nempty) >> BATCH_SHIFT
 
     def nempty_mask(self, depth: int, reset: bool = False) -> Tensor:
         """Bool (nnum,), which nodes are non-empty. It is cached.

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from ocnn.octree.shuffled_key import _BATCH_SHIFT, _Z_BITS
+from ocnn.octree import _keys
 
-BATCH_SHIFT = tl.constexpr(_BATCH_SHIFT)
-Z_BITS = tl.constexpr(_Z_BITS)
+BATCH_SHIFT = tl.constexpr(_keys.BATCH_SHIFT)
+Z_BITS = tl.constexpr(_keys.Z_BITS)
 
 # The types of the arguments `x0, y0, z0, cell_size`, which `_grid.grid_of` gives.
 GRID_TYPES = ("fp64",) * 4
