@@ -1,14 +1,14 @@
 """The `ocnn` command."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
-from ocnn._text import printable
+from ocnn._command import exit_on_error
 from ocnn._version import __version__
 from ocnn.cli import _demo, _info, _predict, _train, _tune
 
-# Each has `register(subparsers)`, which sets `run`, and imports what is slow only inside `run`.
+# Each has `register(subparsers)`, which sets `run`, and imports `ocnn.train` only inside `run`:
+# that is slow, and needs an extra.
 _COMMANDS = (_demo, _train, _predict, _tune, _info)
 
 __all__ = ["main"]
@@ -23,10 +23,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(subparsers)
-    args = parser.parse_args(argv)
-    try:
+    with exit_on_error(parser.prog):
+        args = parser.parse_args(argv)
         args.run(args)
-    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError) as error:
-        sys.exit(f"ocnn: error: {printable(error)}")
-    except KeyboardInterrupt:
-        sys.exit(130)

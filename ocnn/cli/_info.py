@@ -15,10 +15,9 @@ from ocnn.nn.kernels import _cache_file
 from ocnn.nn.kernels._problem import Config
 
 
-def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "info", help="show versions, devices, backends, settings and the tuning cache"
-    )
+def register(subparsers: argparse._SubParsersAction) -> None:
+    summary = "show versions, devices, backends, settings and the tuning cache"
+    parser = subparsers.add_parser("info", help=summary, description=summary)
     parser.set_defaults(run=_run)
 
 

@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from ocnn.tuning._full_search import tune_calls
 from ocnn.tuning._workloads import calls_of_model, calls_of_shapes, check_gpu, surface_octree
 
 
-def register(subparsers: Any) -> None:
+def register(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "tune",
         help="search for the fastest kernel configs on this GPU",

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -60,3 +61,18 @@ def test_without_lightning_the_command_says_what_to_install():
     assert result.returncode == 1
     assert result.stderr.startswith("ocnn: error:")
     assert 'pip install ".[train]"' in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_stops_early_ends_the_command_in_silence(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        result = subprocess.run(
+            [sys.executable, "-m", "ocnn", "info"],
+            env=child_environment() | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
