@@ -48,3 +48,15 @@ def format_of(path: Path) -> Format:
             f"Use one of {', '.join(SUFFIXES)}."
         )
     return FORMATS[path.suffix.lower()]
+
+
+def usual_label_field(path: Path) -> str:
+    """The field of `path` that holds labels unless another is named."""
+    file_format = FORMATS.get(path.suffix.lower())
+    return file_format.label_field if file_format else Format.label_field
+
+
+def labelled_path(path: Path) -> Path:
+    """Where a labelled copy that was asked for at `path` goes: some formats are only read."""
+    file_format = FORMATS.get(path.suffix.lower())
+    return path.with_name(f"{path.name}.ply") if file_format and not file_format.write else path

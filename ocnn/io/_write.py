@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ocnn.io._files import PathLike, check_distinct, errors_name
-from ocnn.io._formats import FORMATS, format_of
+from ocnn.io._formats import FORMATS, format_of, labelled_path
 from ocnn.io._names import NORMALS, XYZ, canonical, check_writable
 from ocnn.io._read import name_list, optional_names, read_table, source_format
 from ocnn.io._table import Fields, Labelling, Request, Table, holds, label_column, named_fields
@@ -69,9 +69,8 @@ def write_labels(
     source, destination = Path(source), Path(destination)
     if destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Name the file to write in it.")
+    destination = labelled_path(destination)
     with errors_name(destination):
-        if format_of(destination).write is None:
-            destination = destination.with_name(f"{destination.name}.ply")
         target = format_of(destination)
     with errors_name(source):
         labelling = Labelling(

@@ -5,9 +5,9 @@ import copy
 import torch
 import torch.nn.functional as F
 
+from ocnn.io._names import RGB
 from ocnn.octree import Points
 from ocnn.train._config import AugmentConfig, Config
-from ocnn.train._config_checks import COLORS
 
 # Colour and elastic changes leave a few samples alone, so that the network also sees clean ones.
 _CHANCE = 0.95
@@ -19,8 +19,8 @@ def augment(cloud: Points, config: Config) -> Points:
     kept = torch.rand(cloud.npt) >= settings.drop * torch.rand(())
     kept[:1] = True
     cloud = cloud[kept]
-    if cloud.features is not None and set(COLORS) <= set(config.data.fields):
-        columns = [config.data.fields.index(name) for name in COLORS]
+    if cloud.features is not None and set(RGB) <= set(config.data.fields):
+        columns = [config.data.fields.index(name) for name in RGB]
         cloud.features[:, columns] = _recolor(cloud.features[:, columns], settings)
     if settings.elastic and torch.rand(()) < _CHANCE:
         for spacing, magnitude in settings.elastic:

@@ -6,9 +6,8 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from ocnn._text import suggest
+from ocnn.io._names import RGB
 from ocnn.train._config import Config
-
-COLORS = ("red", "green", "blue")
 
 _CHOICES = {
     "octree.orient_normals": ("", "x", "y", "z", "xyz"),
@@ -120,15 +119,8 @@ def _check_inputs(config: Config) -> None:
             letters - {"F"},
             "The network has no input. Add L to octree.features, or name some data.fields.",
         )
-    label_fields = [data.label_field.lower()] if data.label_field else ["label", "classification"]
-    for name in data.fields:
-        _require(
-            name.lower() not in label_fields,
-            f"data.fields holds the labels ({name!r}), which would give the network the answer. "
-            "Remove that field, or set data.label_field.",
-        )
     _require(
-        set(COLORS) <= set(data.fields)
+        set(RGB) <= set(data.fields)
         or not (augment.color_contrast or augment.color_shift or augment.color_noise),
         "The augment.color_* keys need red, green and blue among data.fields.",
     )

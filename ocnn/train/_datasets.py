@@ -10,7 +10,7 @@ from ocnn.train._augment import augment
 from ocnn.train._config import Config
 from ocnn.train._cube import clip_to_cube, to_cube
 from ocnn.train._files import finite_part, read_cloud
-from ocnn.train._labels import IGNORED, check_listed, to_indices
+from ocnn.train._labels import IGNORED, check_labels_are_not_input, check_listed, to_indices
 from ocnn.train._tiles import random_crop
 
 
@@ -21,6 +21,8 @@ class Clouds(Dataset[Points]):
     """
 
     def __init__(self, files: Sequence[Path], config: Config, labelled: bool = False) -> None:
+        if labelled:
+            check_labels_are_not_input(config.data)
         self.files, self.config, self.labelled = list(files), config, labelled
         self._cache: dict[int, Points] = {}
         self._room = config.data.cache_mb * 2**20

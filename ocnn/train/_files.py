@@ -8,6 +8,7 @@ import torch
 
 import ocnn.io
 from ocnn._text import suggest
+from ocnn.io._formats import usual_label_field
 from ocnn.octree import Points
 from ocnn.train._config import Config, DataConfig
 
@@ -34,7 +35,7 @@ def point_files(place: Path) -> list[Path]:
     for folder, folders, names in os.walk(place, followlinks=True):
         folders[:] = [name for name in folders if not _hidden(name)]
         found += [Path(folder, name) for name in names if not _hidden(name)]
-    return sorted(path for path in found if path.name.lower().endswith(tuple(ocnn.io.SUFFIXES)))
+    return sorted(path for path in found if path.name.lower().endswith(ocnn.io.SUFFIXES))
 
 
 def find_files(data: DataConfig, split: str) -> list[Path]:
@@ -67,11 +68,10 @@ def check_splits(train: Sequence[Path], val: Sequence[Path]) -> None:
 
 def read_cloud(path: Path, config: Config, labelled: bool = False) -> Points:
     """Every row of a file, with the fields and normals that the network needs."""
-    usual = "classification" if path.suffix.lower() in (".las", ".laz") else "label"
     return ocnn.io.read_points(
         path,
         features=config.data.fields,
-        labels=(config.data.label_field or usual) if labelled else None,
+        labels=(config.data.label_field or usual_label_field(path)) if labelled else None,
         normals=bool(set(config.octree.features) & set("ND")),
         columns=config.data.columns or None,
     )

@@ -107,6 +107,15 @@ class Labelling(Task):
 
         The first view is the cloud as it is; the others are moved as in training.
         """
+        if votes < 1:
+            raise ValueError(f"votes must be 1 or more, not {votes}.")
+        fields = self.config.data.fields
+        width = 0 if cloud.features is None else cloud.features.shape[1]
+        if fields and width != len(fields):
+            raise ValueError(
+                f"The cloud has {width} feature column(s), and the model takes {fields}. "
+                "Read it with features=task.config.data.fields."
+            )
         kind, precision = self.device.type, self.config.train.precision
         mixed = kind == "cuda" and precision != "float32"
         cloud = to_cube(cloud.to(self.device), self.config)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from ocnn.io._formats import FORMATS
+from ocnn.io._names import canonical
 from ocnn.train._config import DataConfig
 
 IGNORED = -1
@@ -26,6 +28,18 @@ def check_listed(labels: torch.Tensor, data: DataConfig, path: Path) -> None:
             f"{path} has labels that the config does not list: {unlisted[:20]}. Add them to "
             "data.classes or data.ignore, or set data.ignore_unlisted=true."
         )
+
+
+def check_labels_are_not_input(data: DataConfig) -> None:
+    """Refuses `data.fields` that name the labels, in any spelling that a file reader accepts."""
+    usual = {file_format.label_field for file_format in FORMATS.values()}
+    label_fields = {canonical(data.label_field)} if data.label_field else usual
+    for name in data.fields:
+        if canonical(name) in label_fields:
+            raise ValueError(
+                f"data.fields holds the labels ({name!r}), which would give the network the "
+                "answer. Remove that field, or set data.label_field."
+            )
 
 
 def to_labels(indices: torch.Tensor, data: DataConfig) -> torch.Tensor:

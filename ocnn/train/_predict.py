@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 import ocnn.io
 from ocnn._text import printable
+from ocnn.io._formats import labelled_path
 from ocnn.octree import Points
 from ocnn.train._builtin import load_task
 from ocnn.train._classification import Classification
@@ -119,7 +120,7 @@ class _Guard:
                 f"{source}: {destination.parent} holds input files, which are never overwritten. "
                 "Choose another output folder."
             )
-        if (owner := self._owners.setdefault(destination, source)) != source:
+        if (owner := self._owners.setdefault(labelled_path(destination), source)) != source:
             raise ValueError(
                 f"{source}: its copy would replace that of {owner}. Name a folder that holds "
                 "both, or give it another output folder."

@@ -80,7 +80,6 @@ def test_the_config_written_for_a_run_reads_back_equal(load):
         ("augment.rotate=180", "three angles"),
         ("augment.color_noise=0.1", "need red, green and blue"),
         ("data.ignore=[7]", "Label 7 is listed twice"),
-        ("data.fields=[Classification]", "would give the network the answer"),
         ("data.val=[a", "not valid YAML"),
     ],
 )

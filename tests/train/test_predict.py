@@ -9,7 +9,7 @@ import torch
 from matplotlib.image import imread
 
 from ocnn.cli import main
-from ocnn.io import read_fields
+from ocnn.io import read_fields, write_points
 from ocnn.octree import Points
 from ocnn.train import load_task, predict, train
 from ocnn.train._preview import save_preview
@@ -135,6 +135,29 @@ def test_equal_names_do_not_replace_each_other(checkpoint, tmp_path):
     assert f"would replace that of {first}" in report.failed[second]
     report = predict(checkpoint, [tmp_path], output, preview=False)
     assert report.written == {first: output / "one/a.laz", second: output / "two/a.laz"}
+
+
+def test_the_copy_of_a_read_only_format_does_not_replace_another(checkpoint, tmp_path):
+    first, second = tmp_path / "in" / "a.pts", tmp_path / "in" / "a.pts.ply"
+    write_points(second, Points(torch.rand(9, 3), features=torch.ones(9, 1)), features="intensity")
+    np.savetxt(first, np.column_stack([scene(0)[0], np.ones(600)]))
+    report = predict(checkpoint, [tmp_path / "in"], tmp_path / "out", preview=False)
+    assert report.written == {first: tmp_path / "out" / "a.pts.ply"}
+    assert f"would replace that of {first}" in report.failed[second]
+    assert len(read_fields(report.written[first])["label"]) == 600
+
+
+@pytest.mark.parametrize(
+    ("features", "votes", "message"),
+    [
+        (None, 1, r"has 0 feature column.*\['intensity'\]"),
+        (torch.zeros(600, 2), 1, "has 2 feature column"),
+        (torch.zeros(600, 1), 0, "votes must be 1 or more"),
+    ],
+)
+def test_a_task_refuses_what_it_cannot_label(segmenter, features, votes, message):
+    with pytest.raises(ValueError, match=message):
+        segmenter.predict(Points(torch.from_numpy(scene(0)[0]), features=features), votes)
 
 
 def test_classification_needs_no_training_files_and_writes_names_as_text(tmp_path):

@@ -206,3 +206,16 @@ def test_a_script_can_bring_its_own_task_and_keys(tmp_path, capsys):
     assert "error     0.00" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="Did you mean 'slope'"):
         main(Line, [str(tmp_path / "line.yaml"), "slop=3"])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["data.fields=[Classification]"],
+        ["data.fields=[labels]"],
+        ["data.fields=[scalar_Kind]", "data.label_field=kind"],
+    ],
+)
+def test_the_labels_are_refused_as_input_in_any_spelling(scenes, tmp_path, overrides):
+    with pytest.raises(ValueError, match="would give the network the answer"):
+        train(configure(scenes, tmp_path, *overrides))
