@@ -12,8 +12,7 @@ import numpy as np
 
 from ocnn._atomic import replacing
 from ocnn._extras import require
-from ocnn.io._files import damaged
-from ocnn.io._las_checks import check_chunks, check_layout
+from ocnn.io._las_checks import check_chunks, check_layout, decoding
 from ocnn.io._names import NORMALS, XYZ, canonical_names, find
 from ocnn.io._table import Fields, Labelling, Request, Table, label_column, storable
 
@@ -29,7 +28,7 @@ def read(path: Path, request: Request) -> Table:
             wanted = [name for name in dimensions if name in {*XYZ, *NORMALS, *asked}]
         # Grown a batch at a time: only decompressing them proves that the points are there.
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-        with _decoding():
+        with decoding():
             for batch in _batches(reader):
                 for name in wanted:
                     dimension, element = dimensions[name]
@@ -50,7 +49,7 @@ def relabel(source: Path, destination: Path, labelling: Labelling) -> None:
         if not is_new:
             _check_fit(reader.header.point_format, dimension, labels)
 
-        with _decoding():
+        with decoding():
             header, evlrs = _header_for_copy(reader.header)
             if is_new:
                 header.add_extra_dim(laspy.ExtraBytesParams(dimension, label_column(labels).dtype))
@@ -102,29 +101,15 @@ def write(path: Path, table: Table) -> None:
 
 
 @contextlib.contextmanager
-def _decoding() -> Iterator[None]:
-    """Turns the many exceptions that laspy and lazrs raise on a bad file into one."""
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError, OSError):
-        raise
-    except BaseException as error:  # A panic in lazrs is not an Exception.
-        if "Failed to call write" in str(error):  # How lazrs reports a full disk.
-            raise OSError(f"The labelled copy cannot be written: {error}") from error
-        raise damaged(f"it cannot be decoded ({type(error).__name__}: {error})") from error
-
-
-@contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     laspy = require("laspy", "io")
     with path.open("rb") as stream:
         check_layout(stream)
-        with _decoding():
+        with decoding():
             reader = laspy.LasReader(stream, closefd=False)
         reader.laz_backend = _backend(reader.header.point_count)
         if reader.header.are_points_compressed and reader.header.point_count:
-            check_chunks(stream, reader.header, _decoding)
+            check_chunks(stream, reader.header)
         yield reader
 
 

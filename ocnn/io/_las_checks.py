@@ -1,15 +1,17 @@
-"""The counts in a LAS or LAZ file, checked against its size.
+"""Makes a damaged LAS or LAZ file a `ValueError`.
 
-laspy and lazrs loop over and allocate for whatever these counts say, and a failed allocation in
-lazrs ends the process instead of raising.
+Its counts are checked against its size first: laspy and lazrs loop over and allocate for whatever
+they say, and a failed allocation in lazrs ends the process instead of raising.
 """
 
 import contextlib
 import io
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from ocnn._extras import require
 from ocnn.io._files import check_rows, check_size, damaged
@@ -22,6 +24,20 @@ _LAYERED_COMPRESSOR = 3
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
 # A hundred times the usual chunk. lazrs allocates a whole chunk, however few points it has.
 _LARGEST_SPARE_CHUNK = 5_000_000
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Turns the many exceptions that laspy and lazrs raise on a bad file into one."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError, OSError):
+        raise
+    except BaseException as error:  # A panic in lazrs is not an Exception.
+        if "Failed to call write" in str(error):  # How lazrs reports a full disk.
+            raise OSError(f"The labelled copy cannot be written: {error}") from error
+        raise damaged(f"it cannot be decoded ({type(error).__name__}: {error})") from error
 
 
 def _unpack(stream: BinaryIO, offset: int, layout: str) -> tuple[Any, ...]:
@@ -62,9 +78,7 @@ def check_layout(stream: BinaryIO) -> None:
     stream.seek(0)
 
 
-def check_chunks(
-    stream: BinaryIO, header: Any, decoding: Callable[[], contextlib.AbstractContextManager[None]]
-) -> None:
+def check_chunks(stream: BinaryIO, header: Any) -> None:
     """Checks a LAZ file's chunks, and leaves `stream` at the first point."""
     lazrs = require("lazrs", "io")
     start, end = header.offset_to_point_data, stream.seek(0, io.SEEK_END)

@@ -101,8 +101,8 @@ def _labelled_array(arrays: Fields, labelling: Labelling) -> tuple[str, np.ndarr
         columns = _columns(arrays[key], labelling.columns)
         if labelling.position(list(columns)) < len(columns):
             return key, to_records(labelling.set_in(columns))
-    if labelling.position(list(arrays)) < len(arrays):
-        key = list(arrays)[labelling.position(list(arrays))]
+    if (position := labelling.position(list(arrays))) < len(arrays):
+        key = list(arrays)[position]
         if arrays[key].shape not in ((len(labels),), (len(labels), 1)):
             raise ValueError(f"its array {key!r} is not one value a point. Name another field.")
         return key, label_column(labels, arrays[key].dtype).reshape(arrays[key].shape)
@@ -143,7 +143,7 @@ def _arrays(archive: zipfile.ZipFile) -> Fields:
 
 
 class _PickledError(ValueError):
-    pass
+    """Fatal for an NPY file, while an archive is read without that array."""
 
 
 def _load(stream: IO[bytes], size: int) -> np.ndarray:

@@ -71,12 +71,6 @@ def relabel(source: Path, destination: Path, labelling: Labelling) -> None:
     if position == len(names):
         names.append(labelling.field)
 
-    def edited(line: str, separator: str, value: str) -> str:
-        cells = split(line, separator)
-        cells += [""] * (position - len(cells))
-        cells[position : position + 1] = [value]
-        return separator.join(cells) + _ending(line)
-
     header, labels = layout.header, iter(labelling.labels.tolist())
     encoding, errors = encoding_of(source)
     with (
@@ -90,7 +84,7 @@ def relabel(source: Path, destination: Path, labelling: Labelling) -> None:
             if header and position == layout.width and _is_header(line, layout):
                 line = _with_name(line, header.separator, len(header.names), labelling.field)
             elif number >= layout.first_row and _point_cells(line, layout) is not None:
-                line = edited(line, layout.separator, str(next(labels)))
+                line = _with_cell(line, layout.separator, position, str(next(labels)))
             text.write(line)
 
 
@@ -98,13 +92,18 @@ def _ending(line: str) -> str:
     return line[len(line.rstrip("\r\n")) :]
 
 
+def _with_cell(line: str, separator: str, position: int, value: str) -> str:
+    cells = split(line, separator)
+    cells += [""] * (position - len(cells))
+    cells[position : position + 1] = [value]
+    return separator.join(cells) + _ending(line)
+
+
 def _with_name(line: str, separator: str, position: int, name: str) -> str:
     """A header line with one more name, in place of an empty cell if one is there."""
     if separator == BLANKS:
         return f"{line.rstrip()} {name}{_ending(line)}"
-    cells = split(line, separator)
-    cells[position : position + 1] = [name]
-    return separator.join(cells) + _ending(line)
+    return _with_cell(line, separator, position, name)
 
 
 def _header_line(names: Sequence[str], separator: str) -> str:

@@ -39,7 +39,7 @@ class Classification(Labelling):
         check_splits(train.clouds.files, val.clouds.files)
         self._weigh_classes(torch.tensor(train.indices).bincount(minlength=len(self.class_weights)))
         self._measure_features(train.clouds)
-        for _ in survey(val.clouds):
+        for _ in survey(val.clouds):  # A bad file then shows now, and not after an epoch.
             pass
         return train, val
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ocnn.octree import Octree, Points
+from ocnn.octree import Points
 from ocnn.train._config import Config
 
 _CELLS_PER_WINDOW = 5
@@ -50,14 +50,6 @@ def clip_to_cube(cloud: Points, config: Config) -> tuple[Points, torch.Tensor]:
     if config.octree.orient_normals:
         cloud.orient_normal(config.octree.orient_normals)
     return cloud, inside
-
-
-def build_octree(batch: Points, config: Config) -> Octree:
-    """The octree of merged clouds, on their device."""
-    octree = Octree(config.octree.depth, config.octree.full_depth, batch.batch_size, batch.device)
-    octree.build_octree(batch)
-    octree.construct_all_neigh()
-    return octree
 
 
 def _height(xyz: torch.Tensor, window: float) -> torch.Tensor:

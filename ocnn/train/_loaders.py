@@ -57,6 +57,7 @@ def _loader(dataset: Any, sampler: Any, workers: int) -> DataLoader[Any]:
 
 
 def _unchanged(batch: Any) -> Any:
+    """The default would turn tuples into lists, and a spawned worker cannot unpickle a lambda."""
     return batch
 
 

@@ -15,7 +15,6 @@ from ocnn.octree import Octree, Points
 from ocnn.train._checkpoint import CHECKPOINT_VERSION
 from ocnn.train._config import Config
 from ocnn.train._config_checks import check_config
-from ocnn.train._cube import build_octree
 from ocnn.train._loaders import derive_seed
 from ocnn.train._optimizer import build_optimizer, build_schedule
 
@@ -60,8 +59,12 @@ class Task(lightning.LightningModule, abc.ABC):
 
     def build_octree(self, batch: Points) -> Octree:
         """The octree of merged clouds that lie in the cube [-1, 1]."""
+        settings = self.config.octree
+        octree = Octree(settings.depth, settings.full_depth, batch.batch_size, batch.device)
         with torch.autocast(self.device.type, enabled=False):
-            return build_octree(batch, self.config)
+            octree.build_octree(batch)
+            octree.construct_all_neigh()
+        return octree
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = build_optimizer(self, self.config.optimizer)
@@ -74,6 +77,7 @@ class Task(lightning.LightningModule, abc.ABC):
         # A resumed run then has the same dropout, with no generator state to be stored.
         torch.manual_seed(derive_seed(settings.seed, self.current_epoch, self.global_rank))
         if self.current_epoch + 1 == settings.epochs:
+            # The last epoch is validated even if `validate_every` does not divide their number.
             self.trainer.check_val_every_n_epoch = 1
 
     def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
