@@ -16,7 +16,7 @@ from torch.nn.functional import embedding_bag, normalize, pad
 
 from ocnn._dtypes import sum_dtype
 from ocnn.octree._checks import batch_id_error, check_level_size, invalid_batch_ids
-from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, report_strays
+from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, kept_in_cell, report_strays
 from ocnn.octree._keys import BATCH_SHIFT, child_keys, spread
 from ocnn.octree._levels import Level, full_level
 from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, widened
@@ -212,11 +212,10 @@ class _LeafSum(torch.autograd.Function):
 def _mean_position(leaves: _Leaves, dtype: torch.dtype, depth: int) -> Tensor:
     order, offsets, _ = leaves.grouping
     mean = (_LeafSum.apply(leaves.position, *leaves.grouping) / offsets.diff()[:, None]).to(dtype)
-    # The fraction of a position must say where it lies in its cell, so one that is on the upper
-    # face, or was rounded onto it, steps back inside. Its gradient is kept.
     first_points = order.index_select(0, offsets[:-1])
     corner = _cells(leaves.position.index_select(0, first_points), depth).to(dtype)
-    return mean - (mean.detach() - (corner + 1).nextafter(corner)).clamp_(min=0)
+    # Input features take the fraction of a position as the place within its cell.
+    return kept_in_cell(mean, corner)
 
 
 def _field_mean(name: str, values: Tensor, grouping: Grouping) -> Tensor:

@@ -1,28 +1,21 @@
-"""Placing clouds of any units in an octree's cube, and the way back.
+"""Placing clouds of any units in an octree's cube.
 
 Each cloud is turned into float64 cell units here, so that one build serves a batch whose samples
 lie in different places and have different sizes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ocnn.octree._checks import MAX_DEPTH, as_depth
-from ocnn.octree._derived import level_keys
-from ocnn.octree._grid import UNIT_BOX, Box
+from ocnn.octree._grid import Box, kept_in_cell
 from ocnn.octree._tensors import upload
 from ocnn.octree.points import Points, merge_points
-from ocnn.octree.shuffled_key import key2xyz
-
-if TYPE_CHECKING:
-    from ocnn.octree.octree import Octree
 
 Cloud = Points | Tensor | np.ndarray
 
@@ -113,9 +106,8 @@ def _on_lattice(cloud: Points, voxel_size: float, depth: int | None, full_depth:
         depth = max((int(span) - 1).bit_length(), least)
 
     corner = first[samples]
-    position, cells = scaled - corner, cells - corner
-    # The subtraction can round a point that is just below a face onto it. Its gradient is kept.
-    cloud.points = position - (position.detach() - (cells + 1).nextafter(cells)).clamp_(min=0)
+    # The subtraction can round a point that is just below a face onto it.
+    cloud.points = kept_in_cell(scaled - corner, cells - corner)
     side = voxel_size * 2 ** int(depth)
     boxes = [(x, y, z, side) for x, y, z in (first * voxel_size).tolist()]
     return Placed(cloud, int(depth), boxes)
@@ -140,22 +132,3 @@ def query_points(placed: Placed) -> Tensor:
     upper_face = (position.floor() + 1).clamp_(max=2**placed.depth) * cell_size - 1
     xyz = torch.minimum(position * cell_size - 1, upper_face - _QUERY_STEP)
     return torch.cat([xyz.float(), placed.cloud._sample_ids()[:, None].float()], 1)
-
-
-def merged_ways_back(samples: list[Octree]) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """`leaf_of_point` and `query_points` for the batch of `samples`, if all of them have these."""
-    leaves, queries, start = [], [], 0
-    for index, sample in enumerate(samples):
-        if sample.leaf_of_point is None or sample.query_points is None:
-            return None, None
-        leaves.append(sample.leaf_of_point + start)
-        queries.append(torch.nn.functional.pad(sample.query_points[:, :3], (0, 1), value=index))
-        start += int(sample.nnum_nempty[sample.depth])
-    return torch.cat(leaves), torch.cat(queries)
-
-
-def cell_centers(octree: Octree, depth: int, nempty: bool) -> Tensor:
-    *cell, samples = key2xyz(level_keys(octree, depth, nempty), depth)
-    boxes = octree._boxes or [UNIT_BOX] * octree.batch_size
-    box = upload(boxes, torch.float64, samples.device)[samples]
-    return box[:, :3] + (torch.stack(cell, 1).double() + 0.5) * (box[:, 3:] / 2**depth)

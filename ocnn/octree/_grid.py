@@ -39,6 +39,17 @@ def in_cells(xyz: Tensor, grid: Grid) -> Tensor:
     return xyz.to(torch.float64, copy=True).sub_(numbers[:3]).div_(numbers[3:])
 
 
+def from_cells(position: Tensor, sample: Tensor, boxes: list[Box], depth: int) -> Tensor:
+    """Positions (N, 3) in cell units as float64 coordinates, each in the box of its sample."""
+    box = upload(boxes, torch.float64, position.device).index_select(0, sample)
+    return box[:, :3] + position * (box[:, 3:] / 2**depth)
+
+
+def kept_in_cell(position: Tensor, cell: Tensor) -> Tensor:
+    """Steps back what lies on its cell's upper face, or was rounded onto it. Gradients are kept."""
+    return position - (position.detach() - (cell + 1).nextafter(cell)).clamp_(min=0)
+
+
 def as_box(bbmin: Any, bbmax: Any) -> Box:
     low, high = _corner(bbmin, "bbmin"), _corner(bbmax, "bbmax")
     sides = [upper - lower for lower, upper in zip(low, high, strict=True)]

@@ -23,7 +23,10 @@ COUNTS = ("nnum", "nnum_nempty", "batch_nnum", "batch_nnum_nempty")
 
 
 class Level(NamedTuple):
-    """A level ready to be stored. The counts have one entry for each sample."""
+    """A level ready to be stored. The counts have one entry for each sample.
+
+    It is `linked` if its rows 8r to 8r + 7 are the children of non-empty node r of the level above.
+    """
 
     keys: Tensor
     children: Tensor
@@ -85,10 +88,8 @@ def unlink_below(octree: Octree, depth: int) -> None:
 
 def _store_tensors(octree: Octree, depth: int, level: Level) -> None:
     octree.keys[depth], octree.children[depth] = level.keys, level.children
-    count, parent = (
-        sum(level.nempty_nodes),
-        octree._records.get(depth - 1) if level.linked else None,
-    )
+    count = sum(level.nempty_nodes)
+    parent = octree._records.get(depth - 1) if level.linked else None
     octree._records[depth] = LevelRecord(depth, level.keys, level.children, count, parent)
 
 

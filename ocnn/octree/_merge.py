@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ocnn.octree._checks import as_batch_size, check_level_size
 from ocnn.octree._derived import built_depths, follows_parent, level_record, row_count
@@ -73,3 +74,18 @@ def merged_signals(octrees: Sequence[Octree], depth: int) -> dict[str, Tensor | 
         name: _concatenate(name, [getattr(octree, name)[depth] for octree in octrees], rows)
         for name in SIGNALS
     }
+
+
+def merged_ways_back(octrees: Sequence[Octree]) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """`leaf_of_point` and `query_points` of the batch, if all of its samples have them."""
+    leaves, queries = [], []
+    start: Tensor | int = 0
+    for index, octree in enumerate(octrees):
+        if octree.leaf_of_point is None or octree.query_points is None:
+            return None, None
+        leaves.append(octree.leaf_of_point + start)
+        queries.append(pad(octree.query_points[:, :3], (0, 1), value=index))
+        # Not the count at `depth`, since the octree may have grown past the leaves of its points.
+        if len(leaves[-1]):
+            start = leaves[-1].max() + 1
+    return torch.cat(leaves), torch.cat(queries)

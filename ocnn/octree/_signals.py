@@ -1,4 +1,4 @@
-"""Reading the points, normals and features that an octree keeps in its leaves."""
+"""Reading nodes out of an octree: as network input, as points, or as the centres of cells."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import level_keys, level_record, nempty_index, row_count
-from ocnn.octree._tensors import needs_grad, upload
+from ocnn.octree._grid import UNIT_BOX, from_cells
+from ocnn.octree._tensors import needs_grad
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from ocnn.octree.octree import Octree
 
 # The letters of `get_input_feature` that need each signal.
-_USERS = {"normals": set("ND"), "points": set("DLP"), "features": set("F")}
+_LETTERS_OF_SIGNAL = {"normals": set("ND"), "points": set("DLP"), "features": set("F")}
 
 
 def _leaf_signal(octree: Octree, name: str) -> Tensor | None:
@@ -47,7 +48,7 @@ def input_feature(octree: Octree, feature: str, nempty: bool) -> Tensor:
             )
         return values
 
-    signals = {name: signal(name) for name, users in _USERS.items() if letters & users}
+    signals = {name: signal(name) for name, uses in _LETTERS_OF_SIGNAL.items() if letters & uses}
     level = level_record(octree, depth)
     # Stored rows that only need copying are as fast without a kernel, which has to be compiled.
     only_copies = nempty and "points" not in signals
@@ -93,13 +94,19 @@ def _are_plain(signals: dict[str, Tensor], device: torch.device) -> bool:
 def leaf_points(octree: Octree, rescale: bool) -> Points:
     depth = octree.depth
     *xyz, sample = key2xyz(level_keys(octree, depth, True), depth)
-    points = _leaf_signal(octree, "points")
-    if points is None:
-        points = torch.stack(xyz, 1) + 0.5
-    if rescale and octree._boxes is None:
+    means = _leaf_signal(octree, "points")
+    points = torch.stack(xyz, 1) + 0.5 if means is None else means
+    if rescale and octree._boxes is not None:
+        # Leaves that were grown later have no means, but need as many digits as the cloud had.
+        like = next((stored for stored in reversed(octree.points) if stored is not None), points)
+        points = from_cells(points, sample, octree._boxes, depth).to(like.dtype)
+    elif rescale:
         points = points * 2.0 ** (1 - depth) - 1
-    elif rescale and octree._boxes is not None:
-        box = upload(octree._boxes, torch.float64, points.device).index_select(0, sample)
-        points = (box[:, :3] + points * (box[:, 3:] / 2**depth)).to(points.dtype)
     normals, features = _leaf_signal(octree, "normals"), _leaf_signal(octree, "features")
     return Points(points, normals, features, batch_id=sample, batch_size=octree.batch_size)
+
+
+def cell_centers(octree: Octree, depth: int, nempty: bool) -> Tensor:
+    *xyz, sample = key2xyz(level_keys(octree, depth, nempty), depth)
+    boxes = octree._boxes or [UNIT_BOX] * octree.batch_size
+    return from_cells(torch.stack(xyz, 1).double() + 0.5, sample, boxes, depth)

@@ -71,7 +71,7 @@ class Octree:
         nnum, nnum_nempty: CPU int64 (depth + 1,), the nodes and non-empty nodes of each level.
         batch_nnum, batch_nnum_nempty: CPU int64 (depth + 1, batch_size), the same by sample.
         leaf_of_point: int64 (N,), the row of each point given to `from_points` among the
-            non-empty leaves. None for an octree that was made in another way.
+            non-empty leaves as they were built. None for an octree that was made in another way.
         query_points: float32 (N, 4), those points as the `query_pts` of a model: x, y and z with
             the cube mapped to [-1, 1], and the sample. None like `leaf_of_point`.
     """
@@ -195,7 +195,7 @@ class Octree:
         levels = {depth: _merge.merged_level(samples, depth) for depth in depths}
         signals = {depth: _merge.merged_signals(samples, depth) for depth in depths}
         boxes = [(sample._boxes or [_grid.UNIT_BOX])[0] for sample in samples]
-        leaf_of_point, query_points = _from_points.merged_ways_back(samples)
+        leaf_of_point, query_points = _merge.merged_ways_back(samples)
         self.depth, self.full_depth = first.depth, first.full_depth
         self.start_depth, self.batch_size = first.start_depth, len(samples)
         self._replace_levels(levels, signals, boxes)
@@ -270,7 +270,7 @@ class Octree:
 
     def cell_centers(self, depth: int, nempty: bool = False) -> Tensor:
         """Float64 (rows, 3), each node's centre in the coordinates the octree was built from."""
-        return _from_points.cell_centers(self, depth, nempty)
+        return _signals.cell_centers(self, depth, nempty)
 
     def batch_id(self, depth: int, nempty: bool = False) -> Tensor:
         """Int64 (rows,), the sample of each node."""

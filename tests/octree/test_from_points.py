@@ -161,6 +161,23 @@ def test_merging_single_octrees_equals_building_the_batch():
     assert_leads_back(merged, torch.cat(clouds))
 
 
+def test_leaves_grown_later_keep_the_digits_of_map_coordinates(device):
+    octree = Octree.from_points(MAP_ORIGIN[None].to(device), voxel_size=0.125, depth=3)
+    octree.octree_grow(4)
+    corner = (MAP_ORIGIN * 8).floor() / 8
+    steps = torch.tensor([1 / 32, 3 / 32], dtype=torch.float64)
+    expected = corner + torch.cartesian_prod(steps, steps, steps)
+    assert octree.to_points().points.tolist() == expected.tolist()
+
+
+def test_merging_grown_octrees_numbers_the_leaves_that_the_points_made(device):
+    clouds = [cloud.to(device) for cloud in (torch.eye(3), torch.zeros(0, 3), -torch.eye(3))]
+    octrees = [Octree.from_points(cloud, depth=3) for cloud in clouds]
+    for octree in octrees:
+        octree.octree_grow(4)
+    assert merge_octrees(octrees).leaf_of_point.tolist() == [2, 1, 0, 3, 4, 5]
+
+
 def test_a_rebuilt_octree_forgets_the_way_back():
     octree = Octree.from_points(tiles()[0], depth=3)
     octree.build_octree(Points(torch.full((1, 3), 0.3)))
