@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-AUTOTUNE_MODES = ("off", "quick", "full")
+_AUTOTUNE_MODES = ("off", "quick", "full")
 
 _FLAG_DEFAULTS = {
     "OCNN_DISABLE_TRITON": False,
@@ -34,17 +34,20 @@ def flag(name: str) -> bool:
 
 
 # The public switch, `ocnn.nn.octree_conv.DISABLE_TRITON`, lives above most who need it, and so
-# adds itself here.
-triton_vetoes: list[Callable[[], bool]] = [lambda: flag("OCNN_DISABLE_TRITON")]
+# adds itself here. OCNN_DISABLE_TRITON gives only its first value.
+triton_vetoes: list[Callable[[], bool]] = []
 
 
 def triton_disabled() -> bool:
-    return any(veto() for veto in triton_vetoes)
+    for veto in triton_vetoes:  # noqa: SIM110, a generator costs more than the check.
+        if veto():
+            return True
+    return False
 
 
 def autotune_mode() -> str:
     mode = os.environ.get("OCNN_AUTOTUNE", "").strip().lower() or "quick"
-    if mode not in AUTOTUNE_MODES:
+    if mode not in _AUTOTUNE_MODES:
         raise ValueError(
             f"The environment variable OCNN_AUTOTUNE is {mode!r}; set it to off, quick or full."
         )

@@ -21,7 +21,7 @@ NAN, INF = float("nan"), float("inf")
 @contextmanager
 def pytorch_path():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OCNN_DISABLE_TRITON", "1")
+        patch.setattr("ocnn.nn.octree_conv.DISABLE_TRITON", True)
         yield
 
 
@@ -78,6 +78,16 @@ def test_many_blocks_of_shuffled_samples(triton_device, depth):
     cloud = lattice_batch(triton_device, (600, 3, 0, 421))[torch.randperm(1024)]
     octree = assert_builds_alike(cloud, depth)
     assert oracle.nodes_of(octree, 3, nempty=True) == oracle.expected_level(cloud, 3, 2)[1]
+
+
+def test_the_switch_at_run_time_overrides_the_variable(triton_device, launches, monkeypatch):
+    monkeypatch.setenv("OCNN_DISABLE_TRITON", "1")
+    with pytorch_path():
+        octree = oracle.build(oracle.random_batch(triton_device))
+    assert launches == []
+    monkeypatch.setattr("ocnn.nn.octree_conv.DISABLE_TRITON", False)
+    octree.get_neigh(4)
+    assert launches == ["_table_kernel"]
 
 
 def test_a_build_takes_six_kernels_and_a_table_one(triton_device, launches):
