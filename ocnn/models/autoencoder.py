@@ -59,5 +59,11 @@ class AutoEncoder(ShapeDecoder):
         """Decodes on `octree` itself, to train, or with `update_octree` generates a new one."""
         shape_code = self.encoder(octree)
         if update_octree:
+            if shape_code.shape[0] != octree.batch_size * 8**self.full_depth:
+                raise ValueError(
+                    f"To generate, {type(self).__name__} needs every cell at depth "
+                    f"{self.full_depth}, but the octree has full_depth={octree.full_depth}. "
+                    "Build the octree with the model's full_depth."
+                )
             octree = self.init_octree(shape_code)
         return self.decoder(shape_code, octree, update_octree)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ocnn import modules, nn
-from ocnn.octree import init_octree
+from ocnn import models, modules, nn
+from ocnn.octree import Octree, Points, init_octree, merge_points
 from tests.layers.support import build, features
 
 
@@ -79,3 +79,12 @@ def test_upsampling_into_a_level_that_a_split_made_obsolete():
     octree.octree_split(torch.arange(64) < 5, 2)
     with pytest.raises(ValueError, match=r"octree_grow"):
         nn.OctreeUpsample("nearest")(torch.zeros(64, 1), octree, 2)
+
+
+def test_an_autoencoder_does_not_take_two_half_full_levels_for_one_sample():
+    half = Points(torch.rand(500, 3) * torch.tensor([1, 2, 2]) - 1)
+    octree = Octree(3, full_depth=1, batch_size=2)
+    octree.build_octree(merge_points([half, half]))
+    assert octree.nnum[2] == 8**2
+    with pytest.raises(ValueError, match="the model's full_depth"):
+        models.AutoEncoder(3, 3, 3, full_depth=2, feature="P")(octree, update_octree=True)
