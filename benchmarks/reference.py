@@ -5,8 +5,6 @@ from itertools import product
 import torch
 from torch import Tensor
 
-TOLERANCES = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2}
-
 Pairs = list[tuple[Tensor, Tensor]]
 """For each tap, the input rows and the output rows that it joins."""
 
@@ -48,15 +46,15 @@ def convolve(x: Tensor, weights: Tensor, grad_y: Tensor, pairs: Pairs) -> list[T
 
 
 @torch.no_grad()
-def check(results: list[Tensor], operands: list[Tensor], pairs: Pairs, precision: str) -> float:
-    """The worst relative error of the three results of `convolve`. Raises if it is too large."""
+def check(results: list[Tensor], operands: list[Tensor], pairs: Pairs, limit: float) -> float:
+    """The worst relative error of the three results of `convolve`. Raises if above `limit`."""
     x, weights, grad_y = operands
     names = "output", "input gradient", "weight gradient"
     errors = []
     for name, got, want in zip(names, results, convolve(x, weights, grad_y, pairs), strict=True):
         size = want.norm()
         errors.append((want.sub_(got).norm() / size).item())
-        if not errors[-1] <= TOLERANCES[precision]:
+        if not errors[-1] <= limit:
             raise ArithmeticError(f"the {name} is wrong: relative error {errors[-1]:.1e}")
     return max(errors)
 

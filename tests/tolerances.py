@@ -2,12 +2,14 @@
 
 import torch
 
+from ocnn.tuning._full_search import ERROR_LIMITS
+
 TOLERANCES = {
     torch.float64: 1e-12,
-    torch.float32: 1e-5,
-    "tf32": 2e-3,
-    torch.float16: 2e-3,
-    torch.bfloat16: 1e-2,
+    torch.float32: ERROR_LIMITS["float32"],
+    "tf32": ERROR_LIMITS["tf32"],
+    torch.float16: ERROR_LIMITS["float16"],
+    torch.bfloat16: ERROR_LIMITS["bfloat16"],
     # Gradients through ReLUs and maxima. Rounding sends a fraction f of the units the other way,
     # and each is then wholly wrong, so the error is about sqrt(f) and not f. In float32 the limit
     # is one such unit in a few thousand; the other two are twice the worst that autocast on a CPU

@@ -70,7 +70,8 @@ def octree_with_tables(batch: Batch, ours: bool) -> Octree:
 
 
 def check_layer(case: Case, layer: Layer) -> tuple[float, int]:
-    """The error of a layer against the reference, and how many pairs of rows it joins."""
+    """The error of our layer against the reference, and how many pairs of rows it joins."""
+    from ocnn.tuning._full_search import ERROR_LIMITS  # Not at the top: ocnn 2.3.3 lacks it.
 
     def cells(level: int) -> Tensor:
         depth = layer.octree.depth - level
@@ -84,7 +85,7 @@ def check_layer(case: Case, layer: Layer) -> tuple[float, int]:
         pairs = [(coarse, fine) for fine, coarse in pairs]
         weights, grad_w = weights.mT, grad_w.mT
     operands = [layer.x, weights, layer.grad_y]
-    error = reference.check([y, grad_x, grad_w], operands, pairs, case.precision)
+    error = reference.check([y, grad_x, grad_w], operands, pairs, ERROR_LIMITS[case.precision])
     return error, sum(len(sources) for sources, _ in pairs)
 
 

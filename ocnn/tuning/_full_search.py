@@ -23,13 +23,22 @@ from ocnn.nn.kernels._problem import Job, Problem
 from ocnn.nn.kernels._results import Result, save_presets, user_cache
 from ocnn.nn.kernels._torch_backend import TorchBackend
 
-# A winner's relative error against float64 may not exceed this.
-_ERROR_LIMITS = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2}
+# The most relative error against float64 that a winner may have. The tests and the benchmarks hold
+# every convolution to these too.
+ERROR_LIMITS = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """The outcome for one kernel. The last three are None if it was not searched in time."""
+    """The outcome of the search for one kernel.
+
+    Attributes:
+        kernel: Its op, precision, and taps x input channels x output channels.
+        rows: The rows of the convolution that it was found in.
+        config: The fastest config, in words. None if the budget or the GPU's memory ran out.
+        best_ms: The time of that config, or None.
+        default_ms: The time of the config that would run without tuning, or None.
+    """
 
     kernel: str
     rows: int
@@ -116,7 +125,7 @@ def _search(task: _Task) -> None:
 
     job, reference = task.prepare()
     want = reference()
-    limit = _ERROR_LIMITS[task.problem.precision] * want.norm()
+    limit = ERROR_LIMITS[task.problem.precision] * want.norm()
     if result := search(job, "full", is_right=lambda got: bool((got - want).norm() <= limit)):
         user_cache.record(task.problem, task.bucket, gpu_of(task.device), result)
 
