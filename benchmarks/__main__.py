@@ -101,12 +101,14 @@ def _report(found: results.Results, out: Path) -> None:
     text = tables.markdown(found)
     (out / "results.md").write_text(text, encoding="utf-8")
     print(text)
+    picture = out / "results.png"
+    picture.unlink(missing_ok=True)  # If none is drawn, an earlier run's must not pass for it.
     if importlib.util.find_spec("matplotlib") is None:
         print("The plot needs matplotlib: pip install -e '.[plot]'")
         return
     from benchmarks import plot
 
-    plot.draw(found, out / "results.png")
+    plot.draw(found, picture)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from benchmarks.tables import describe
 _COLOURS = dict(zip(LIBRARIES, ("#0072b2", "#e69f00", "#999999", "#cc79a7"), strict=True))
 
 
-def draw(results: Results, path: Path) -> bool:
-    """Saves the plot. Returns False if there is nothing to compare."""
+def draw(results: Results, path: Path) -> None:
+    """Saves the plot, if there is anything to compare."""
     layers = results.cases("layers")
     panels = {
         "Layer, float16 (GPU time)": [case for case in layers if case.precision == "float16"],
@@ -23,7 +23,7 @@ def draw(results: Results, path: Path) -> bool:
     panels = {title: list(filter(results.speedup, cases)) for title, cases in panels.items()}
     panels = {title: cases for title, cases in panels.items() if cases}
     if not panels:
-        return False
+        return
     figure = Figure(figsize=(max(10, 5.4 * len(panels)), 6.5), layout="constrained")
     row = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (title, cases) in zip(row, panels.items(), strict=True):
@@ -33,7 +33,6 @@ def draw(results: Results, path: Path) -> bool:
     figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
     figure.suptitle(describe(results).partition("; CPU:")[0], fontsize=10)
     figure.savefig(path, dpi=130)
-    return True
 
 
 def _draw_panel(axes: Axes, results: Results, cases: list[Case]) -> None:

@@ -102,6 +102,13 @@ def test_a_report_merges_files_and_survives_a_cut_line(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_report_with_nothing_to_plot_leaves_no_earlier_picture(tmp_path):
+    (tmp_path / "results.png").write_bytes(b"of an earlier run")
+    journal = save(tmp_path / "a.jsonl", [ours(ROOM, 1.0)])
+    assert main(["--report", str(journal), "--out", str(tmp_path)]) == 0
+    assert {path.suffix for path in tmp_path.glob("results.*")} == {".json", ".md"}
+
+
 def test_results_of_two_cards_are_not_merged(tmp_path):
     files = [save(tmp_path / name, [ours(ROOM, 1.0)], name) for name in ("one", "other")]
     with pytest.raises(ValueError, match="device='other'"):
