@@ -1,11 +1,4 @@
-"""Reads the features of a level at arbitrary points, or at the nodes of a finer level.
-
-Queries are (N, 4): x, y, z and the index of the sample. Nothing is read across a wall of the box.
-A query on the upper wall belongs to the last cell. One outside the box is moved to the wall, as
-`Octree.build_octree` moves such a point, unless `bound_check` is set: then it is left where it is,
-and finds nothing out there. A NaN coordinate is a ValueError on the CPU; on a GPU, where the check
-would make the host wait, it finds nothing.
-"""
+"""Reads the features of a level at arbitrary points, or at the nodes of a finer level."""
 
 import operator
 from collections.abc import Sequence
@@ -41,7 +34,7 @@ def octree_nearest_pts(
 ) -> Tensor:
     """The features of the node that holds each query, or zeros. (rows, C) -> (N, C).
 
-    The coordinates of `pts` are in cells, from 0 to 2^depth.
+    `pts` is as for `OctreeInterp`, with coordinates in cells, from 0 to 2^depth.
     """
     return _interpolate("nearest", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
@@ -56,8 +49,9 @@ def octree_linear_pts(
 ) -> Tensor:
     """Trilinear interpolation between the centres of the nodes that exist. (rows, C) -> (N, C).
 
-    The coordinates of `pts` are in cells, from 0 to 2^depth. The weights of the corners that exist
-    are scaled to sum to one; a query with none gets zeros. Differentiable in `data` and `pts`.
+    `pts` is as for `OctreeInterp`, with coordinates in cells, from 0 to 2^depth. The weights of the
+    corners that exist are scaled to sum to one; a query with none gets zeros. Differentiable in
+    `data` and `pts`.
     """
     return _interpolate("linear", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
@@ -82,7 +76,14 @@ def octree_nearest_upsample(
 class OctreeInterp(nn.Module):
     """`octree_linear_pts` or `octree_nearest_pts` as a layer, by `method`: 'linear' or 'nearest'.
 
-    With `rescale_pts`, queries are in the coordinates of the cloud, and otherwise in cells.
+    Queries are (N, 4): x, y, z and the index of the sample. With `rescale_pts` they are in the
+    coordinates of the cloud, and otherwise in cells.
+
+    Nothing is read across a wall of the box, and a query on the upper wall belongs to the last
+    cell. One outside the box is moved to the wall, as `Octree.build_octree` moves such a point,
+    unless `bound_check` is set: then it is left where it is, and finds nothing out there. A NaN
+    coordinate is a ValueError on the CPU; on a GPU, where the check would make the host wait, it
+    finds nothing.
     """
 
     def __init__(

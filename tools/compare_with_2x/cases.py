@@ -17,6 +17,8 @@ from ocnn import models, modules, nn
 from ocnn.octree import Octree, Points, merge_octrees
 
 DEPTH = 5
+# Moves some queries beyond the upper wall.
+_STRETCH = torch.tensor([1.1, 1, 1, 1])
 
 
 class Scene:
@@ -102,7 +104,7 @@ def _function(
     return Case(f"{function.__name__} {note}".strip(), lambda: function, run, nempty)
 
 
-def _single(case: Case, tolerance: float = 1e-5) -> Case:
+def _in_float32(case: Case, tolerance: float = 1e-5) -> Case:
     return case._replace(dtype=torch.float32, tolerance=tolerance)
 
 
@@ -155,7 +157,7 @@ def _functions(ne: bool) -> Iterator[Case]:
     yield _function(ne, nn.octree2voxel, lambda s: (*s.on(3), ne))
     yield _function(ne, nn.octree_max_pool, lambda s: (*s.on(3), ne, True))
     yield _function(ne, nn.octree_max_unpool, lambda s: (*_unpool_arguments(s), ne))
-    yield _single(_function(ne, nn.octree_avg_pool, lambda s: (*s.on(3), "333", 1, ne)))
+    yield _in_float32(_function(ne, nn.octree_avg_pool, lambda s: (*s.on(3), "333", 1, ne)))
     yield _function(ne, nn.octree_global_pool, lambda s: (*s.on(3), ne))
     yield _function(ne, nn.search_value, keyed)
     yield _function(ne, nn.octree_align, lambda s: (*s.on(3)[:2], s.other_octree(), 4, ne))
@@ -165,10 +167,6 @@ def _functions(ne: bool) -> Iterator[Case]:
         yield _function(ne, read, lambda s: (*s.on(3), s.query(4) * _STRETCH, ne, True), "bounded")
 
 
-# Moves some queries beyond the upper wall.
-_STRETCH = torch.tensor([1.1, 1, 1, 1])
-
-
 def _layers(ne: bool) -> Iterator[Case]:
     def plain(s: Scene) -> tuple:
         return s.on(8)
@@ -176,8 +174,8 @@ def _layers(ne: bool) -> Iterator[Case]:
     yield _layer(ne, nn.Octree2Voxel, run=plain)
     yield _layer(ne, nn.OctreeMaxPool, run=plain)
     yield _layer(ne, nn.OctreeMaxUnpool, run=_unpool_arguments)
-    yield _single(_layer(ne, nn.OctreeAvgPool, [2], 2, run=plain))
-    yield _single(_layer(ne, nn.OctreeAvgPool, [3], 2, run=plain))
+    yield _in_float32(_layer(ne, nn.OctreeAvgPool, [2], 2, run=plain))
+    yield _in_float32(_layer(ne, nn.OctreeAvgPool, [3], 2, run=plain))
     yield _layer(ne, nn.OctreeGlobalPool, run=plain)
     for method in ("linear", "nearest"):
         yield _layer(ne, nn.OctreeInterp, method, run=lambda s: (*s.on(3), s.query()))
@@ -223,7 +221,7 @@ def _models(ne: bool) -> Iterator[Case]:
     unet = _layer(ne, models.UNet, 4, 10, run=points)
     yield from (resnet, unet)
     # In float32 a rounding error can flip a ReLU or a maximum, which moves whole gradients.
-    yield from (_single(resnet, 2e-2), _single(unet, 2e-2))
+    yield from (_in_float32(resnet, 2e-2), _in_float32(unet, 2e-2))
     yield _layer(ne, models.UNet, 4, 10, "nearest", run=points if ne else nodes)
     yield _layer(ne, models.LeNet, 4, 10, 3, run=nodes)
     yield _layer(ne, models.HRNet, 4, 10, run=nodes)

@@ -31,7 +31,7 @@ def compare_signatures(theirs: dict[str, Signature]) -> int:
             if path.rpartition(".")[2] in _DROPPED_METHODS:
                 dropped += 1
                 continue
-            verdict = "MISSING"
+            fits, verdict = False, "MISSING"
         else:
             if ours == expected:
                 identical += 1
@@ -40,7 +40,7 @@ def compare_signatures(theirs: dict[str, Signature]) -> int:
                 expected = [(name, kind, None) for name, kind, _ in expected]
             fits = accepts_every_call(ours, expected)
             verdict = "compatible" if fits else f"MISMATCH: {ours}, expected {expected}"
-        mismatches += verdict[0].isupper()
+        mismatches += not fits
         print(f"{path:<60} {verdict}")
     print(
         f"{len(theirs)} public names: {identical} identical, {dropped} convolution internals "

@@ -30,19 +30,19 @@ def public_paths() -> list[str]:
         for name in package.__all__:
             value = getattr(package, name)
             paths.add(f"{package.__name__}:{name}")
-            if _is_ours(value) and package.__name__ != "ocnn.nn.kernels":
+            if _is_from_ocnn(value) and package.__name__ != "ocnn.nn.kernels":
                 paths.add(f"{value.__module__}:{name}")
             if inspect.isclass(value):
                 paths.update(f"{package.__name__}:{name}.{member}" for member in _members(value))
     return sorted(paths)
 
 
-def _is_ours(value: Any) -> bool:
+def _is_from_ocnn(value: Any) -> bool:
     return getattr(value, "__module__", "").startswith("ocnn.")
 
 
 def _members(cls: type) -> Iterator[str]:
-    for base in filter(_is_ours, cls.__mro__):
+    for base in filter(_is_from_ocnn, cls.__mro__):
         yield from (name for name in vars(base) if name[0] != "_" or name in _SPECIAL_METHODS)
 
 

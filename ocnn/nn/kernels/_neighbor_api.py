@@ -56,9 +56,8 @@ def conv_bwd_implicit_gemm(
             grad_weight = backend.weight_grad(input, grad, kernel_map).permute(2, 0, 1)
             grad_weight = grad_weight.contiguous().to(weight.dtype)
         if bias is not None and needs_input_grad[2]:
-            grad_bias = grad.sum(0, dtype=torch.promote_types(bias.dtype, grad.dtype)).to(
-                bias.dtype
-            )
+            wider = torch.promote_types(bias.dtype, grad.dtype)
+            grad_bias = grad.sum(0, dtype=wider).to(bias.dtype)
     return grad_input, grad_weight, grad_bias
 
 
