@@ -7,7 +7,7 @@ without a GPU compile exactly what a GPU would run.
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +19,7 @@ from triton.compiler import ASTSource
 
 from ocnn import _backend
 from ocnn._backend import Gpu, gpu_of
+from ocnn._cuda_driver import Signature, direct_launcher
 
 _INTERPRETED = _backend.flag("TRITON_INTERPRET")
 _POINTER_TYPES = {
@@ -54,24 +55,19 @@ class Kernel:
         self._types = types
         self._options = {"enable_fp_fusion": True, **dict(options)}
         self._constants = {n: constants[n] for n in function.arg_names if n in constants}
-        self._values = tuple(self._constants.values())
-        self._loaded: dict[int, Any] = {}
+        self._launchers: dict[int, Callable[..., None]] = {}
+
+    @property
+    def signature(self) -> Signature:
+        """Triton's names for the types of the parameters that are not constants."""
+        integers = len(self._function.arg_names) - len(self._constants) - len(self._types)
+        return _spelled(self._types) + ("i32",) * integers
 
     def compile(self, gpu: Gpu) -> Any:
         """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
-        types = dict.fromkeys(self._function.arg_names, "i32")
-        aligned: dict[tuple[int, ...], Any] = {}
-
-        def spell(kind: Any, *position: int) -> Any:
-            if isinstance(kind, tuple):
-                return tuple(spell(item, *position, i) for i, item in enumerate(kind))
-            if isinstance(kind, torch.dtype):
-                aligned[position] = [["tt.divisibility", 16]]
-                return _POINTER_TYPES[kind]
-            return kind
-
-        types |= zip(self._function.arg_names, spell(self._types), strict=False)
+        types = dict(zip(self._function.arg_names, self.signature, strict=False))
         types |= dict.fromkeys(self._constants, "constexpr")
+        aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
         if gpu.vendor == "amd":
             target = GPUTarget("hip", gpu.architecture, gpu.warp_size)
         else:
@@ -81,32 +77,72 @@ class Kernel:
 
     def load(self, device: torch.device) -> None:
         """Makes the kernel ready to launch. Raises if it does not compile or fit."""
-        if not _INTERPRETED and device.index not in self._loaded:
-            compiled = self.compile(gpu_of(device))
-            with torch.cuda.device(device):
-                compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
-            self._loaded[device.index] = compiled
+        if not _INTERPRETED and device.index not in self._launchers:
+            self._launchers[device.index] = self._launcher(device)
 
     def __call__(self, programs: int, *args: Any) -> None:
         """Launches on the current stream of the first tensor's device."""
         if _INTERPRETED:
-            self._function[programs,](*args, **self._constants)
+            self._function[programs,](*_as_declared(args), **self._constants)
             return
         index = args[0].get_device()
-        if index not in self._loaded:
+        if index not in self._launchers:
             self.load(args[0].device)
-        launch, (current_stream, is_only_gpu) = self._loaded[index][programs, 1, 1], _driver()
-        if is_only_gpu or index == torch.cuda.current_device():
-            launch(*args, *self._values, stream=current_stream(index))
-        else:
-            with torch.cuda.device(index):
-                launch(*args, *self._values, stream=current_stream(index))
+        self._launchers[index](programs, args)
+
+    def _launcher(self, device: torch.device) -> Callable[[int, tuple], None]:
+        gpu, index = gpu_of(device), device.index
+        compiled = self.compile(gpu)
+        with torch.cuda.device(device):
+            compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
+            direct = _direct_launcher(compiled, self.signature) if gpu.vendor == "nvidia" else None
+        current_stream = triton.runtime.driver.active.get_current_stream
+        is_only_gpu = torch.cuda.device_count() == 1
+
+        def launch(programs: int, args: tuple) -> None:
+            if not is_only_gpu and index != torch.cuda.current_device():
+                with torch.cuda.device(index):
+                    return launch(programs, args)
+            stream = current_stream(index)
+            # If the driver refuses, Triton gives a new thread its context, or says what is wrong.
+            if programs and (direct is None or direct(programs, stream, *args)):
+                compiled[programs, 1, 1](
+                    *_as_declared(args), *self._constants.values(), stream=stream
+                )
+            return None
+
+        return launch
 
 
-@functools.cache
-def _driver() -> tuple[Callable[[int], int], bool]:
-    """Looked up once, since asking for the current device on every launch adds up."""
-    return triton.runtime.driver.active.get_current_stream, torch.cuda.device_count() == 1
+def _direct_launcher(compiled: Any, signature: Signature) -> Callable[..., int] | None:
+    """None for a kernel that needs more than a plain launch, as under Triton's own profiler."""
+    metadata, function = compiled.metadata, getattr(compiled, "function", None)
+    needs = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+    if not isinstance(function, int) or any(getattr(metadata, need, 0) for need in needs):
+        return None
+    return direct_launcher(function, signature, 32 * metadata.num_warps, metadata.shared)
+
+
+def _as_declared(value: Any) -> Any:
+    """For Triton, which may go by a value's type: flags as integers, named tuples as plain ones."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_declared, value))
+    return int(value) if isinstance(value, bool) else value
+
+
+def _spelled(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return tuple(map(_spelled, kind))
+    return _POINTER_TYPES.get(kind, kind)
+
+
+def _aligned(types: Types) -> Iterator[tuple[int, ...]]:
+    """The positions of the aligned tensors."""
+    for i, kind in enumerate(types):
+        if isinstance(kind, tuple):
+            yield from ((i, *inner) for inner in _aligned(kind))
+        elif isinstance(kind, torch.dtype):
+            yield (i,)
 
 
 @functools.cache

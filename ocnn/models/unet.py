@@ -90,11 +90,14 @@ class UNet(nn.Module):
 
     def unet_decoder(self, convd: dict[int, Tensor], octree: Octree, depth: int) -> Tensor:
         """From the encoder's coarsest `depth` to the features at `depth + decoder_stages`."""
-        data = convd[depth]
+        # A copy, so that in inference each level is freed once it is used, unless a caller has it.
+        convd = dict(convd)
+        data = convd.pop(depth)
         for i in range(self.decoder_stages):
             fine = depth + i + 1
             data = self.upsample[i](data, octree, fine - 1)
-            data = self.decoder[i](torch.cat([convd[fine], data], dim=1), octree, fine)
+            data = torch.cat([convd.pop(fine), data], dim=1)
+            data = self.decoder[i](data, octree, fine)
         return data
 
     def forward(

@@ -1,11 +1,11 @@
 """The one forward pass behind every block of a convolution, a norm and perhaps a ReLU."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ocnn.modules._fusion import Fused, fuse, is_plain
+from ocnn.modules._fusion import fuse
 from ocnn.octree import Octree
 
 
@@ -27,8 +27,10 @@ class ConvNormBlock(nn.Module):
 
     def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
         conv_name, norm_name, *activations = self._steps
-        if fused := self._fused(data, octree, depth):
-            return fused(None, bool(activations))
+        if not torch.compiler.is_compiling():
+            fused = fuse((self,), None, data, octree, depth)
+            if fused is not None:
+                return fused
         conv, norm = getattr(self, conv_name), getattr(self, norm_name)
         data = conv(data) if self._pointwise else conv(data, octree, depth)
         if norm_name == "gn":
@@ -40,21 +42,6 @@ class ConvNormBlock(nn.Module):
         for name in activations:
             data = getattr(self, name)(data)
         return data
-
-    def _fused(self, data: Tensor, octree: Octree | None, depth: int) -> Fused | None:
-        """The convolution and the norm as one op, if all the children allow it."""
-        conv_name, norm_name, *activations = self._steps
-        if norm_name != "bn" or torch.compiler.is_compiling():
-            return None
-        children: Any = self._modules
-        if activations and not is_plain(children.get("relu"), nn.ReLU):
-            return None
-        conv, norm = children.get(conv_name), children.get("bn")
-        if not self._pointwise:
-            return None if octree is None else fuse(conv, norm, data, octree, depth)
-        if is_plain(conv, self._pointwise):
-            return fuse(conv._modules.get("linear"), norm, data, None, 0)
-        return None
 
 
 class OctreeBlock(ConvNormBlock):

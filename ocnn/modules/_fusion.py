@@ -1,11 +1,12 @@
-"""Runs a convolution and its batch norm as one op, wherever nobody could tell the difference.
+"""Runs convolutions and their batch norms as one op, wherever nobody could tell the difference.
 
 These checks run for every block in every step, so they read modules' dictionaries directly:
 `Module.__getattr__` would double their cost.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.nn.modules import module as torch_module
 
 from ocnn import _backend
 from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv, octree_conv
+from ocnn.nn._ops.chain import Chain, Stage
 from ocnn.nn._ops.conv import ConvCall, cast_to, compute_dtype, noted_calls
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.octree import Octree
@@ -30,33 +32,6 @@ _GLOBAL_HOOKS = (
 )
 
 
-class Fused(NamedTuple):
-    """A convolution and a norm, checked and ready to run."""
-
-    x: Tensor
-    weights: Tensor
-    kernel_map: KernelMap | Identity
-    adjoint: bool
-    norm: Any
-    shape: tuple[int, int]  # of the output
-
-    def __call__(self, residual: Tensor | None, relu: bool) -> Tensor:
-        run = _fused_ops().conv_norm
-        if residual is None or self._can_add(residual):
-            return run(*self[:5], residual, relu)
-        out = run(*self[:5], None, False) + residual
-        return out.relu() if relu else out
-
-    def _can_add(self, residual: Tensor) -> bool:
-        """Whether there is nothing to promote or broadcast, and no gradient to lose."""
-        return (
-            residual.dtype is self.x.dtype
-            and residual.shape == self.shape
-            and residual.get_device() == self.x.get_device()
-            and (self.norm.training or not (residual.requires_grad and torch.is_grad_enabled()))
-        )
-
-
 def is_plain(module: Any, *types: type) -> bool:
     """Whether calling `module` would do exactly what one of these classes does, and no more."""
     return type(module) in types and not (
@@ -68,63 +43,112 @@ def is_plain(module: Any, *types: type) -> bool:
     )
 
 
-def fuse(conv: Any, bn: Any, data: Tensor, octree: Octree | None, depth: int) -> Fused | None:
-    """`bn(conv(data))` as one op, or None if the two have to be called in turn.
+def fuse(
+    main: Sequence[Any], shortcut: Sequence[Any] | None, data: Tensor, octree: Any, depth: int
+) -> Tensor | None:
+    """Runs blocks as one op, or returns None if their children have to be called in turn.
 
-    `conv` is an octree convolution or, without an octree, a linear layer. Bad input is never
-    fused, so that it gets the layers' own errors. Not for use while compiling.
+    The result is `main(data)`, or with a shortcut `relu(main(data) + shortcut(data))`. None
+    stands for a block that must be called. Bad input is never fused, so that it gets the layers'
+    own errors. Not for use while compiling.
     """
-    if type(data) is not Tensor or data.dtype not in _DTYPES or not is_plain(bn, nn.BatchNorm1d):
+    if type(data) is not Tensor or data.dtype not in _DTYPES or data.dim() != 2:
         return None
     dtype = compute_dtype(data)
     if _backend.triton_obstacle(data.device, dtype) or octree_conv.DISABLE_TRITON:
         return None
     if any(_GLOBAL_HOOKS) or hides_launches():
         return None
-    if not (is_plain(conv, nn.Linear) if octree is None else is_plain(conv, *_CONVOLUTIONS)):
+    stages, shape = _branch(main, data, octree, depth)
+    if stages is None:
         return None
-    parameters = conv._parameters
-    weights = parameters.get("weight" if octree is None else "weights")
-    if type(weights) not in _PLAIN_TENSORS or parameters.get("bias") is not None:
+    chain = Chain(stages, None)
+    if shortcut is not None:
+        added, added_shape = _branch(shortcut, data, octree, depth)
+        # The sum must have nothing to broadcast or promote.
+        if added is None or added_shape != shape or not (added or data.dtype is dtype):
+            return None
+        stages[-1] = stages[-1]._replace(relu=True)
+        chain = Chain(stages, added)
+
+    if (noted := noted_calls.get()) is not None:
+        weights, kernel_map, adjoint = stages[0][:3]
+        if isinstance(kernel_map, Identity):  # Octree convolutions note themselves.
+            noted.append(ConvCall.of(data, dtype, weights, kernel_map, adjoint))
+        return None
+    training = stages[0].training
+    if any(stage.training != training for stage in chain.stages()):
+        return None
+    frozen = not training and torch.is_grad_enabled()
+    if frozen and any(tensor.requires_grad for tensor in (data, *chain.parameters())):
+        return None
+    return _conv_norm()(cast_to(data, dtype), chain, training)
+
+
+def _branch(
+    blocks: Sequence[Any], data: Tensor, octree: Octree, depth: int
+) -> tuple[list[Stage] | None, tuple[int, int]]:
+    """The blocks as stages, if all can be, and the shape of their output."""
+    stages, (rows, channels), device = [], data.shape, data.get_device()
+    for block in blocks:
+        stage = None if block is None else _stage(block, rows, channels, device, octree, depth)
+        if stage is None:
+            return None, (0, 0)
+        stages.append(stage)
+        rows = stage.kernel_map.sources if stage.adjoint else stage.kernel_map.targets
+        channels = stage.norm[0].numel()
+    return stages, (rows, channels)
+
+
+def _stage(
+    block: Any, rows: int, c_in: int, device: int, octree: Octree, depth: int
+) -> Stage | None:
+    """What the kernels need of a `ConvNormBlock`, or None if they cannot take it."""
+    children, steps, relu = block._modules, block._steps, "relu" in block._steps
+    conv, bn = children.get(steps[0]), children.get(steps[1])
+    if steps[1] != "bn" or not is_plain(bn, nn.BatchNorm1d):
+        return None
+    if relu and not is_plain(children.get("relu"), nn.ReLU):
+        return None
+    if block._pointwise:
+        conv = conv._modules.get("linear") if is_plain(conv, block._pointwise) else None
+        if not is_plain(conv, nn.Linear):
+            return None
+    elif not (is_plain(conv, *_CONVOLUTIONS) and conv.method == "triton"):
+        return None
+    weights = conv._parameters.get("weight" if block._pointwise else "weights")
+    if type(weights) not in _PLAIN_TENSORS or conv._parameters.get("bias") is not None:
+        return None
+    if weights.get_device() != device:
         return None
 
     kernel_map: KernelMap | Identity
-    if octree is None:
-        channels, c_in = weights.shape
-        if data.shape[1:] != (c_in,) or data.device != weights.device:
-            return None
+    if block._pointwise:
         # A linear layer's weights are (out, in), like those of a deconvolution.
-        kernel_map, adjoint = Identity(data.shape[0], data.shape[0]), True
-    elif conv.method == "triton":
-        channels, adjoint = conv.out_channels, conv._transposed
-        kernel_map = conv._checked_map(data, weights, None, octree, depth, conv._pads_parents())
+        kernel_map, adjoint, (c_out, expected) = Identity(rows, rows), True, weights.shape
     else:
+        kernel_map, adjoint = conv._map(octree, depth, conv._pads_parents()), conv._transposed
+        c_out, expected = conv.out_channels, conv.in_channels
+        if weights.shape != conv.weights_shape or kernel_map.table.get_device() != device:
+            return None
+    if c_in != expected or rows != (kernel_map.targets if adjoint else kernel_map.sources):
         return None
     if kernel_map.sources < 2 or kernel_map.targets < 2:
         return None
 
-    if (noted := noted_calls.get()) is not None:
-        if octree is None:  # Octree convolutions note themselves.
-            noted.append(ConvCall.of(data, dtype, weights, kernel_map, adjoint))
+    norm, batches = _norm_vectors(bn, c_out, device), bn._buffers.get("num_batches_tracked")
+    if norm is None or batches is None or bn.momentum is None or not bn.track_running_stats:
         return None
-    norm = _norm_state(bn, channels, data.get_device())
-    if norm is None:
+    if batches.dtype is not torch.int64 or batches.get_device() != device:
         return None
-    frozen = not norm.training and torch.is_grad_enabled()
-    if frozen and any(tensor.requires_grad for tensor in (weights, data, norm.gamma, norm.beta)):
-        return None
-    shape = kernel_map.sources if adjoint else kernel_map.targets, channels
-    return Fused(cast_to(data, dtype), weights, kernel_map, adjoint, norm, shape)
+    momentum, eps = float(bn.momentum), float(bn.eps)
+    return Stage(weights, kernel_map, adjoint, norm, batches, momentum, eps, bn.training, relu)
 
 
-def _norm_state(bn: Any, channels: int, device: int) -> Any:
-    """What the kernels need of a batch norm, or None if they cannot take it."""
+def _norm_vectors(bn: Any, channels: int, device: int) -> Any:
     parameters, buffers = bn._parameters, bn._buffers
-    gamma, batches = parameters.get("weight"), buffers.get("num_batches_tracked")
-    if gamma is None or batches is None or bn.momentum is None or not bn.track_running_stats:
-        return None
-    dtype = gamma.dtype
-    if dtype not in _DTYPES or batches.dtype is not torch.int64 or batches.get_device() != device:
+    gamma = parameters.get("weight")
+    if gamma is None or (dtype := gamma.dtype) not in _DTYPES:
         return None
     vectors = gamma, parameters.get("bias"), buffers.get("running_mean"), buffers.get("running_var")
     for vector in vectors:
@@ -132,11 +156,11 @@ def _norm_state(bn: Any, channels: int, device: int) -> Any:
             return None
         if vector.get_device() != device or not vector.is_contiguous():
             return None
-    return _fused_ops().Norm(*vectors, batches, float(bn.momentum), float(bn.eps), bn.training)
+    return vectors
 
 
 @functools.cache
-def _fused_ops() -> Any:
-    from ocnn.nn._ops import conv_norm  # imports Triton
+def _conv_norm() -> Callable[[Tensor, Chain, bool], Tensor]:
+    from ocnn.nn._ops.conv_norm import conv_norm  # imports Triton
 
     return conv_norm

@@ -1,12 +1,13 @@
 """Residual blocks: relu(main(x) + shortcut(x))."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ocnn.modules._fusion import is_plain
+from ocnn.modules._block import RowBlock
+from ocnn.modules._fusion import fuse, is_plain
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -21,12 +22,16 @@ from ocnn.nn import OctreeMaxPool
 from ocnn.nn._arguments import check_stride
 from ocnn.octree import Octree
 
+_Branch = tuple[tuple[str, type[nn.Module]], ...]
+
 
 class _ResidualBlock(nn.Module):
-    """The pooling, the sum and the last ReLU. A subclass supplies the two branches."""
+    """The pooling, the sum and the last ReLU. A subclass names the two branches' children."""
 
     relu: nn.Module
-    _ends_pointwise: ClassVar[bool] = False
+    # Each child's name, and the class that it is made with.
+    _main: ClassVar[_Branch]
+    _shortcut: ClassVar[_Branch]
 
     def __init__(self, in_channels: int, out_channels: int, stride: int, nempty: bool) -> None:
         super().__init__()
@@ -42,23 +47,26 @@ class _ResidualBlock(nn.Module):
         if self.stride == 2:
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
-        last, hidden = self._main_but_last(data, octree, depth)
-        eager = not torch.compiler.is_compiling()
-        fused, fusable = None, Conv1x1Bn if self._ends_pointwise else OctreeConvBn
-        if eager and is_plain(last, fusable) and is_plain(self._modules.get("relu"), nn.ReLU):
-            fused = last._fused(hidden, octree, depth)
-        if not fused:
-            main = last(hidden) if self._ends_pointwise else last(hidden, octree, depth)
-        if self.in_channels != self.out_channels:
-            data = self._shortcut(data, octree, depth)
-        return fused(data, True) if fused else self.relu(main + data)
+        shortcut = self._shortcut if self.in_channels != self.out_channels else ()
+        if not torch.compiler.is_compiling() and is_plain(self._modules.get("relu"), nn.ReLU):
+            fused = fuse(self._plain(self._main), self._plain(shortcut), data, octree, depth)
+            if fused is not None:
+                return fused
+        main = self._call(self._main, data, octree, depth)
+        return self.relu(main + self._call(shortcut, data, octree, depth))
 
-    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
-        """The main branch's last block, which can take in the sum and the ReLU, and its input."""
-        raise NotImplementedError
+    def _plain(self, branch: _Branch) -> list[nn.Module | None]:
+        """The children, with None for one that was replaced or hooked."""
+        children = self._modules
+        return [
+            children[name] if is_plain(children.get(name), kind) else None for name, kind in branch
+        ]
 
-    def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        raise NotImplementedError
+    def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:
+        for name, kind in branch:
+            child = getattr(self, name)
+            data = child(data) if issubclass(kind, RowBlock) else child(data, octree, depth)
+        return data
 
 
 def _inner_channels(out_channels: int, bottleneck: float) -> int:
@@ -73,7 +81,8 @@ def _inner_channels(out_channels: int, bottleneck: float) -> int:
 class OctreeResBlock(_ResidualBlock):
     """Convolutions of size 1, 3 and 1 with batch norm, `bottleneck` times narrower inside."""
 
-    _ends_pointwise = True
+    _main = ("conv1x1a", Conv1x1BnRelu), ("conv3x3", OctreeConvBnRelu), ("conv1x1b", Conv1x1Bn)
+    _shortcut = (("conv1x1c", Conv1x1Bn),)
 
     def __init__(
         self,
@@ -93,15 +102,12 @@ class OctreeResBlock(_ResidualBlock):
             self.conv1x1c = Conv1x1Bn(in_channels, out_channels)
         self.relu = nn.ReLU(inplace=True)
 
-    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
-        return self.conv1x1b, self.conv3x3(self.conv1x1a(data), octree, depth)
-
-    def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv1x1c(data)
-
 
 class OctreeResBlock2(_ResidualBlock):
     """Two convolutions of size 3 with batch norm."""
+
+    _main = ("conv3x3a", OctreeConvBnRelu), ("conv3x3b", OctreeConvBn)
+    _shortcut = (("conv1x1", Conv1x1Bn),)
 
     def __init__(
         self,
@@ -119,15 +125,12 @@ class OctreeResBlock2(_ResidualBlock):
             self.conv1x1 = Conv1x1Bn(in_channels, out_channels)
         self.relu = nn.ReLU(inplace=True)
 
-    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
-        return self.conv3x3b, self.conv3x3a(data, octree, depth)
-
-    def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv1x1(data)
-
 
 class OctreeResBlockGn(_ResidualBlock):
     """Two convolutions of size 3 with group norm."""
+
+    _main = ("conv3x3a", OctreeConvGnRelu), ("conv3x3b", OctreeConvGn)
+    _shortcut = (("conv1x1", Conv1x1Gn),)
 
     def __init__(
         self,
@@ -145,12 +148,6 @@ class OctreeResBlockGn(_ResidualBlock):
         if in_channels != out_channels:
             self.conv1x1 = Conv1x1Gn(in_channels, out_channels, group, nempty)
         self.relu = nn.ReLU(inplace=True)
-
-    def _main_but_last(self, data: Tensor, octree: Octree, depth: int) -> tuple[Any, Tensor]:
-        return self.conv3x3b, self.conv3x3a(data, octree, depth)
-
-    def _shortcut(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        return self.conv1x1(data, octree, depth)
 
 
 class OctreeResBlocks(nn.Module):

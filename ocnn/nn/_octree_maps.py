@@ -78,8 +78,10 @@ def _check_families(above: LevelRecord, families: int) -> None:
 
 def _node_map(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> KernelMap:
     def build() -> KernelMap:
-        symmetric = stride == 1 and kernel != "222"
-        return KernelMap(level_table(level, kernel, stride, nempty), level.rows(nempty), symmetric)
+        table, rows = level_table(level, kernel, stride, nempty), level.rows(nempty)
+        if kernel == "222":
+            return KernelMap(table, rows, symmetric=False, partition=stride == 2)
+        return KernelMap(table, rows, symmetric=stride == 1)
 
     return level.derive(("map", kernel, stride, nempty), build)
 
@@ -89,6 +91,6 @@ def _padded_map(level: LevelRecord, above: LevelRecord, kernel: str) -> KernelMa
         table = level_table(level, kernel, 2, False)
         _check_families(above, table.shape[0])
         table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, above.ranks() + 1)
-        return KernelMap(table, level.rows(False), symmetric=False)
+        return KernelMap(table, level.rows(False), symmetric=False, partition=kernel == "222")
 
     return level.derive(("padded map", kernel, above.token), build)

@@ -114,7 +114,11 @@ class OctreeConvBase:
         depth: int,
         pad_parents: bool,
     ) -> KernelMap:
-        fine_depth = self._check_call(data, weights, bias, octree, depth, pad_parents)
+        self._check_call(data, weights, bias, octree, depth, pad_parents)
+        return self._map(octree, depth, pad_parents)
+
+    def _map(self, octree: Octree, depth: int, pad_parents: bool) -> KernelMap:
+        fine_depth = depth + 1 if self.stride == 2 and self._transposed else depth
         if pad_parents:
             return padded_map(octree, fine_depth, self.kernel)
         kernel_map = node_map(octree, fine_depth, self.kernel, self.stride, self.nempty)

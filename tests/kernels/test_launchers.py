@@ -16,7 +16,7 @@ from tests.tolerances import assert_close
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from ocnn.nn.kernels._triton import plan
+from ocnn.nn.kernels._triton import partition_plan, plan, weight_grad
 from ocnn.nn.kernels._triton.launchers import launcher_for
 from ocnn.nn.kernels._triton_backend import TritonBackend
 
@@ -113,11 +113,35 @@ def test_plans_hold_exactly_the_table(rows, taps, triton_device):
             rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
     assert torch.equal(rebuilt, table)
 
-    pairs, counts = (t.cpu() for t in plan.pair_plan(kernel_map))
-    for column, listed, count in zip(table.t(), pairs, counts.tolist(), strict=True):
+    pairs, ends = (t.cpu() for t in plan.pair_plan(kernel_map))
+    for column, listed, count in zip(table.t(), pairs, ends[:, -1].tolist(), strict=True):
         targets = (column >= 0).nonzero()[:, 0]
         assert listed[:, :count].tolist() == [column[targets].tolist(), targets.tolist()]
         assert (listed[:, count : count + -count % TILE] == -1).all()
+
+
+@pytest.mark.parametrize("parents, density", [(1, 0.5), (2100, 0.5), (1024, 1.0), (3000, 0.01)])
+def test_a_partition_plan_holds_each_row_once_with_its_parent(parents, density, triton_device):
+    present = torch.rand(parents * 8) < density
+    present[3] = True
+    table = torch.where(present, present.cumsum(0) - 1, -1).int().view(-1, 8)
+    kernel_map = KernelMap(table.to(triton_device), int(present.sum()), False, partition=True)
+    rebuilt, seen = torch.full_like(table, -1), 0
+    for tile in partition_plan.partition_plan(kernel_map).cpu():
+        rows, (tap, *_, count), parent = tile.split([TILE, 32, TILE])
+        assert count == (rows >= 0).any() and torch.equal(rows >= 0, parent >= 0)
+        rebuilt[parent[rows >= 0], tap] = rows[rows >= 0]
+        seen += (rows >= 0).sum()
+    assert torch.equal(rebuilt, table) and seen == kernel_map.sources
+
+
+def test_a_long_weight_gradient_is_summed_over_windows(triton_device, monkeypatch):
+    monkeypatch.setattr(weight_grad, "_WINDOW_ROWS", 400)
+    kernel_map, x, w, grad = operands(triton_device, torch.float32, 1152, 1152, 9, 8, 8)
+    kernel_map.table[:, 8] = torch.arange(1152)  # A full list, which ends where the plan does.
+    kernel_map.table[300:, 2] = -1
+    got = launch(DENSE.weight_grad_job(x, grad, kernel_map), Config(64, 16, 16, split_k=1))
+    assert_close(got, brute_force(kernel_map.table, x, w, grad)[2])
 
 
 def test_sorting_leaves_fewer_live_taps(triton_device):

@@ -114,6 +114,7 @@ def _fit(config: Config, problem: Problem, gpu: Gpu) -> Config:
         problem.op != "weight_grad"
         and block_in > 32
         and -problem.c_in % block_in * 8 > problem.c_in
+        and -problem.c_in % block_in >= 32
     ):
         block_in //= 2
     # The files allow half of the stages for indices, which a 1x1x1 convolution does not load.

@@ -17,11 +17,17 @@ class KernelMap:
     twice, without which the adjoint is not a gather.
 
     `symmetric` promises that column `taps - 1 - k` is the inverse of column `k`, as for every
-    odd kernel at stride 1. The adjoint then shares the table and its plan.
+    odd kernel at stride 1. The adjoint then shares the table and its plan. `partition` promises
+    that the table has 8 taps and names every source exactly once, as for 2x2x2 at stride 2.
     """
 
     def __init__(
-        self, table: torch.Tensor, sources: int, symmetric: bool, one_to_one: bool = True
+        self,
+        table: torch.Tensor,
+        sources: int,
+        symmetric: bool,
+        one_to_one: bool = True,
+        partition: bool = False,
     ) -> None:
         self.table = table
         self.sources = sources
@@ -30,6 +36,7 @@ class KernelMap:
             self.sources, self.targets, self.taps = map(int, (sources, *table.shape))
         self.symmetric = symmetric
         self.one_to_one = one_to_one
+        self.partition = partition
         self._plans: dict[Hashable, Any] = {}
 
     def plan(self, build: Callable[["KernelMap"], Plan]) -> Plan:

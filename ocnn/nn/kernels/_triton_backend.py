@@ -9,7 +9,6 @@ from ocnn.nn.kernels import config
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Job, Problem
 from ocnn.nn.kernels._triton.epilogue import Epilogue
-from ocnn.nn.kernels._triton.plan import inverse_map
 from ocnn.nn.kernels._tuner import tuner
 
 
@@ -68,13 +67,9 @@ class TritonBackend:
         problem = Problem(
             op, self._precision(x, kernel_map.taps), kernel_map.taps, x.shape[1], c_out
         )
-        mirrored = adjoint and kernel_map.symmetric
-        if adjoint and not mirrored:
-            kernel_map = kernel_map.plan(inverse_map)  # type: ignore[union-attr]
         bias = None if bias is None else packed(bias.float())
-        return Job(
-            problem, kernel_map.targets, (packed(x), packed(weights), bias, kernel_map, mirrored)
-        )
+        rows = kernel_map.sources if adjoint else kernel_map.targets
+        return Job(problem, rows, (packed(x), packed(weights), bias, kernel_map, adjoint))
 
     def weight_grad_job(
         self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap | Identity

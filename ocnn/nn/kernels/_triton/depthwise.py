@@ -13,6 +13,7 @@ from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.implicit_gemm import gather, within
+from ocnn.nn.kernels._triton.plan import inverse_map
 
 
 @triton.jit
@@ -70,11 +71,14 @@ class Depthwise:
         weights: torch.Tensor,
         bias: torch.Tensor | None,
         kernel_map: KernelMap,
-        mirrored: bool,
+        adjoint: bool,
     ) -> torch.Tensor:
+        mirrored = adjoint and kernel_map.symmetric
+        if adjoint and not mirrored:
+            kernel_map = kernel_map.plan(inverse_map)
         rows = kernel_map.targets
         y = x.new_empty(rows, x.shape[1])
         pointers = x, weights, y if bias is None else bias, y, kernel_map.table
         programs = ceil_div(rows, self._block_rows) * self._blocks
-        self._convolve(programs, *pointers, rows, int(bias is not None), int(mirrored))
+        self._convolve(programs, *pointers, rows, bias is not None, mirrored)
         return y

@@ -18,8 +18,8 @@ class Epilogue(NamedTuple):
     variance: torch.Tensor
     residual: torch.Tensor  # like the output; any tensor where there is none
     eps: float
-    has_residual: int
-    relu: int
+    has_residual: bool
+    relu: bool
 
 
 def epilogue_types(dtype: torch.dtype, norm_dtype: torch.dtype) -> Types:
@@ -37,17 +37,9 @@ def specialize_with_epilogue(
 
 
 @triton.jit
-def activate(
-    z: tl.tensor,
-    residual_ptrs: tl.tensor,
-    mask: tl.tensor,
-    has_residual: tl.tensor,
-    relu: tl.tensor,
-) -> tl.tensor:
-    z += tl.load(residual_ptrs, mask=mask & (has_residual != 0), other=0.0)
-    return tl.where(
-        (z < 0) & (relu != 0), tl.zeros_like(z), z
-    )  # Unlike a maximum, this keeps a NaN.
+def rectify(z: tl.tensor, relu: tl.tensor) -> tl.tensor:
+    # Unlike a maximum, this keeps a NaN.
+    return tl.where((z < 0) & (relu != 0), tl.zeros_like(z), z)
 
 
 @triton.jit
@@ -59,13 +51,19 @@ def finish(
     channels: tl.tensor,
     epilogue: tl.tensor,
 ) -> tl.tensor:
-    """`y` is float32 and belongs at `offsets` of the output. `channel` broadcasts to it."""
+    """`y` is float32 and belongs at `offsets` of the output. `channel` is its last axis."""
     gamma_ptr, beta_ptr, mean_ptr, variance_ptr, residual_ptr, eps, has_residual, relu = epilogue
     inside = channel < channels
     variance = tl.load(variance_ptr + channel, mask=inside, other=1.0).to(tl.float32)
     scale = tl.load(gamma_ptr + channel, mask=inside, other=0.0) * tl.rsqrt(variance + eps)
     shift = tl.load(beta_ptr + channel, mask=inside, other=0.0)
     shift -= tl.load(mean_ptr + channel, mask=inside, other=0.0) * scale
+    if len(y.shape) == 2:
+        # Sums of one term, which the compiler cannot move into the tile's layout. There every
+        # thread would repeat the above for dozens of channels, and spill registers.
+        scale, shift = tl.sum(scale[:, None], 1)[None, :], tl.sum(shift[:, None], 1)[None, :]
     # Rounded here, as separate layers would: a float32 tile and its residual spill registers.
     z = (y * scale + shift).to(residual_ptr.dtype.element_ty)
-    return activate(z, residual_ptr + offsets, mask, has_residual, relu)
+    if has_residual:
+        z += tl.load(residual_ptr + offsets, mask)
+    return rectify(z, relu)

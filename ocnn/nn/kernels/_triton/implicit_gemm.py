@@ -3,13 +3,24 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
 
 from ocnn._backend import Gpu
 from ocnn._launch import Kernel, ceil_div
+from ocnn.nn.kernels import _problem
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.epilogue import Epilogue, finish, specialize_with_epilogue
-from ocnn.nn.kernels._triton.plan import LANES, TILE, tile_kernels, tile_plan, unsorted_tile_plan
+from ocnn.nn.kernels._triton.partition_plan import partition_kernels, partition_plan
+from ocnn.nn.kernels._triton.plan import (
+    LANES,
+    TILE,
+    inverse_map,
+    tile_kernels,
+    tile_plan,
+    unsorted_tile_plan,
+)
 from ocnn.nn.kernels._triton.split_k import SumPartials
 
 # A shorter slice of the sum does not fill the pipeline, let alone repay its partial result.
@@ -83,7 +94,7 @@ def _store_output(
     offsets = row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
     mask = (row >= 0)[:, None] & inside[None, :]
     if epilogue is not None:
-        acc = finish(acc, offsets, mask, outs[None, :], C_OUT, epilogue)
+        acc = finish(acc, offsets, mask, outs, C_OUT, epilogue)
     tl.store(y_ptr + offsets, acc, mask=mask)
 
 
@@ -96,6 +107,7 @@ def _implicit_gemm_kernel(
     partials_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     rows: tl.tensor,
+    tile_size: tl.tensor,
     splits: tl.tensor,
     has_bias: tl.tensor,
     mirrored: tl.tensor,
@@ -120,7 +132,8 @@ def _implicit_gemm_kernel(
     slots = program // OUT_BLOCKS % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     split = program // (OUT_BLOCKS * PARTS) % splits
     tile = program // (OUT_BLOCKS * PARTS) // splits
-    tile_ptr = tiles_ptr + tile.to(tl.int64) * (TILE + LANES + TAPS * TILE)
+    # The rounding changes nothing, but the compiler can now vectorise.
+    tile_ptr = tiles_ptr + tile.to(tl.int64) * (tile_size // LANES * LANES)
 
     outs = first_out + tl.arange(0, HEAD)
     acc = tl.zeros((BLOCK_ROWS, HEAD), tl.float32)
@@ -167,12 +180,22 @@ def _implicit_gemm_kernel(
             )
 
 
+def gathered_width(channels: int, dtype: torch.dtype, taps: int) -> int:
+    """The width to give a matrix that is gathered: rows of 3 or 7 values load slower than of 8."""
+    if taps == 1 or channels * dtype.itemsize % 8 == 0:
+        return channels
+    return channels + -channels % (16 // dtype.itemsize)
+
+
 class ImplicitGemm:
     """Launches the ops "forward" and "adjoint". Weights are (taps, in, out) of the forward op."""
 
     def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        self._adjoint = problem.op == "adjoint"
+        self._c_in = gathered_width(problem.c_in, problem.dtype, problem.taps)
+        self._c_out, self._pads = problem.c_out, self._c_in != problem.c_in
         # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
-        self._transpose = problem.precision == "tf32" and problem.op == "forward"
+        self._transpose = problem.precision == "tf32" and not self._adjoint
         self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
             TILE.value // config.block_rows
         )
@@ -185,36 +208,53 @@ class ImplicitGemm:
         self._precision = "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee"
         self._problem, self._config = problem, config
         self._variants: dict[torch.dtype | None, tuple[Kernel, SumPartials]] = {}
-        gemm, add_up = self.variant(None)
-        planning = () if problem.taps == 1 else tile_kernels(problem.taps)
-        self.kernels = (gemm, add_up.kernel, *planning)
+        self._plain = gemm, add_up = self.variant(None)
+        self.kernels = (
+            gemm,
+            add_up.kernel,
+            *(tile_kernels(problem.taps) if problem.taps > 1 else ()),
+            *(partition_kernels() if problem.taps == 8 and self._adjoint else ()),
+        )
 
     def __call__(
         self,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        bias: torch.Tensor | None,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
         kernel_map: KernelMap | Identity,
-        mirrored: bool,
+        adjoint: bool,
         epilogue: Epilogue | None = None,
-    ) -> torch.Tensor:
-        gemm, add_up = self.variant(epilogue.gamma.dtype if epilogue else None)
-        last_args = (tuple(epilogue),) if epilogue else ()
-        rows, tiles = kernel_map.targets, x
-        if isinstance(kernel_map, KernelMap):
-            tiles = kernel_map.plan(tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan)
+    ) -> Tensor:
+        gemm, add_up = self.variant(epilogue.gamma.dtype) if epilogue else self._plain
+        last_args = (epilogue,) if epilogue else ()
+        rows, max_splits = kernel_map.sources if adjoint else kernel_map.targets, self._max_splits
+        if isinstance(kernel_map, Identity):
+            tiles, count, tile_size = x, ceil_div(rows, _problem.TILE), 0
+        else:
+            if adjoint and kernel_map.partition:
+                tiles, max_splits = kernel_map.plan(partition_plan), 1
+            else:
+                inverted = adjoint and not kernel_map.symmetric
+                gathering = kernel_map.plan(inverse_map) if inverted else kernel_map
+                sorts = rows >= self._rows_to_sort
+                tiles = gathering.plan(tile_plan if sorts else unsorted_tile_plan)
+            count, tile_size = tiles.shape
+        if self._pads:
+            padding = 0, self._c_in - x.shape[1]
+            x, weights = pad(x, padding), pad(weights, padding if adjoint else (0, 0, *padding))
         if self._transpose:
             weights = weights.mT.contiguous()
-        programs = ceil_div(rows, TILE.value) * self._programs_per_tile
-        splits = max(1, min(self._wanted_programs // programs, self._max_splits))
-        partials = y = x.new_empty(rows, self._problem.c_out)
+
+        programs = count * self._programs_per_tile
+        splits = max(1, min(self._wanted_programs // programs, max_splits))
+        partials = y = x.new_empty(rows, self._c_out)
         if splits > 1:
-            partials = x.new_empty(splits, rows, self._problem.c_out, dtype=torch.float32)
+            partials = x.new_empty(splits, rows, self._c_out, dtype=torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
-        flags = int(bias is not None), int(mirrored)
-        gemm(programs * splits, *pointers, rows, splits, *flags, *last_args)
+        flags = bias is not None, adjoint and kernel_map.symmetric
+        gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *last_args)
         if splits > 1:
-            add_up(partials, tiles, y, *last_args)
+            add_up(partials, tiles, y, False, *last_args)
         return y
 
     def variant(self, norm_dtype: torch.dtype | None) -> tuple[Kernel, SumPartials]:
@@ -225,14 +265,14 @@ class ImplicitGemm:
         head, tail = config.head_and_tail
         gemm = specialize_with_epilogue(
             _implicit_gemm_kernel,
-            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 4),
+            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
             dtype,
             norm_dtype,
             options=config.compiler_options,
             TAPS=problem.taps,
-            C_IN=problem.c_in,
+            C_IN=self._c_in,
             C_OUT=problem.c_out,
-            TRANSPOSED=problem.op == "adjoint" or self._transpose,
+            TRANSPOSED=self._adjoint or self._transpose,
             PRECISION=self._precision,
             BLOCK_ROWS=config.block_rows,
             BLOCK_IN=config.block_in,

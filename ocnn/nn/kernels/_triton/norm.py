@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ocnn._backend import gpu_of
 from ocnn._launch import ceil_div, load_all, specialize, unaligned
-from ocnn.nn.kernels._triton.epilogue import Epilogue, activate, epilogue_types
+from ocnn.nn.kernels._triton.epilogue import Epilogue, epilogue_types, rectify
 
 SLAB = tl.constexpr(32)
 BLOCK_ROWS = tl.constexpr(128)
@@ -145,9 +145,8 @@ def _normalize_kernel(
     for first in range(start, end, BLOCK_ROWS):
         offsets, mask = _block(first, end, channel, channels)
         z = (tl.load(y_ptr + offsets, mask) - mean[None, :]) * rstd[None, :] * gamma + beta
-        tl.store(
-            out_ptr + offsets, activate(z, residual_ptr + offsets, mask, has_residual, relu), mask
-        )
+        z += tl.load(residual_ptr + offsets, mask & (has_residual != 0), 0.0)
+        tl.store(out_ptr + offsets, rectify(z, relu), mask)
 
 
 @triton.jit
@@ -238,7 +237,7 @@ class BatchNorm:
         sums = y.new_empty(1 + parts, 2, self._channels, dtype=torch.float32)
         self._moments(programs, y, sums, *sizes)
         out = torch.empty_like(y)
-        self._normalize(programs, y, sums, out, batches, tuple(epilogue), momentum, *sizes)
+        self._normalize(programs, y, sums, out, batches, epilogue, momentum, *sizes)
         return out, sums
 
     def backward(
@@ -249,17 +248,17 @@ class BatchNorm:
         moments: torch.Tensor,
         gamma: torch.Tensor,
         beta: torch.Tensor,
-        has_residual: bool,
         relu: bool,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """The gradients of y, gamma, beta and the residual. `out` is read only with both flags."""
+        """The gradients of y, gamma, beta and the residual. `out` is given only if there is one."""
+        has_residual = out is not None
         parts, sizes = self._cut(y.shape[0])
         programs = parts * self._slabs
         grad_y, grad_gamma, grad_beta = map(torch.empty_like, (y, gamma, beta))
         grad_residual = torch.empty_like(y) if has_residual else grad_y
         inputs = grad, y, y if out is None else out, moments, gamma, beta
         outputs = torch.empty_like(moments), grad_y, grad_residual, grad_gamma, grad_beta
-        args = *inputs, *outputs, int(has_residual), int(relu), *sizes
+        args = *inputs, *outputs, has_residual, relu, *sizes
         self._sum_grads(programs, *args)
         self._spread_grads(programs, *args)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None

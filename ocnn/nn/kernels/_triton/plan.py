@@ -33,7 +33,7 @@ _WINDOW_BITS = 18
 
 class PairPlan(NamedTuple):
     pairs: torch.Tensor  # (taps, 2, capacity): sources then targets, padded to a whole TILE
-    counts: torch.Tensor  # (taps,)
+    ends: torch.Tensor  # (taps, blocks): how many pairs lie in or before each TILE of targets
 
 
 @triton.jit
@@ -123,7 +123,6 @@ def _list_pairs_kernel(
     table_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
     rows: tl.tensor,
     TAPS: tl.constexpr,
 ) -> None:
@@ -141,7 +140,6 @@ def _list_pairs_kernel(
 
     if block == blocks - 1:
         count = tl.load(ends_ptr + tap * blocks + block, mask=tap < TAPS, other=0)
-        tl.store(counts_ptr + tap, count, mask=tap < TAPS)
         after = count[None, :] + slot[:, None]
         padding = after < (tl.cdiv(count, TILE) * TILE)[None, :]
         tl.store(lists_ptr + after, -1, mask=padding)
@@ -165,7 +163,7 @@ def tile_kernels(taps: int) -> tuple[Kernel, Kernel]:
 def pair_kernels(taps: int) -> tuple[Kernel, Kernel]:
     return (
         specialize(_count_pairs_kernel, (torch.int32,) * 2, TAPS=taps),
-        specialize(_list_pairs_kernel, (torch.int32,) * 4, TAPS=taps),
+        specialize(_list_pairs_kernel, (torch.int32,) * 3, TAPS=taps),
     )
 
 
@@ -211,6 +209,6 @@ def pair_plan(kernel_map: KernelMap) -> PairPlan:
     count_pairs(blocks, table, ends, rows)
     ends.cumsum_(1)
     # Room for a full table, since the true length is known only to the device.
-    plan = PairPlan(table.new_empty(taps, 2, blocks * TILE.value), table.new_empty(taps))
-    list_pairs(blocks, table, ends, *plan, rows)
-    return plan
+    pairs = table.new_empty(taps, 2, blocks * TILE.value)
+    list_pairs(blocks, table, ends, pairs, rows)
+    return PairPlan(pairs, ends)

@@ -3,16 +3,18 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ocnn._launch import ceil_div
-from ocnn.nn.kernels._triton.epilogue import finish, specialize_with_epilogue
+from ocnn.nn.kernels._triton.epilogue import Epilogue, finish, specialize_with_epilogue
 from ocnn.nn.kernels._triton.plan import LANES
 
 
 @triton.jit
 def claim_pairs(
-    counts_ptr: tl.tensor,
+    pair_ends_ptr: tl.tensor,
     ends_ptr: tl.tensor,
+    window: tl.tensor,
     worker: tl.tensor,
     workers: tl.tensor,
     TAPS: tl.constexpr,
@@ -20,14 +22,21 @@ def claim_pairs(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Gives each tap workers in proportion to its pairs, and says what `worker` is to do.
 
-    Returns (tap, first, stride, steps): the worker takes blocks first, first + stride, ... below
-    `steps` of that tap's list. Interleaving makes all workers sweep through space together, so
+    `window` is (first, end, all): the TILEs of targets to cover, and how many there are.
+    Returns (tap, first, stride, end): the worker takes blocks first, first + stride, ... below
+    `end` of that tap's list. Interleaving makes all workers sweep through space together, so
     that they find each other's rows in the L2 cache. A spare worker gets no steps.
 
     Program 0 writes to `ends_ptr` where each tap's workers end.
     """
     taps = tl.arange(0, LANES)
-    steps = tl.cdiv(tl.load(counts_ptr + taps, mask=taps < TAPS, other=0), BLOCK_PAIRS)
+    first_tile, end_tile, tiles = window
+    counts_ptr = pair_ends_ptr + taps * tiles - 1
+    before = tl.load(counts_ptr + first_tile, mask=(taps < TAPS) & (first_tile > 0), other=0)
+    skipped = tl.cdiv(before, BLOCK_PAIRS)
+    steps = (
+        tl.cdiv(tl.load(counts_ptr + end_tile, mask=taps < TAPS, other=0), BLOCK_PAIRS) - skipped
+    )
     at_least = (taps < TAPS).to(tl.int32)
 
     # Rounding each share up wastes workers, so try several loads between the ideal one and one
@@ -43,8 +52,8 @@ def claim_pairs(
     ends = tl.cumsum(shares, 0)
     tl.store(ends_ptr + taps, ends, mask=(taps < TAPS) & (tl.program_id(0) == 0))
     mine = ((ends - shares <= worker) & (worker < ends)).to(tl.int32)
-    first = tl.sum(mine * (worker - ends + shares))
-    return tl.sum(mine * taps), first, tl.maximum(tl.sum(mine * shares), 1), tl.sum(mine * steps)
+    first, end = tl.sum(mine * (skipped + worker - ends + shares)), tl.sum(mine * (skipped + steps))
+    return tl.sum(mine * taps), first, tl.maximum(tl.sum(mine * shares), 1), end
 
 
 @triton.jit
@@ -55,6 +64,7 @@ def _sum_partials_kernel(
     partials: tl.tensor,
     size: tl.tensor,
     width: tl.tensor,
+    accumulate: tl.tensor,
     epilogue: tl.tensor,
     SEGMENTED: tl.constexpr,
     SIZE_MULTIPLE: tl.constexpr,
@@ -73,12 +83,13 @@ def _sum_partials_kernel(
     acc = tl.zeros((BLOCK_PARTIALS, BLOCK), tl.float32)
     for first in range(start, end, BLOCK_PARTIALS):
         partial = (first + tl.arange(0, BLOCK_PARTIALS))[:, None]
-        pointers = partials_ptr + partial.to(tl.int64) * size + offsets[None, :]
-        acc += tl.load(pointers, mask=(partial < end) & (offsets < size)[None, :], other=0.0)
+        parts = partials_ptr + partial.to(tl.int64) * size + offsets[None, :]
+        acc += tl.load(parts, mask=(partial < end) & (offsets < size)[None, :], other=0.0)
     total = tl.sum(acc, 0)
     if epilogue is not None:
         total = finish(total, offsets, offsets < size, offsets % width, width, epilogue)
-    tl.store(out_ptr + segment.to(tl.int64) * size + offsets, total, mask=offsets < size)
+    pointers, mask = out_ptr + segment.to(tl.int64) * size + offsets, offsets < size
+    tl.store(pointers, total + tl.load(pointers, mask & (accumulate != 0), 0.0), mask)
 
 
 class SumPartials:
@@ -100,7 +111,7 @@ class SumPartials:
         self._width = width
         self.kernel = specialize_with_epilogue(
             _sum_partials_kernel,
-            (torch.float32, torch.int32, dtype, "i32", "i32", "i32"),
+            (torch.float32, torch.int32, dtype, *["i32"] * 4),
             dtype,
             norm_dtype,
             SEGMENTED=segmented,
@@ -110,9 +121,10 @@ class SumPartials:
         )
 
     def __call__(
-        self, partials: torch.Tensor, ends: torch.Tensor, out: torch.Tensor, *epilogue: tuple
+        self, partials: Tensor, ends: Tensor, out: Tensor, accumulate: bool, *epilogue: Epilogue
     ) -> None:
+        """With `accumulate`, the sums are added to what `out` holds."""
         count = partials.shape[0]
         size = partials.numel() // count
         programs = out.numel() // size * ceil_div(size, self._block)
-        self.kernel(programs, partials, ends, out, count, size, self._width, *epilogue)
+        self.kernel(programs, partials, ends, out, count, size, self._width, accumulate, *epilogue)

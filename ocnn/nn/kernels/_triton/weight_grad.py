@@ -3,12 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from torch.nn.functional import pad
 
 from ocnn._backend import Gpu
 from ocnn._launch import ceil_div, specialize
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
-from ocnn.nn.kernels._triton.implicit_gemm import gather, in_order, within
+from ocnn.nn.kernels._triton.implicit_gemm import gather, gathered_width, in_order, within
 from ocnn.nn.kernels._triton.plan import TILE, pair_kernels, pair_plan
 from ocnn.nn.kernels._triton.scaled_half import ScaleToHalf, unscale
 from ocnn.nn.kernels._triton.split_k import SumPartials, claim_pairs
@@ -17,6 +18,9 @@ from ocnn.nn.kernels._triton.split_k import SumPartials, claim_pairs
 _MIN_ROWS_PER_WORKER = 512
 # Up to this size, a tap's gradient comes in hundreds of partial results and not in a few.
 _SMALL_WEIGHTS = 27 * 64 * 64
+# Each tap's pairs are dense in other places, so over a long table the taps' workers drift apart and
+# stop sharing the L2 cache. Above two windows' worth of rows, a launch covers one window.
+_WINDOW_ROWS = 2**19
 
 
 @triton.jit
@@ -42,11 +46,13 @@ def _weight_grad_kernel(
     b_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    pair_ends_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     exponents_ptr: tl.tensor,
     rows: tl.tensor,
     workers: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
     TAPS: tl.constexpr,
     C_IN: tl.constexpr,
     C_OUT: tl.constexpr,
@@ -66,15 +72,17 @@ def _weight_grad_kernel(
         first, stride, steps = worker, workers, tl.cdiv(rows, BLOCK_PAIRS)
         tl.store(ends_ptr, workers, mask=tl.program_id(0) == 0)
     else:
+        window = first_tile, end_tile, tl.cdiv(rows, TILE)
         tap, first, stride, steps = claim_pairs(
-            counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
+            pair_ends_ptr, ends_ptr, window, worker, workers, TAPS, BLOCK_PAIRS
         )
         capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
         sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
         # Indices are fetched one turn ahead into registers. Left to the pipeliner, they would pass
         # through shared memory, copied by every thread that needs them: up to 40 % slower on H200.
-        next_source = tl.load(sources_ptr + first * BLOCK_PAIRS)
-        next_target = tl.load(sources_ptr + capacity + first * BLOCK_PAIRS)
+        opening = tl.where(first < steps, first, 0) * BLOCK_PAIRS
+        next_source = tl.load(sources_ptr + opening)
+        next_target = tl.load(sources_ptr + capacity + opening)
 
     ins = block // OUT_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
     outs = block % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, HEAD)
@@ -116,11 +124,13 @@ def _depthwise_weight_grad_kernel(
     b_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    pair_ends_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     exponents_ptr: tl.tensor,
     rows: tl.tensor,
     workers: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
     TAPS: tl.constexpr,
     C: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -130,8 +140,9 @@ def _depthwise_weight_grad_kernel(
     BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
     worker = tl.program_id(0) // BLOCKS
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    window = first_tile, end_tile, tl.cdiv(rows, TILE)
     tap, first, stride, steps = claim_pairs(
-        counts_ptr, ends_ptr, worker, workers, TAPS, BLOCK_PAIRS
+        pair_ends_ptr, ends_ptr, window, worker, workers, TAPS, BLOCK_PAIRS
     )
     capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
     sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
@@ -150,13 +161,19 @@ class WeightGrad:
     """Launches the ops "weight_grad" and "depthwise_weight_grad". The result is float32."""
 
     def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
-        taps, c_in, c_out = self._shape = problem.taps, problem.c_in, problem.c_out
+        scaled = config.variant == "scaled_half"
+        dtype = torch.float16 if scaled else problem.dtype
+        taps, c_in, c_out = problem.taps, problem.c_in, problem.c_out
+        self._unpadded = None
+        if problem.op == "weight_grad":
+            c_in, c_out = (gathered_width(c, dtype, taps) for c in (c_in, c_out))
+            if (c_in, c_out) != (problem.c_in, problem.c_out):
+                self._unpadded = problem.c_in, problem.c_out
+        self._shape = taps, c_in, c_out
         self._blocks = ceil_div(c_in, config.block_in) * ceil_div(c_out, config.block_out)
         self._wanted_workers = config.split_k * gpu.multiprocessors // self._blocks
-        scaled = config.variant == "scaled_half"
         self._scale = ScaleToHalf(c_in, c_out, gpu.multiprocessors) if scaled else None
 
-        dtype = torch.float16 if scaled else problem.dtype
         pointers = (dtype, dtype, torch.float32, *[torch.int32] * 4)
         if problem.op == "depthwise_weight_grad":
             function = _depthwise_weight_grad_kernel
@@ -195,18 +212,29 @@ class WeightGrad:
     ) -> torch.Tensor:
         taps, c_in, c_out = self._shape
         rows = kernel_map.targets
+        if self._unpadded:
+            a = a if a.shape[1] == c_in else pad(a, (0, c_in - a.shape[1]))
+            b = b if b.shape[1] == c_out else pad(b, (0, c_out - b.shape[1]))
         # `ends` also stands in for the arguments that this variant does not read.
-        pairs = counts = exponents = ends = a.new_empty(taps, dtype=torch.int32)
+        pairs = pair_ends = exponents = ends = a.new_empty(taps, dtype=torch.int32)
         if isinstance(kernel_map, KernelMap):
-            pairs, counts = kernel_map.plan(pair_plan)
+            pairs, pair_ends = kernel_map.plan(pair_plan)
         if self._scale:
             a, b, exponents = self._scale(a, b)
 
         workers = max(taps, min(self._wanted_workers, taps * rows // _MIN_ROWS_PER_WORKER))
         grad = partials = a.new_empty(workers, c_in, c_out, dtype=torch.float32)
-        pointers = a, b, partials, pairs, counts, ends, exponents
-        self._multiply(workers * self._blocks, *pointers, rows, workers)
+        tiles, windows = ceil_div(rows, TILE.value), 1
         if workers > taps:
             grad = partials.new_empty(taps, c_in, c_out)
-            self._sum(partials, ends, grad)
+            if taps > 8 and rows > 2 * _WINDOW_ROWS:
+                windows = ceil_div(rows, _WINDOW_ROWS)
+        pointers = a, b, partials, pairs, pair_ends, ends, exponents
+        for i in range(windows):
+            window = tiles * i // windows, tiles * (i + 1) // windows
+            self._multiply(workers * self._blocks, *pointers, rows, workers, *window)
+            if workers > taps:
+                self._sum(partials, ends, grad, i > 0)
+        if self._unpadded:
+            return grad[:, : self._unpadded[0], : self._unpadded[1]].contiguous()
         return grad if taps > 1 else grad[0]
