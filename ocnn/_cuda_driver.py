@@ -14,11 +14,20 @@ from typing import Any
 
 # Triton's names of the parameters' types; a tuple stands for several parameters.
 Signature = tuple["str | Signature", ...]
+# From (programs, stream, arguments) to the driver's status, which is 0 unless nothing was launched.
+Launcher = Callable[[int, int, tuple], int]
 
 _SCALAR_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # A CUlaunchConfig (grid, block, shared memory, stream, no attributes), and the arguments' size.
 _HEADER = struct.Struct("7IPPIN")
 _MAX_ARGUMENT_BYTES = 4096
+_LAUNCH_SOURCE = """
+def launch(programs, stream, args):
+    {names}, = args
+    memory, extra = block.parts
+    pack(memory, 0, programs, 1, 1, {threads}, 1, 1, {shared}, stream, 0, 0, {size}, {values})
+    return cuLaunchKernelEx(memory, function, None, extra)
+"""
 
 
 class _LaunchBlock(threading.local):
@@ -46,45 +55,42 @@ def _driver() -> Any:
 
 def direct_launcher(
     function: int, signature: Signature, threads: int, shared_memory: int
-) -> Callable[..., int] | None:
-    """`launch(programs, stream, *args)` for a CUfunction, or None if it takes other parameters.
-
-    A launch returns the driver's status, which is 0 unless nothing was launched.
-    """
+) -> Launcher | None:
+    """A launcher for a CUfunction, or None if it takes other parameters than `signature`."""
     if (driver := _driver()) is None:
         return None
-    handle, launch_kernel = ctypes.c_void_p(function), driver.cuLaunchKernelEx
-    write = block_writer(signature, list(_parameters(driver, handle)), threads, shared_memory)
-    if write is None:
+    handle = ctypes.c_void_p(function)
+    codes = _codes(signature, list(_parameters(driver, handle)))
+    if codes is None:
         return None
-
-    def launch(*args: Any) -> int:
-        memory, extra = _block.parts
-        write(memory, *args)
-        return launch_kernel(memory, handle, None, extra)
-
-    return launch
-
-
-def block_writer(
-    signature: Signature, parameters: list[tuple[int, int]], threads: int, shared_memory: int
-) -> Callable[..., None] | None:
-    """`write(memory, programs, stream, *args)`, if the (offset, size) of each parameter is ours."""
     names = [f"arg{i}" for i in range(len(signature))]
-    fields = [field for pair in zip(names, signature, strict=True) for field in _fields(*pair)]
-    # Triton appends pointers to scratch memory, which none of our kernels uses.
-    fields += [("0", "P")] * (len(parameters) - len(fields))
-    values, codes = ", ".join(value for value, _ in fields), "".join(code for _, code in fields)
-    sizes = [struct.calcsize(code) for code in codes]
-    if parameters != [(struct.calcsize(codes[: i + 1]) - n, n) for i, n in enumerate(sizes)]:
-        return None
-    header = f"programs, 1, 1, {threads}, 1, 1, {shared_memory}, stream, 0, 0"
+    values = [value for pair in zip(names, signature, strict=True) for value, _ in _fields(*pair)]
     # Written out as source, since a loop over the arguments would cost as much as the launch.
-    source = (
-        f"lambda memory, programs, stream, {', '.join(names)}: "
-        f"pack(memory, 0, {header}, {struct.calcsize(codes)}, {values})"
+    source = _LAUNCH_SOURCE.format(
+        names=", ".join(names),
+        threads=threads,
+        shared=shared_memory,
+        size=struct.calcsize(codes),
+        values=", ".join(values + ["0"] * (len(codes) - len(values))),
     )
-    return eval(source, {"pack": struct.Struct(_HEADER.format + codes).pack_into})
+    scope: dict[str, Any] = {
+        "block": _block,
+        "pack": struct.Struct(_HEADER.format + codes).pack_into,
+        "cuLaunchKernelEx": driver.cuLaunchKernelEx,
+        "function": handle,
+    }
+    exec(source, scope)
+    return scope["launch"]
+
+
+def _codes(signature: Signature, parameters: list[tuple[int, int]]) -> str | None:
+    """The `struct` format of the arguments, if it gives each parameter its (offset, size)."""
+    codes = "".join(code for _, code in _fields("", signature))
+    # Triton appends pointers to scratch memory, which none of our kernels uses.
+    codes = codes.ljust(len(parameters), "P")
+    sizes = [struct.calcsize(code) for code in codes]
+    layout = [(struct.calcsize(codes[: i + 1]) - size, size) for i, size in enumerate(sizes)]
+    return codes if layout == parameters else None
 
 
 def _fields(name: str, kind: "str | Signature") -> list[tuple[str, str]]:

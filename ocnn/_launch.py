@@ -19,7 +19,7 @@ from triton.compiler import ASTSource
 
 from ocnn import _backend
 from ocnn._backend import Gpu, gpu_of
-from ocnn._cuda_driver import Signature, direct_launcher
+from ocnn._cuda_driver import Launcher, Signature, direct_launcher
 
 _INTERPRETED = _backend.flag("TRITON_INTERPRET")
 _POINTER_TYPES = {
@@ -55,7 +55,7 @@ class Kernel:
         self._types = types
         self._options = {"enable_fp_fusion": True, **dict(options)}
         self._constants = {n: constants[n] for n in function.arg_names if n in constants}
-        self._launchers: dict[int, Callable[..., None]] = {}
+        self._loaded: dict[int, tuple[Launcher | None, Callable[[int], int], bool, Any]] = {}
 
     @property
     def signature(self) -> Signature:
@@ -77,8 +77,15 @@ class Kernel:
 
     def load(self, device: torch.device) -> None:
         """Makes the kernel ready to launch. Raises if it does not compile or fit."""
-        if not _INTERPRETED and device.index not in self._launchers:
-            self._launchers[device.index] = self._launcher(device)
+        if _INTERPRETED or device.index in self._loaded:
+            return
+        gpu = gpu_of(device)
+        compiled = self.compile(gpu)
+        with torch.cuda.device(device):
+            compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
+            direct = _direct_launcher(compiled, self.signature) if gpu.vendor == "nvidia" else None
+        current_stream = triton.runtime.driver.active.get_current_stream
+        self._loaded[device.index] = direct, current_stream, torch.cuda.device_count() > 1, compiled
 
     def __call__(self, programs: int, *args: Any) -> None:
         """Launches on the current stream of the first tensor's device."""
@@ -86,35 +93,19 @@ class Kernel:
             self._function[programs,](*_as_declared(args), **self._constants)
             return
         index = args[0].get_device()
-        if index not in self._launchers:
+        if index not in self._loaded:
             self.load(args[0].device)
-        self._launchers[index](programs, args)
-
-    def _launcher(self, device: torch.device) -> Callable[[int, tuple], None]:
-        gpu, index = gpu_of(device), device.index
-        compiled = self.compile(gpu)
-        with torch.cuda.device(device):
-            compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
-            direct = _direct_launcher(compiled, self.signature) if gpu.vendor == "nvidia" else None
-        current_stream = triton.runtime.driver.active.get_current_stream
-        is_only_gpu = torch.cuda.device_count() == 1
-
-        def launch(programs: int, args: tuple) -> None:
-            if not is_only_gpu and index != torch.cuda.current_device():
-                with torch.cuda.device(index):
-                    return launch(programs, args)
-            stream = current_stream(index)
-            # If the driver refuses, Triton gives a new thread its context, or says what is wrong.
-            if programs and (direct is None or direct(programs, stream, *args)):
-                compiled[programs, 1, 1](
-                    *_as_declared(args), *self._constants.values(), stream=stream
-                )
-            return None
-
-        return launch
+        direct, current_stream, has_siblings, compiled = self._loaded[index]
+        if has_siblings and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                self(programs, *args)
+        # If the driver refuses, Triton gives a new thread its context, or says what is wrong.
+        elif programs and (direct is None or direct(programs, current_stream(index), args)):
+            values = *_as_declared(args), *self._constants.values()
+            compiled[programs, 1, 1](*values, stream=current_stream(index))
 
 
-def _direct_launcher(compiled: Any, signature: Signature) -> Callable[..., int] | None:
+def _direct_launcher(compiled: Any, signature: Signature) -> Launcher | None:
     """None for a kernel that needs more than a plain launch, as under Triton's own profiler."""
     metadata, function = compiled.metadata, getattr(compiled, "function", None)
     needs = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")

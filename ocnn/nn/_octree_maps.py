@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,6 +12,7 @@ from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import level_record
 from ocnn.octree._neighbors import level_table, table_shape
 from ocnn.octree._records import LevelRecord, check_traced_rows, find_record
+from ocnn.octree._tensors import device_constant
 
 
 class MapRecipe(NamedTuple):
@@ -86,11 +88,20 @@ def _node_map(level: LevelRecord, kernel: str, stride: int, nempty: bool) -> Ker
     return level.derive(("map", kernel, stride, nempty), build)
 
 
+@device_constant
+def _slots() -> Tensor:
+    return torch.arange(8, dtype=torch.int32)
+
+
 def _padded_map(level: LevelRecord, above: LevelRecord, kernel: str) -> KernelMap:
     def build() -> KernelMap:
-        table = level_table(level, kernel, 2, False)
-        _check_families(above, table.shape[0])
-        table = pad(table, (0, 0, 1, 0), value=-1).index_select(0, above.ranks() + 1)
+        _check_families(above, table_shape(level, kernel, 2, False)[0])
+        if kernel == "222":
+            table = torch.add(_slots(above.keys.device), above.ranks().int()[:, None], alpha=8)
+            table.clamp_(min=-1)
+        else:
+            table = pad(level_table(level, kernel, 2, False), (0, 0, 1, 0), value=-1)
+            table = table.index_select(0, above.ranks() + 1)
         return KernelMap(table, level.rows(False), symmetric=False, partition=kernel == "222")
 
     return level.derive(("padded map", kernel, above.token), build)

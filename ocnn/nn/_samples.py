@@ -5,12 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ocnn.nn._gather import has_row_kernels
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import derived
+from ocnn.octree._derived import derived, level_keys, level_record
 
 _MAX_LANES = 64
 _MAX_PARTIAL_SUMS = 4096
+# Up to here, one program for each sample is quicker than the launches that `Samples` takes.
+_MAX_ROWS_PER_PROGRAM = 8192
 _plain_batch_id = Octree.batch_id
 
 
@@ -48,6 +51,21 @@ def samples_of(data: Tensor, octree: Octree, depth: int, nempty: bool | None) ->
     if data.dim() != 2:
         raise ShapeError(f"Features must have shape (rows, channels), not {tuple(data.shape)}.")
     return samples
+
+
+def sorted_keys(data: Tensor, octree: Octree, depth: int, nempty: bool) -> Tensor | None:
+    """The keys of the rows of `data`, if a kernel may find the samples by searching them."""
+    # A subclass may define rows of its own.
+    if type(octree) is not Octree or "batch_id" in vars(octree) or not isinstance(data, Tensor):
+        return None
+    if not has_row_kernels(data) or not (level := level_record(octree, depth)).suits_kernels():
+        return None
+    rows, samples = data.shape[0], octree.batch_nnum.shape[1]
+    if rows != level.rows(nempty) or data.device != level.keys.device:
+        return None
+    if samples != octree.batch_size or rows > samples * _MAX_ROWS_PER_PROGRAM:
+        return None
+    return level_keys(octree, depth, nempty)
 
 
 def check_one_id_per_row(data: Tensor, batch_id: Tensor, depth: int, nempty: bool) -> None:

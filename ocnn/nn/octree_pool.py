@@ -6,14 +6,15 @@ from torch import Tensor, nn
 from ocnn._dtypes import sum_dtype
 from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name
 from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels
-from ocnn.nn._octree_maps import padded_map
-from ocnn.nn._samples import samples_of
+from ocnn.nn._octree_maps import check_parents
+from ocnn.nn._samples import samples_of, sorted_keys
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows, derived, row_count
+from ocnn.octree._derived import check_rows, derived, level_record, row_count
+from ocnn.octree._keys import BATCH_SHIFT
 from ocnn.octree._neighbors import neighbor_table
-from ocnn.octree._tensors import float_dtype
+from ocnn.octree._tensors import float_dtype, savable
 
 __all__ = [
     "OctreeAvgPool",
@@ -43,7 +44,10 @@ def octree_max_pool(
 
         if nempty:
             return MaxPool.apply(data, neighbor_table(octree, depth, "222", 2, True))
-        return MaxPool.apply(data, padded_map(octree, depth, "222").table)
+        check_parents(octree, depth, data.shape[0] // 8)
+        return MaxPool.apply(
+            data, savable(level_record(octree, depth - 1).ranks().int().contiguous())
+        )
     out, indices = _max_pool(data, octree, depth, nempty)
     return (out, indices) if return_indices else out
 
@@ -110,6 +114,10 @@ def octree_avg_pool(
 
 def octree_global_pool(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
     """The mean of each sample: (rows, C) -> (B, C). A sample without rows gets zeros."""
+    if (keys := sorted_keys(data, octree, depth, nempty)) is not None:
+        from ocnn.nn._ops.rows import RunMeans  # imports Triton
+
+        return RunMeans.apply(data, savable(keys), BATCH_SHIFT, int(octree.batch_size), False)
     samples = samples_of(data, octree, depth, nempty)
     total = samples.sum(data.to(sum_dtype(data.dtype)))
     return (total / samples.sizes.clamp(min=1)).to(float_dtype(data))

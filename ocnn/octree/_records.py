@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ocnn.octree._tensors import making_constants, runs_kernels, transforming
+from ocnn.octree._tensors import make_constant, runs_kernels, transforming
 
 T = TypeVar("T")
 
@@ -90,8 +90,7 @@ class LevelRecord:
             return self.entries[key]
         except KeyError:
             pass
-        with making_constants():
-            value = build()
+        value = make_constant(build)
         if not transforming():  # What is made inside a transform is of no use outside it.
             self.entries[key] = value
         return value

@@ -1,8 +1,7 @@
 """Tensor idioms that keep the host from waiting for a GPU, and results fit for training."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -65,22 +64,28 @@ def _call_uncompiled(function: Callable[..., T], *args: object, **kwargs: object
     return function(*args, **kwargs)
 
 
-@contextmanager
-def making_constants() -> Iterator[None]:
-    """Tensors made here can be cached, because they do not depend on how they were first asked for.
+def make_constant(build: Callable[[], T]) -> T:
+    """`build()`, whose tensors can be cached: they do not depend on how they were first asked for.
 
     One first needed in inference mode can later be saved for a backward pass, and `torch.jit.trace`
     records the same graph whether it was cached or not.
     """
     trace = torch._C._get_tracing_state()
+    if trace is None and not torch.is_inference_mode_enabled():
+        return build()
     if trace is not None:  # Within a registered operator, PyTorch refuses even to set None.
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with torch.inference_mode(False):
-            yield
+            return build()
     finally:
         if trace is not None:
             torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if autograd cannot save it: an octree may be loaded for inference."""
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -92,8 +97,8 @@ def device_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return make(*args).to(device)
         constant = copies.get((device, args))
         if constant is None:
-            with making_constants():
-                constant = make(*args).to(device, non_blocking=device.type != "cpu")
+            waits = device.type == "cpu"
+            constant = make_constant(lambda: make(*args).to(device, non_blocking=not waits))
             # Fake tensors and those of a transform must not outlive their context.
             if type(constant) is Tensor and not transforming():
                 copies[device, args] = constant

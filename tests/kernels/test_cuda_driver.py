@@ -4,33 +4,54 @@ import ctypes
 import re
 import struct
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from ocnn import _cuda_driver
 from ocnn._backend import Gpu
-from ocnn._cuda_driver import block_writer
 
 SIGNATURE = "*fp16", "i32", ("*i32", "fp32"), "i64"
 LAYOUT = [(0, 8), (8, 4), (16, 8), (24, 4), (32, 8), (40, 8)]  # with a scratch pointer
 
 
-def test_a_block_holds_the_grid_and_then_each_argument_aligned():
-    a, b, memory = torch.ones(3), torch.ones(3)[1:], ctypes.create_string_buffer(b"?" * 200)
-    block_writer(SIGNATURE, LAYOUT, 128, 4096)(memory, 77, 2**40, a, True, (b, 0.5), -(2**35))
-    assert struct.unpack_from("<7I4x2QI4xQ", memory) == (77, 1, 1, 128, 1, 1, 4096, 2**40, 0, 0, 48)
-    arguments = struct.unpack_from("<Qi4xQf4xqQ", memory, 64)
-    assert arguments == (a.data_ptr(), 1, b.data_ptr(), 0.5, -(2**35), 0)
+def launcher(monkeypatch, signature, layout):
+    """On a driver that reports this layout, and whose launch returns what it was given."""
+
+    def parameter_info(function, index, offset, size):
+        if index.value >= len(layout):
+            return 1
+        offset._obj.value, size._obj.value = layout[index.value]
+        return 0
+
+    def launch(config, function, parameters, extra):
+        assert (function.value, parameters, extra[0], extra[2], extra[4]) == (5, None, 1, 2, None)
+        size = ctypes.c_size_t.from_address(extra[3]).value
+        return config.raw[:56], ctypes.string_at(extra[1], size)
+
+    driver = SimpleNamespace(cuFuncGetParamInfo=parameter_info, cuLaunchKernelEx=launch)
+    monkeypatch.setattr(_cuda_driver, "_driver", lambda: driver)
+    return _cuda_driver.direct_launcher(5, signature, 128, 4096)
+
+
+def test_the_driver_gets_the_grid_and_each_argument_aligned(monkeypatch):
+    a, b = torch.ones(3), torch.ones(3)[1:]
+    launch = launcher(monkeypatch, SIGNATURE, LAYOUT)
+    config, arguments = launch(77, 2**40, (a, True, (b, 0.5), -(2**35)))
+    assert struct.unpack("<7I4x2QI4x", config) == (77, 1, 1, 128, 1, 1, 4096, 2**40, 0, 0)
+    want = a.data_ptr(), 1, b.data_ptr(), 0.5, -(2**35), 0
+    assert struct.unpack("<Qi4xQf4xqQ", arguments) == want
 
 
 @pytest.mark.parametrize(
     "layout", [[], LAYOUT[:4], [*LAYOUT[:5], (40, 4)], [(0, 8), (8, 8), *LAYOUT[2:]]]
 )
-def test_any_other_layout_is_left_to_triton(layout):
-    assert block_writer(SIGNATURE, layout, 128, 0) is None
+def test_any_other_layout_is_left_to_triton(layout, monkeypatch):
+    assert launcher(monkeypatch, SIGNATURE, layout) is None
 
 
-def test_the_installed_triton_lays_parameters_out_as_we_do():
+def test_the_installed_triton_lays_parameters_out_as_we_do(monkeypatch):
     pytest.importorskip("triton")
     from ocnn.nn.kernels._triton.split_k import SumPartials
 
@@ -43,7 +64,7 @@ def test_the_installed_triton_lays_parameters_out_as_we_do():
         size = int(bits) // 8
         layout.append((end + -end % size, size))
         end = sum(layout[-1])
-    assert block_writer(kernel.signature, layout, 128, 0)
+    assert launcher(monkeypatch, kernel.signature, layout)
 
 
 @pytest.mark.gpu

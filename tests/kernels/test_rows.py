@@ -1,9 +1,9 @@
-"""The Triton forms of gathering and max pooling equal the PyTorch ones in float64."""
+"""The Triton forms of gathering and pooling equal the PyTorch ones in float64."""
 
 import pytest
 import torch
 
-from ocnn.nn import octree_max_pool
+from ocnn.nn import octree_global_pool, octree_max_pool
 from ocnn.nn._gather import gather_rows
 from tests.conv.oracle import dtype_of, make_octree
 from tests.tolerances import assert_close
@@ -45,6 +45,18 @@ def test_max_pool_with_ties_and_negative_values(channels, nempty, precision, tri
         lambda x: octree_max_pool(x, octree.to(x.device), 3, nempty),
         x,
         "MaxPoolBackward",
+        precision,
+    )
+
+
+@pytest.mark.parametrize("channels, nempty", [(7, True), (40, False)])
+def test_global_pool_with_an_empty_sample(channels, nempty, precision, triton_device):
+    octree = make_octree((300, 0, 9), 4)
+    x = torch.randn(channels, len(octree.key(4, nempty))).to(triton_device, dtype_of(precision)).t()
+    assert_same(
+        lambda x: octree_global_pool(x, octree.to(x.device), 4, nempty),
+        x,
+        "RunMeansBackward",
         precision,
     )
 

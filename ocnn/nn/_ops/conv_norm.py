@@ -4,7 +4,6 @@ A training step is bound by the host, so one autograd node for a whole residual 
 more than the passes over memory that fusing saves.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,38 +12,50 @@ from torch import Tensor
 from ocnn._launch import packed
 from ocnn.nn._ops.chain import Chain, Stage
 from ocnn.nn._ops.conv import Convolve, cast_to
+from ocnn.nn.kernels._backends import triton_backend
+from ocnn.nn.kernels._layer_launchers import LayerLaunchers, launchers_for, settings_of
 from ocnn.nn.kernels._triton.epilogue import Epilogue
-from ocnn.nn.kernels._triton.norm import batch_norm_for
-from ocnn.nn.kernels._triton_backend import TritonBackend
-
-_BACKEND = TritonBackend(depthwise=False)
 
 
 def conv_norm(x: Tensor, chain: Chain, training: bool) -> Tensor:
     """Runs the chain, whose shapes the caller has checked. Out of training it has no gradients."""
     if training:
         return _ConvNorm.apply(chain, x, *chain.parameters())
-    return chain.run(x, _infer)
+    return chain.run(packed(x), _Forward(x, training=False).run_stage)
 
 
-def _epilogue(stage: Stage, residual: Tensor | None, spare: Tensor) -> Epilogue:
-    added = spare if residual is None else packed(residual)
-    return Epilogue(*stage.norm, added, stage.eps, residual is not None, stage.relu)
+class _Forward:
+    """Runs stages, and in training keeps what `_Backward` needs of each."""
 
+    def __init__(self, x: Tensor, training: bool) -> None:
+        self._settings, self._dtype, self._training = settings_of(x), x.dtype, training
+        self.tensors: list[Tensor] = []
+        self.launchers: list[LayerLaunchers] = []
 
-def _infer(stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
-    weights, epilogue = cast_to(stage.weights, x.dtype), _epilogue(stage, residual, x)
-    return _BACKEND.convolve_and_finish(x, weights, stage.kernel_map, stage.adjoint, epilogue)
+    def run_stage(self, stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
+        weights, kernel_map, adjoint, norm, batches, momentum, eps, _, relu = stage
+        launchers = launchers_for(self._settings, x, weights, norm[0], kernel_map, adjoint)
+        cast = packed(cast_to(weights, self._dtype))
+        has_residual = residual is not None
+        epilogue = Epilogue(*norm, x if residual is None else residual, eps, has_residual, relu)
+        if not self._training:
+            return launchers.forward(x, cast, None, kernel_map, adjoint, epilogue)
+        y = launchers.forward(x, cast, None, kernel_map, adjoint)
+        out, moments = launchers.norm.train(y, epilogue, batches, momentum)
+        self.tensors += x, cast, y, moments
+        self.launchers.append(launchers)
+        return out
 
 
 class _ConvNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, x: Tensor, *parameters: Tensor) -> Tensor:
-        saved: list[Tensor] = []
-        out = chain.run(x, functools.partial(_train, saved))
+        forward = _Forward(x, training=True)
+        out = chain.run(packed(x), forward.run_stage)
         # Only behind a residual does the ReLU's input not follow from the convolution's output.
-        ctx.save_for_backward(*parameters, *saved, None if chain.shortcut is None else out)
-        ctx.chain = chain
+        gate = None if chain.shortcut is None else out
+        ctx.save_for_backward(*parameters, x, *forward.tensors, gate)
+        ctx.chain, ctx.launchers = chain, forward.launchers
         return out
 
     @staticmethod
@@ -56,61 +67,48 @@ class _ConvNorm(torch.autograd.Function):
             return None, *_differentiable_backward(chain, saved[count], saved[:count], grad)
         # As separate nodes would, let go of each stage's tensors before the next ones are made.
         ctx.maybe_clear_saved_tensors()
-        tape = _Tape(saved, needs_parameters)
-        grad_x, grad_shortcut = tape.unwind(chain.main, packed(grad), needs_x, saved.pop())
+        backward = _Backward(saved, ctx.launchers, needs_parameters)
+        grad_x, grad_added = backward.undo(chain.main, packed(grad), needs_x, saved.pop(), False)
         if chain.shortcut:
-            grad_shortcut, _ = tape.unwind(chain.shortcut, grad_shortcut, needs_x, None)
+            grad_added, _ = backward.undo(chain.shortcut, grad_added, needs_x, None, True)
         if needs_x and chain.shortcut is not None:
-            grad_x.add_(grad_shortcut)
-        return None, grad_x, *tape.grads
+            grad_x.add_(grad_added)
+        return None, grad_x, *backward.grads
 
 
-def _train(saved: list[Tensor], stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
-    cast = cast_to(stage.weights, x.dtype)
-    y = _BACKEND.convolve(x, cast, None, stage.kernel_map, stage.adjoint)
-    norm = batch_norm_for(y.device, y.dtype, stage.norm[0].dtype, y.shape[1])
-    out, moments = norm.train(y, _epilogue(stage, residual, y), stage.batches, stage.momentum)
-    saved += x, cast, y, moments
-    return out
+class _Backward:
+    """Undoes stages, from the last that ran. `saved` starts with all the parameters."""
 
+    def __init__(
+        self, saved: list[Tensor], launchers: list[LayerLaunchers], needs_parameters: list[bool]
+    ) -> None:
+        self._saved, self._launchers, self._needs = saved, launchers, needs_parameters
+        self._remaining = len(launchers)
+        self.grads: list[Tensor | None] = [None] * len(needs_parameters)
 
-class _Tape:
-    """Undoes stages from the last that ran. `saved` is the parameters, then what `_train` kept."""
-
-    def __init__(self, saved: list[Tensor], needs_parameters: list[bool]) -> None:
-        self._saved, self._needs = saved, needs_parameters
-        self.grads: list[Tensor | None] = []  # of the parameters of the stages undone
-
-    def unwind(
-        self, stages: list[Stage], grad: Any, needs_x: bool, gate: Tensor | None
+    def undo(
+        self, stages: list[Stage], grad: Any, needs_x: bool, gate: Tensor | None, owns_grad: bool
     ) -> tuple[Any, Any]:
         """The gradients of a branch's input and, if its output `gate` is given, of its residual."""
-        saved, grad_residual = self._saved, None
-        for i in reversed(range(len(stages))):
-            kernel_map, adjoint = stages[i].kernel_map, stages[i].adjoint
-            moments, y, cast, x = saved.pop(), saved.pop(), saved.pop(), saved.pop()
-            at = len(self._needs) - len(self.grads) - 3
-            gamma, beta = saved[at + 1], saved[at + 2]
-            norm = batch_norm_for(y.device, y.dtype, gamma.dtype, y.shape[1])
-            grad, grad_gamma, grad_beta, of_residual = norm.backward(
-                grad, y, gate, moments, gamma, beta, stages[i].relu
+        saved, grads, grad_residual = self._saved, self.grads, None
+        for stage in reversed(stages):
+            self._remaining -= 1
+            launchers, at = self._launchers[self._remaining], 3 * self._remaining
+            x, cast, y, moments = saved[-4:]
+            del saved[-4:]
+            grad, grads[at + 1], grads[at + 2], of_residual = launchers.norm.backward(
+                grad, y, gate, moments, saved[at + 1], saved[at + 2], stage.relu, owns_grad
             )
             if gate is not None:
-                grad_residual = of_residual
+                grad_residual, gate = of_residual, None
+            kernel_map, adjoint, owns_grad = stage.kernel_map, stage.adjoint, True
             del y
-            gate = grad_weights = None
-            if self._needs[at] and adjoint:
-                grad_weights = _BACKEND.weight_grad(grad, x, kernel_map)
-            elif self._needs[at]:
-                grad_weights = _BACKEND.weight_grad(x, grad, kernel_map)
-            self.grads[:0] = grad_weights, grad_gamma, grad_beta
+            if self._needs[at]:
+                grads[at] = launchers.weight_grad(*(grad, x) if adjoint else (x, grad), kernel_map)
             del x
-            grad = (
-                _BACKEND.convolve(grad, cast, None, kernel_map, not adjoint)
-                if i or needs_x
-                else None
-            )
-        return grad, grad_residual
+            if needs_x or stage is not stages[0]:
+                grad = launchers.input_grad(grad, cast, None, kernel_map, not adjoint)
+        return grad if needs_x else None, grad_residual
 
 
 def _differentiable_backward(
@@ -123,7 +121,7 @@ def _differentiable_backward(
 
     def train(stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
         weights, gamma, beta = (next(remaining) for _ in range(3))
-        y = Convolve.apply(x, weights, None, stage.kernel_map, _BACKEND, stage.adjoint)
+        y = Convolve.apply(x, weights, None, stage.kernel_map, triton_backend(False), stage.adjoint)
         z = torch.nn.functional.batch_norm(y, None, None, gamma, beta, True, eps=stage.eps)
         z = z if residual is None else z + residual
         return z.relu() if stage.relu else z

@@ -1,4 +1,4 @@
-"""Gathering and max pooling on Triton. The layers have their own PyTorch forms."""
+"""Gathering and pooling on Triton. The layers have their own PyTorch forms."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ocnn.nn.kernels._triton import rows as kernels
+from ocnn.nn.kernels._triton.segments import run_means
 
 
 class Gather(torch.autograd.Function):
@@ -25,7 +26,7 @@ class Gather(torch.autograd.Function):
 
 
 class MaxPool(torch.autograd.Function):
-    """The maximum over each row of an (R, 8) table that names every row of `data` once."""
+    """`max_pool`, over a table that names every row of `data` once."""
 
     @staticmethod
     def forward(ctx: Any, data: Tensor, table: Tensor) -> Tensor:
@@ -40,5 +41,24 @@ class MaxPool(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return kernels.max_unpool(grad, slots, table, ctx.rows), None
         # For a higher derivative. Where there was nothing to pool, row 0 is a spare.
-        winners = table.gather(1, slots.long().clamp(min=0)).long() + 1
+        if table.dim() == 1:
+            winners = (table.long()[:, None] * 8 + slots).clamp(min=-1) + 1
+        else:
+            winners = table.gather(1, slots.long().clamp(min=0)).long() + 1
         return grad.new_zeros(ctx.rows + 1, grad.shape[1]).scatter_add(0, winners, grad)[1:], None
+
+
+class RunMeans(torch.autograd.Function):
+    """`run_means`, which is linear, and whose gradient is its adjoint."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, data: Tensor, keys: Tensor, shift: int, runs: int, adjoint: bool
+    ) -> Tensor:
+        ctx.save_for_backward(keys)
+        ctx.settings = shift, runs, not adjoint
+        return run_means(data, keys, shift, runs, adjoint)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return RunMeans.apply(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None

@@ -44,8 +44,10 @@ class KernelMap:
         plan = self._plans.get(build)
         if plan is None:
             # A plan first needed in validation must still serve training.
-            with torch.inference_mode(False):
-                plan = self._plans[build] = build(self)
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):
+                    return self.plan(build)
+            plan = self._plans[build] = build(self)
         return plan
 
 

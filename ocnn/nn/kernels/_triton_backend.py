@@ -8,7 +8,6 @@ from ocnn._launch import packed
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Job, Problem
-from ocnn.nn.kernels._triton.epilogue import Epilogue
 from ocnn.nn.kernels._tuner import tuner
 
 
@@ -32,18 +31,6 @@ class TritonBackend:
         rows = kernel_map.sources if adjoint else kernel_map.targets
         y = x.new_zeros(rows, self._channels_written(weights, adjoint))
         return y if bias is None else y.add_(bias)
-
-    def convolve_and_finish(
-        self,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        kernel_map: KernelMap | Identity,
-        adjoint: bool,
-        epilogue: Epilogue,
-    ) -> torch.Tensor:
-        """`convolve` with the epilogue in the same kernel. Not depthwise, and not for zero rows."""
-        job = self.convolve_job(x, weights, None, kernel_map, adjoint)
-        return tuner.launcher(job)(*job.args, epilogue)
 
     def weight_grad(
         self, at_sources: torch.Tensor, at_targets: torch.Tensor, kernel_map: KernelMap | Identity

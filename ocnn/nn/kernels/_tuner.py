@@ -27,6 +27,9 @@ class Tuner:
         self._lock = threading.RLock()
         self._decided: dict[tuple, Any] = {}
         self._running: dict[tuple[Problem, Gpu], dict[Config, list[int]]] = {}
+        self.memos: dict[
+            tuple, Any
+        ] = {}  # what callers keep of the decisions, under keys of theirs
         cache.on_load(self.forget)
 
     def forget(self) -> None:
@@ -34,20 +37,22 @@ class Tuner:
         with self._lock:
             self._decided.clear()
             self._running.clear()
+            self.memos.clear()
 
     def launcher(self, job: Job, with_gradients: bool = False) -> Any:
         """`with_gradients` compiles the likely kernels of a backward pass alongside its own."""
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        key = job.problem, job.bucket, job.args[0].get_device(), deterministic
+        key = _key(job)
         launcher = self._decided.get(key)
         if launcher is None:
             with self._lock:
-                launcher = self._decided.get(key) or self._decide(
-                    job, key, deterministic, with_gradients
-                )
+                launcher = self._decided.get(key) or self._decide(job, key, with_gradients)
         return launcher
 
-    def _decide(self, job: Job, key: tuple, deterministic: bool, with_gradients: bool) -> Any:
+    def has_decided(self, job: Job) -> bool:
+        return _key(job) in self._decided
+
+    def _decide(self, job: Job, key: tuple, with_gradients: bool) -> Any:
+        deterministic = key[-1]
         gpu = gpu_of(job.device)
         mode = "off" if gpu.name == "interpreter" else _backend.autotune_mode()
         # An answer given in a hurry is not remembered, so that a later call can still search.
@@ -105,6 +110,11 @@ class Tuner:
         if mode != "off" and (result := _search.search(job, mode)):
             self._cache.record(problem, bucket, gpu, result)
             yield result.config
+
+
+def _key(job: Job) -> tuple:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return job.problem, job.bucket, job.args[0].get_device(), deterministic
 
 
 def _untimed_choices(problem: Problem, gpu: Gpu) -> Iterator[Config]:

@@ -4,6 +4,8 @@ Programs walk over all nodes, and each non-empty one writes the row that its ran
 non-empty table needs neither the all-node table nor a list of the non-empty nodes.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +16,7 @@ from ocnn.octree._records import LevelRecord
 from ocnn.octree._triton.keys import Z_BITS, find_keys, renumber
 
 BLOCK = tl.constexpr(32)
+MAX_SPAN = tl.constexpr(256)  # the most nodes that one program covers
 LANES = tl.constexpr(32)  # the tap axis, padded to a power of two
 
 
@@ -52,6 +55,7 @@ def _table_kernel(
     parent_table_ptr: tl.tensor,
     nodes: tl.tensor,
     rows: tl.tensor,
+    span: tl.tensor,
     depth: tl.tensor,
     size_x: tl.tensor,
     size_y: tl.tensor,
@@ -65,25 +69,40 @@ def _table_kernel(
     dy = tap // size_z % size_y - size_y // 3
     dz = tap % size_z - size_z // 3
 
-    row = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    if strided:
-        node = tl.where(row < rows, row, 0) * 8
-    else:
-        node = row
-        row = renumber(tl.where(node < nodes, node, -1), children_ptr, nempty)
-    wanted = (row >= 0) & (row < rows) & (tap < taps)
+    first = tl.program_id(0) * span
+    count = tl.minimum(span, tl.where(strided != 0, rows, nodes) - first)
+    skips_nodes = (nempty != 0) & (strided == 0)
+    if skips_nodes:
+        # The non-empty nodes have consecutive rows. Each leaves its number in its row, so that the
+        # loop below spends no lanes on the empty ones, which are five in six on a LiDAR sweep.
+        index = tl.arange(0, MAX_SPAN)
+        rank = tl.load(children_ptr + first + index, mask=index < count, other=-1)
+        has_row = (rank >= 0) & (rank < rows)
+        tl.store(table_ptr + rank.to(tl.int64) * taps, first + index, mask=has_row)
+        count = tl.sum(has_row.to(tl.int32))
+        first = tl.max(tl.where(has_row, rank, -1)) + 1 - count
+        tl.debug_barrier()
 
-    if from_parent:
-        neighbor = _rows_from_parent(parent_table_ptr, node, dx, dy, dz, wanted)
-    else:
-        z_bits = tl.full((), Z_BITS, tl.int64) >> 3 * (16 - depth)
-        key = tl.load(keys_ptr + node, mask=node < nodes, other=0)
-        key = _move_key(_move_key(_move_key(key, z_bits << 2, dx), z_bits << 1, dy), z_bits, dz)
-        neighbor = find_keys(keys_ptr, nodes, key, wanted & (key >= 0))
-    neighbor = renumber(neighbor, children_ptr, nempty)
-    tl.store(table_ptr + row.to(tl.int64) * taps + tap, neighbor, mask=wanted)
+    for start in range(0, count, BLOCK):
+        offset = (start + tl.arange(0, BLOCK))[:, None]
+        row_ptr = table_ptr + (first + offset).to(tl.int64) * taps
+        node = tl.where(offset < count, first + offset, 0) * tl.where(strided != 0, 8, 1)
+        if skips_nodes:
+            node = tl.load(row_ptr, mask=offset < count, other=0)
+            tl.debug_barrier()
+        wanted = (offset < count) & (tap < taps)
+
+        if from_parent:
+            neighbor = _rows_from_parent(parent_table_ptr, node, dx, dy, dz, wanted)
+        else:
+            z_bits = tl.full((), Z_BITS, tl.int64) >> 3 * (16 - depth)
+            key = tl.load(keys_ptr + node, mask=node < nodes, other=0)
+            key = _move_key(_move_key(_move_key(key, z_bits << 2, dx), z_bits << 1, dy), z_bits, dz)
+            neighbor = find_keys(keys_ptr, nodes, key, wanted & (key >= 0))
+        tl.store(row_ptr + tap, renumber(neighbor, children_ptr, nempty), mask=wanted)
 
 
+@functools.cache
 def table_kernel() -> Kernel:
     types = (torch.int32, unaligned(torch.int64), unaligned(torch.int32), unaligned(torch.int32))
     return specialize(_table_kernel, types)
@@ -101,9 +120,11 @@ def build_table(
     keys, children = level.keys, level.children
     nodes, rows, from_parent = keys.shape[0], shape[0], parent_table is not None
     table = children.new_empty(shape)
+    # A search is a long chain of loads, and wants as many programs as it can get.
+    span = (MAX_SPAN if from_parent and nempty and stride == 1 else BLOCK).value
     table_kernel()(
-        ceil_div(nodes if stride == 1 else rows, BLOCK.value),
-        *(table, keys, children, parent_table if from_parent else children, nodes, rows),
+        ceil_div(nodes if stride == 1 else rows, span),
+        *(table, keys, children, parent_table if from_parent else children, nodes, rows, span),
         *(level.depth, *map(int, kernel), int(stride == 2), int(nempty), int(from_parent)),
     )
     return table

@@ -27,10 +27,11 @@ from ocnn.nn.kernels._triton.split_k import SumPartials
 _MIN_STEPS_PER_SPLIT = 4
 # With fewer rows there are too few tiles for a sort to separate the tap masks.
 _MIN_ROWS_TO_SORT = 8 * TILE.value
-# A sort takes about 50 microseconds on an H200, and four times that of the host's time. All
-# 3x3x3 layers of a level share one, but a smaller kernel's must repay itself in a layer or two,
-# which takes this many multiplications for each tap.
-_MIN_WORK_TO_SORT = 3 * 10**9
+# A sort takes about 50 microseconds on an H200, and four times that of the host's time. A layer
+# repays it from this many multiplications for each tap.
+_WORK_TO_REPAY_SORT = 3 * 10**9
+# A 3x3x3 table has over three times the taps to skip, and a dozen products of a level share it.
+_SOONER_FOR_3X3X3 = 48
 
 
 @triton.jit
@@ -195,15 +196,17 @@ class ImplicitGemm:
         self._c_in = gathered_width(problem.c_in, problem.dtype, problem.taps)
         self._c_out, self._pads = problem.c_out, self._c_in != problem.c_in
         # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
-        self._transpose = problem.precision == "tf32" and not self._adjoint
+        # A single slice is cheaper to turn within the kernel than with a launch of its own.
+        self._transpose = problem.precision == "tf32" and not self._adjoint and problem.taps > 1
         self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
             TILE.value // config.block_rows
         )
         self._wanted_programs = config.split_k * gpu.multiprocessors
         steps = problem.taps * ceil_div(problem.c_in, config.block_in)
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
-        rows_to_repay = _MIN_WORK_TO_SORT // (problem.c_in * problem.c_out)
-        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, 0 if problem.taps > 9 else rows_to_repay)
+        work = _WORK_TO_REPAY_SORT // (_SOONER_FOR_3X3X3 if problem.taps > 9 else 1)
+        rows_to_repay = work // (max(problem.c_in, 16) * max(problem.c_out, 16))
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, rows_to_repay)
 
         self._precision = "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee"
         self._problem, self._config = problem, config
@@ -254,7 +257,7 @@ class ImplicitGemm:
         flags = bias is not None, adjoint and kernel_map.symmetric
         gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *last_args)
         if splits > 1:
-            add_up(partials, tiles, y, False, *last_args)
+            add_up(partials, y, splits, rows * self._c_out, False, *last_args)
         return y
 
     def variant(self, norm_dtype: torch.dtype | None) -> tuple[Kernel, SumPartials]:

@@ -12,13 +12,15 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ocnn._backend import gpu_of
 from ocnn._launch import ceil_div, load_all, specialize, unaligned
 from ocnn.nn.kernels._triton.epilogue import Epilogue, epilogue_types, rectify
 
 SLAB = tl.constexpr(32)
-BLOCK_ROWS = tl.constexpr(128)
+_BLOCK_ROWS = 128
+BLOCK_ROWS = tl.constexpr(_BLOCK_ROWS)
 MAX_PARTS = tl.constexpr(256)
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
@@ -157,7 +159,6 @@ def _backward_kernel(
     moments_ptr: tl.tensor,
     gamma_ptr: tl.tensor,
     beta_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
     grad_y_ptr: tl.tensor,
     grad_residual_ptr: tl.tensor,
     grad_gamma_ptr: tl.tensor,
@@ -170,14 +171,17 @@ def _backward_kernel(
     MULTIPLE: tl.constexpr,
     SECOND: tl.constexpr,
 ) -> None:
-    """The first launch sums the gradients of gamma and beta; the second uses those sums."""
+    """The first launch sums the gradients of gamma and beta; the second uses those sums.
+
+    They take the place of the parts' moments, which are no longer needed.
+    """
     channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
     mean = _load_vector(moments_ptr, channel, channels)[None, :]
     rstd = _load_vector(moments_ptr + channels, channel, channels)[None, :]
     gamma = _load_vector(gamma_ptr, channel, channels)[None, :]
     beta = _load_vector(beta_ptr, channel, channels)[None, :]
     if SECOND:
-        gammas, betas = _load_parts(sums_ptr, tl.cdiv(rows, part_rows), channel, channels)
+        gammas, betas = _load_parts(moments_ptr, tl.cdiv(rows, part_rows), channel, channels)
         grad_gamma, grad_beta = tl.sum(gammas, 0), tl.sum(betas, 0)
         tl.store(grad_gamma_ptr + channel, grad_gamma, (channel < channels) & (part == 0))
         tl.store(grad_beta_ptr + channel, grad_beta, (channel < channels) & (part == 0))
@@ -201,7 +205,7 @@ def _backward_kernel(
             gammas += grad * normal
             betas += grad
     if not SECOND:
-        _store_pair(sums_ptr, 1 + part, channel, channels, tl.sum(gammas, 0), tl.sum(betas, 0))
+        _store_pair(moments_ptr, 1 + part, channel, channels, tl.sum(gammas, 0), tl.sum(betas, 0))
 
 
 class BatchNorm:
@@ -213,13 +217,13 @@ class BatchNorm:
         self._channels = channels
         self._slabs = ceil_div(channels, SLAB.value)
         programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-        self._max_parts = min(MAX_PARTS.value, ceil_div(programs, self._slabs))
+        self._rows_per_turn = min(MAX_PARTS.value, ceil_div(programs, self._slabs)) * _BLOCK_ROWS
 
         kernel = functools.partial(specialize, options=_OPTIONS, MULTIPLE=1 if channels % 8 else 8)
         epilogue, single = epilogue_types(dtype, norm_dtype), torch.float32
         count = unaligned(torch.int64)
         vectors = [unaligned(norm_dtype)] * 2
-        backward = dtype, dtype, dtype, single, *vectors, single, dtype, dtype, *vectors
+        backward = dtype, dtype, dtype, single, *vectors, dtype, dtype, *vectors
         self.kernels = (
             kernel(_moments_kernel, (dtype, single)),
             kernel(_normalize_kernel, (dtype, single, dtype, count, epilogue, "fp32")),
@@ -229,8 +233,8 @@ class BatchNorm:
         self._moments, self._normalize, self._sum_grads, self._spread_grads = self.kernels
 
     def train(
-        self, y: torch.Tensor, epilogue: Epilogue, batches: torch.Tensor, momentum: float
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self, y: Tensor, epilogue: Epilogue, batches: Tensor, momentum: float
+    ) -> tuple[Tensor, Tensor]:
         """The output, and the moments that `backward` needs. Updates the running statistics."""
         parts, sizes = self._cut(y.shape[0])
         programs = parts * self._slabs
@@ -242,29 +246,30 @@ class BatchNorm:
 
     def backward(
         self,
-        grad: torch.Tensor,
-        y: torch.Tensor,
-        out: torch.Tensor | None,
-        moments: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor,
+        grad: Tensor,
+        y: Tensor,
+        out: Tensor | None,
+        moments: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
         relu: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        in_place: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of y, gamma, beta and the residual. `out` is given only if there is one."""
-        has_residual = out is not None
         parts, sizes = self._cut(y.shape[0])
-        programs = parts * self._slabs
-        grad_y, grad_gamma, grad_beta = map(torch.empty_like, (y, gamma, beta))
+        programs, has_residual = parts * self._slabs, out is not None
+        grad_y = grad if in_place else torch.empty_like(y)
+        grad_gamma, grad_beta = torch.empty_like(gamma), torch.empty_like(beta)
         grad_residual = torch.empty_like(y) if has_residual else grad_y
-        inputs = grad, y, y if out is None else out, moments, gamma, beta
-        outputs = torch.empty_like(moments), grad_y, grad_residual, grad_gamma, grad_beta
+        inputs = grad, y, out if has_residual else y, moments, gamma, beta
+        outputs = grad_y, grad_residual, grad_gamma, grad_beta
         args = *inputs, *outputs, has_residual, relu, *sizes
         self._sum_grads(programs, *args)
         self._spread_grads(programs, *args)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
 
     def _cut(self, rows: int) -> tuple[int, tuple[int, int, int]]:
-        part_rows = ceil_div(rows, self._max_parts * BLOCK_ROWS.value) * BLOCK_ROWS.value
+        part_rows = ceil_div(rows, self._rows_per_turn) * _BLOCK_ROWS
         return ceil_div(rows, part_rows), (rows, self._channels, part_rows)
 
 

@@ -56,6 +56,7 @@ def _max_pool_kernel(
     table_ptr: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
+    by_family: tl.tensor,
     MULTIPLE: tl.constexpr,
     ADJOINT: tl.constexpr,
 ) -> None:
@@ -68,7 +69,9 @@ def _max_pool_kernel(
         best = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
         winner = tl.full((BLOCK_ROWS, SLAB), -1, tl.int32)
     for slot in tl.static_range(8):
-        child = tl.load(table_ptr + row * 8 + slot, mask=row < rows, other=-1).to(tl.int64)[:, None]
+        entry = tl.where(by_family != 0, row, row * 8 + slot)
+        child = tl.load(table_ptr + entry, mask=row < rows, other=-1).to(tl.int64)[:, None]
+        child = tl.where(by_family != 0, child * 8 + slot, child)
         fine, exists = fine_ptr + child * channels + channel, mask & (child >= 0)
         if ADJOINT:
             tl.store(fine, tl.where(winner == slot, best, tl.zeros_like(best)), exists)
@@ -98,17 +101,17 @@ def _multiple(matrix: Tensor) -> int:
     return 1 if matrix.shape[1] % 8 else 8
 
 
-def _cover(kernel: Kernel, matrix: Tensor, *others: Tensor) -> None:
+def _cover(kernel: Kernel, matrix: Tensor, others: tuple[Tensor, ...], *flags: bool) -> None:
     rows, channels = matrix.shape
     programs = ceil_div(rows, BLOCK_ROWS.value) * ceil_div(channels, SLAB.value)
-    kernel(programs, matrix, *others, rows, channels)
+    kernel(programs, matrix, *others, rows, channels, *flags)
 
 
 def gather(data: Tensor, index: Tensor) -> Tensor:
     """`data[index]`, with zeros for -1."""
     out = data.new_empty(index.shape[0], data.shape[1])
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), False)
-    _cover(kernel, out, packed(data), index.contiguous())
+    _cover(kernel, out, (packed(data), index.contiguous()))
     return out
 
 
@@ -116,20 +119,25 @@ def scatter_add(data: Tensor, index: Tensor, rows: int) -> Tensor:
     """The adjoint of `gather`. It adds in float32 with atomics, so the last bits can vary."""
     total = data.new_zeros(rows, data.shape[1], dtype=torch.float32)
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), True)
-    _cover(kernel, packed(data), total, index.contiguous())
+    _cover(kernel, packed(data), (total, index.contiguous()))
     return total.to(data.dtype)
 
 
 def max_pool(data: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The maximum over each row of an (R, 8) table, and its int8 slot; 0 and -1 if it is empty."""
+    """The maximum over each row of an (R, 8) table, and its int8 slot; 0 and -1 if it is empty.
+
+    A table (R,) names families: f stands for rows 8f to 8f + 7.
+    """
     out = data.new_empty(table.shape[0], data.shape[1])
     slots = torch.empty_like(out, dtype=torch.int8)
-    _cover(max_pool_kernel(data.dtype, _multiple(data), False), out, packed(data), slots, table)
+    kernel = max_pool_kernel(data.dtype, _multiple(data), False)
+    _cover(kernel, out, (packed(data), slots, table), table.dim() == 1)
     return out, slots
 
 
 def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int) -> Tensor:
     """The gradient of `max_pool`. The table must name each of the `rows` rows exactly once."""
     out = data.new_empty(rows, data.shape[1])
-    _cover(max_pool_kernel(data.dtype, _multiple(data), True), packed(data), out, slots, table)
+    kernel = max_pool_kernel(data.dtype, _multiple(data), True)
+    _cover(kernel, packed(data), (out, slots, table), table.dim() == 1)
     return out

@@ -13,12 +13,13 @@ from ocnn.nn.kernels._triton.plan import LANES
 @triton.jit
 def claim_pairs(
     pair_ends_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     window: tl.tensor,
     worker: tl.tensor,
     workers: tl.tensor,
     TAPS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Gives each tap workers in proportion to its pairs, and says what `worker` is to do.
 
@@ -27,7 +28,8 @@ def claim_pairs(
     `end` of that tap's list. Interleaving makes all workers sweep through space together, so
     that they find each other's rows in the L2 cache. A spare worker gets no steps.
 
-    Program 0 writes to `ends_ptr` where each tap's workers end.
+    Unless each tap has one worker, program 0 notes where each tap's workers end, behind their
+    partial results of SIZE values.
     """
     taps = tl.arange(0, LANES)
     first_tile, end_tile, tiles = window
@@ -50,7 +52,8 @@ def claim_pairs(
     shares = tl.maximum(tl.cdiv(steps, tl.min(tl.where(needed <= workers, loads, safe))), at_least)
 
     ends = tl.cumsum(shares, 0)
-    tl.store(ends_ptr + taps, ends, mask=(taps < TAPS) & (tl.program_id(0) == 0))
+    noted = (taps < TAPS) & (tl.program_id(0) == 0) & (workers > TAPS)
+    tl.store(partials_ptr + workers.to(tl.int64) * SIZE + taps, ends.to(tl.float32), mask=noted)
     mine = ((ends - shares <= worker) & (worker < ends)).to(tl.int32)
     first, end = tl.sum(mine * (skipped + worker - ends + shares)), tl.sum(mine * (skipped + steps))
     return tl.sum(mine * taps), first, tl.maximum(tl.sum(mine * shares), 1), end
@@ -59,7 +62,6 @@ def claim_pairs(
 @triton.jit
 def _sum_partials_kernel(
     partials_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     out_ptr: tl.tensor,
     partials: tl.tensor,
     size: tl.tensor,
@@ -77,8 +79,9 @@ def _sum_partials_kernel(
     offsets = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     start, end = 0, partials
     if SEGMENTED:
-        start = tl.load(ends_ptr + segment - 1, mask=segment > 0, other=0)
-        end = tl.load(ends_ptr + segment)
+        end_ptr = partials_ptr + partials.to(tl.int64) * size + segment
+        start = tl.load(end_ptr - 1, mask=segment > 0, other=0.0).to(tl.int32)
+        end = tl.load(end_ptr).to(tl.int32)
 
     acc = tl.zeros((BLOCK_PARTIALS, BLOCK), tl.float32)
     for first in range(start, end, BLOCK_PARTIALS):
@@ -95,36 +98,34 @@ def _sum_partials_kernel(
 class SumPartials:
     """Adds float32 partial results of shape (partials, ..., width) along their first axis.
 
-    If `segmented`, there is one sum for each segment of consecutive partials, and `ends` says where
-    the segments end; otherwise it is not read. `deep` suits many small partials.
+    There is one sum for each of `segments` runs of partials. If there are several, their ends
+    follow the last partial. `deep` suits many small partials.
     """
 
     def __init__(
         self,
         dtype: torch.dtype,
         width: int,
-        segmented: bool = False,
+        segments: int = 1,
         deep: bool = False,
         norm_dtype: torch.dtype | None = None,
     ) -> None:
         self._block = 64 if deep else 512
-        self._width = width
+        self._width, self._segments = width, segments
         self.kernel = specialize_with_epilogue(
             _sum_partials_kernel,
-            (torch.float32, torch.int32, dtype, *["i32"] * 4),
+            (torch.float32, dtype, *["i32"] * 4),
             dtype,
             norm_dtype,
-            SEGMENTED=segmented,
+            SEGMENTED=segments > 1,
             SIZE_MULTIPLE=4 if width % 4 == 0 else 1,
             BLOCK_PARTIALS=64 if deep else 4,
             BLOCK=self._block,
         )
 
     def __call__(
-        self, partials: Tensor, ends: Tensor, out: Tensor, accumulate: bool, *epilogue: Epilogue
+        self, partials: Tensor, out: Tensor, count: int, size: int, add: bool, *epilogue: Epilogue
     ) -> None:
-        """With `accumulate`, the sums are added to what `out` holds."""
-        count = partials.shape[0]
-        size = partials.numel() // count
-        programs = out.numel() // size * ceil_div(size, self._block)
-        self.kernel(programs, partials, ends, out, count, size, self._width, accumulate, *epilogue)
+        """Sums `count` partials of `size` values into `out`, or with `add` onto what it holds."""
+        programs = self._segments * ceil_div(size, self._block)
+        self.kernel(programs, partials, out, count, size, self._width, add, *epilogue)

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from ocnn._backend import Gpu
 from ocnn._launch import ceil_div, specialize
+from ocnn.nn.kernels import _problem
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.nn.kernels._problem import Config, Problem
 from ocnn.nn.kernels._triton.implicit_gemm import gather, gathered_width, in_order, within
@@ -47,7 +48,6 @@ def _weight_grad_kernel(
     partials_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     pair_ends_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     exponents_ptr: tl.tensor,
     rows: tl.tensor,
     workers: tl.tensor,
@@ -70,11 +70,10 @@ def _weight_grad_kernel(
     worker, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     if TAPS == 1:
         first, stride, steps = worker, workers, tl.cdiv(rows, BLOCK_PAIRS)
-        tl.store(ends_ptr, workers, mask=tl.program_id(0) == 0)
     else:
         window = first_tile, end_tile, tl.cdiv(rows, TILE)
         tap, first, stride, steps = claim_pairs(
-            pair_ends_ptr, ends_ptr, window, worker, workers, TAPS, BLOCK_PAIRS
+            pair_ends_ptr, partials_ptr, window, worker, workers, TAPS, BLOCK_PAIRS, C_IN * C_OUT
         )
         capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
         sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
@@ -125,7 +124,6 @@ def _depthwise_weight_grad_kernel(
     partials_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     pair_ends_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     exponents_ptr: tl.tensor,
     rows: tl.tensor,
     workers: tl.tensor,
@@ -142,7 +140,7 @@ def _depthwise_weight_grad_kernel(
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     window = first_tile, end_tile, tl.cdiv(rows, TILE)
     tap, first, stride, steps = claim_pairs(
-        pair_ends_ptr, ends_ptr, window, worker, workers, TAPS, BLOCK_PAIRS
+        pair_ends_ptr, partials_ptr, window, worker, workers, TAPS, BLOCK_PAIRS, C
     )
     capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
     sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
@@ -170,11 +168,12 @@ class WeightGrad:
             if (c_in, c_out) != (problem.c_in, problem.c_out):
                 self._unpadded = problem.c_in, problem.c_out
         self._shape = taps, c_in, c_out
+        self._grad_shape = self._shape if taps > 1 else (c_in, c_out)
         self._blocks = ceil_div(c_in, config.block_in) * ceil_div(c_out, config.block_out)
         self._wanted_workers = config.split_k * gpu.multiprocessors // self._blocks
         self._scale = ScaleToHalf(c_in, c_out, gpu.multiprocessors) if scaled else None
 
-        pointers = (dtype, dtype, torch.float32, *[torch.int32] * 4)
+        pointers = (dtype, dtype, torch.float32, *[torch.int32] * 3)
         if problem.op == "depthwise_weight_grad":
             function = _depthwise_weight_grad_kernel
             constants: dict[str, object] = {"C": c_out, "BLOCK": config.block_out}
@@ -199,7 +198,7 @@ class WeightGrad:
             **constants,
         )
         many_partials = taps * c_in * c_out <= _SMALL_WEIGHTS
-        self._sum = SumPartials(torch.float32, c_out, segmented=True, deep=many_partials)
+        self._sum = SumPartials(torch.float32, c_out, segments=taps, deep=many_partials)
         self.kernels = (
             self._multiply,
             self._sum.kernel,
@@ -215,26 +214,26 @@ class WeightGrad:
         if self._unpadded:
             a = a if a.shape[1] == c_in else pad(a, (0, c_in - a.shape[1]))
             b = b if b.shape[1] == c_out else pad(b, (0, c_out - b.shape[1]))
-        # `ends` also stands in for the arguments that this variant does not read.
-        pairs = pair_ends = exponents = ends = a.new_empty(taps, dtype=torch.int32)
-        if isinstance(kernel_map, KernelMap):
-            pairs, pair_ends = kernel_map.plan(pair_plan)
+        pairs = pair_ends = exponents = a  # stands in for what this variant does not read
+        if taps > 1:
+            pairs, pair_ends = kernel_map.plan(pair_plan)  # type: ignore[union-attr]
         if self._scale:
             a, b, exponents = self._scale(a, b)
 
         workers = max(taps, min(self._wanted_workers, taps * rows // _MIN_ROWS_PER_WORKER))
-        grad = partials = a.new_empty(workers, c_in, c_out, dtype=torch.float32)
-        tiles, windows = ceil_div(rows, TILE.value), 1
+        grad = partials = a.new_empty(*self._grad_shape, dtype=torch.float32)
         if workers > taps:
-            grad = partials.new_empty(taps, c_in, c_out)
-            if taps > 8 and rows > 2 * _WINDOW_ROWS:
-                windows = ceil_div(rows, _WINDOW_ROWS)
-        pointers = a, b, partials, pairs, pair_ends, ends, exponents
+            # The kernel notes behind the partial results where each tap's end.
+            partials = grad.new_empty(workers * c_in * c_out + taps)
+        tiles = ceil_div(rows, _problem.TILE)
+        is_long = rows > 2 * _WINDOW_ROWS and workers > taps > 8
+        windows = ceil_div(rows, _WINDOW_ROWS) if is_long else 1
         for i in range(windows):
             window = tiles * i // windows, tiles * (i + 1) // windows
+            pointers = a, b, partials, pairs, pair_ends, exponents
             self._multiply(workers * self._blocks, *pointers, rows, workers, *window)
             if workers > taps:
-                self._sum(partials, ends, grad, i > 0)
+                self._sum(partials, grad, workers, c_in * c_out, i > 0)
         if self._unpadded:
             return grad[:, : self._unpadded[0], : self._unpadded[1]].contiguous()
-        return grad if taps > 1 else grad[0]
+        return grad
