@@ -18,7 +18,7 @@ from ocnn.nn._ops.chain import Chain, Stage
 from ocnn.nn._ops.conv import ConvCall, cast_to, compute_dtype, noted_calls
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.octree import Octree
-from ocnn.octree._tensors import hides_launches
+from ocnn.octree._modes import hides_launches
 
 _CONVOLUTIONS = (OctreeConv, OctreeConvTriton, OctreeDeconv)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ocnn import _backend
 from ocnn._dtypes import sum_dtype
-from ocnn.octree._tensors import runs_kernels
+from ocnn.octree._modes import runs_kernels
 
 
 def check_floating(data: Tensor, operation: str) -> None:

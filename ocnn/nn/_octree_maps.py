@@ -10,9 +10,9 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import level_record
+from ocnn.octree._modes import device_constant
 from ocnn.octree._neighbors import level_table, table_shape
 from ocnn.octree._records import LevelRecord, check_traced_rows, find_record
-from ocnn.octree._tensors import device_constant
 
 
 class MapRecipe(NamedTuple):

@@ -16,7 +16,7 @@ from ocnn.nn.kernels._kernel_map import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows, row_count
-from ocnn.octree._tensors import transforming
+from ocnn.octree._modes import transforming
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]

@@ -13,8 +13,9 @@ from ocnn.octree import Octree
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import check_rows, derived, level_record, row_count
 from ocnn.octree._keys import BATCH_SHIFT
+from ocnn.octree._modes import savable
 from ocnn.octree._neighbors import neighbor_table
-from ocnn.octree._tensors import float_dtype, savable
+from ocnn.octree._tensors import float_dtype
 
 __all__ = [
     "OctreeAvgPool",

@@ -19,7 +19,8 @@ from ocnn.octree._checks import batch_id_error, check_level_size, invalid_batch_
 from ocnn.octree._grid import Box, Grouping, grid_of, in_cells, kept_in_cell, report_strays
 from ocnn.octree._keys import BATCH_SHIFT, child_keys, spread
 from ocnn.octree._levels import Level, full_level
-from ocnn.octree._tensors import find_true, float_dtype, needs_grad, runs_kernels, widened
+from ocnn.octree._modes import needs_grad, runs_kernels
+from ocnn.octree._tensors import find_true, float_dtype, widened
 from ocnn.octree.points import Points
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._checks import MAX_BATCH_SIZE, MAX_DEPTH
-from ocnn.octree._tensors import device_constant
+from ocnn.octree._modes import device_constant
 
 BATCH_SHIFT = 3 * MAX_DEPTH
 _CELL_BITS = (1 << BATCH_SHIFT) - 1

@@ -17,8 +17,8 @@ from torch.nn.functional import pad
 
 from ocnn.octree._derived import level_record, nempty_index
 from ocnn.octree._keys import BATCH_SHIFT, decode, find_keys, spread
+from ocnn.octree._modes import device_constant
 from ocnn.octree._records import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
-from ocnn.octree._tensors import device_constant
 
 if TYPE_CHECKING:
     from ocnn.octree.octree import Octree

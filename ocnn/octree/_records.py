@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ocnn.octree._tensors import make_constant, runs_kernels, transforming
+from ocnn.octree._modes import make_constant, runs_kernels, transforming
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ocnn.octree._checks import ShapeError
 from ocnn.octree._derived import level_keys, level_record, nempty_index, row_count
 from ocnn.octree._grid import UNIT_BOX, from_cells
-from ocnn.octree._tensors import needs_grad
+from ocnn.octree._modes import needs_grad
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
 

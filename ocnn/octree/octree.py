@@ -29,8 +29,9 @@ from ocnn.octree._checks import (
     check_full_level,
 )
 from ocnn.octree._keys import BATCH_SHIFT
+from ocnn.octree._modes import outside_inference_mode
 from ocnn.octree._records import LevelRecord
-from ocnn.octree._tensors import outside_inference_mode, resolve_device
+from ocnn.octree._tensors import resolve_device
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
 

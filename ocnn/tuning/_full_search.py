@@ -19,8 +19,9 @@ from ocnn.nn._ops.conv import ConvCall
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, triton_backend
 from ocnn.nn.kernels._candidates import candidates
 from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn.nn.kernels._presets import save_presets
 from ocnn.nn.kernels._problem import Job, Problem
-from ocnn.nn.kernels._results import Result, save_presets, user_cache
+from ocnn.nn.kernels._results import Result, user_cache
 from ocnn.nn.kernels._torch_backend import TorchBackend
 
 # The most relative error against float64 that a winner may have. The tests and the benchmarks hold

@@ -88,6 +88,43 @@ def test_training_agrees_in_outputs_gradients_and_statistics(name, octree):
     assert_same_buffers(ours, exact)
 
 
+@pytest.mark.parametrize("name", ["residual", "bottleneck"])
+def test_a_residual_block_is_one_node(name, octree):
+    block, x, _, depth = pair(BLOCKS[name](), octree)[0]
+    inputs = [node for node, _ in block(x, octree, depth).grad_fn.next_functions]
+    assert {node.variable for node in inputs} == {x, *block.parameters()}
+
+
+@pytest.mark.parametrize("frozen", ["input", "conv1x1a", "conv1x1c", "all but input"])
+def test_gradients_reach_all_that_is_not_frozen(frozen, octree):
+    ours, exact = pair(BLOCKS["bottleneck"](), octree)
+    for block, x, *_ in (ours, exact):
+        parts = {"input": x, "all but input": block, **dict(block.named_children())}
+        parts[frozen].requires_grad_(False)
+    assert node_name(assert_same_step(ours, exact)) == "_ConvNormBackward"
+
+
+@pytest.mark.parametrize("name", ["pointwise", "bottleneck"])
+def test_a_backward_pass_can_be_repeated_and_leaves_its_input_alone(name, octree):
+    block, x, _, depth = pair(BLOCKS[name](), octree)[0]
+    out, inputs = call(block, x, octree, depth), [x, *block.parameters()]
+    grad = torch.randn_like(out)
+    kept = grad.clone()
+    first, second = (torch.autograd.grad(out, inputs, grad, retain_graph=True) for _ in "12")
+    assert torch.equal(grad, kept) and all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("name", ["conv", "down", "up", "residual", "bottleneck"])
+def test_bad_input_gets_the_layers_own_errors(name, octree):
+    block, x, _, depth = pair(BLOCKS[name](), octree)[0]
+    with pytest.raises(ValueError, match="one row for each node"):
+        block(x[1:], octree, depth)
+    with pytest.raises((ValueError, RuntimeError), match=r"in_channels|cannot be multiplied"):
+        block(x[:, 1:], octree, depth)
+    with pytest.raises(TypeError, match="expected an Octree"):
+        block(x, None, depth)
+
+
 def test_training_in_every_precision(octree, precision):
     # With no ReLU, whose sign near zero would make the gradient jump with the rounding.
     ours, exact = pair(BLOCKS["down"](), octree, dtype_of(precision))
@@ -177,6 +214,16 @@ def test_global_hooks_and_sync_batch_norm_are_not_fused_away(octree):
 def test_checkpointing_gives_the_same_gradients(octree):
     ours, exact = pair(BLOCKS["conv"](), octree)
     assert_same_step(ours, exact, run=lambda *args: checkpoint(*args, use_reentrant=False))
+
+
+def test_second_derivatives_through_a_shortcut(octree):
+    def penalty_gradient(block, x, *where):
+        (first,) = torch.autograd.grad(block(x, *where).sin().sum(), x, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), [x, *block.parameters()])
+        return torch.cat([g.flatten() for g in second])
+
+    ours, exact = pair(BLOCKS["bottleneck"](), octree)
+    assert_close(penalty_gradient(*ours), penalty_gradient(*exact))
 
 
 @pytest.mark.parametrize("name", ["pointwise", "residual"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn._backend import Gpu
-from ocnn.nn.kernels import _results
+from ocnn.nn.kernels import _presets
 from ocnn.nn.kernels._candidates import candidates, default_config, is_feasible, smallest_config
 from ocnn.nn.kernels._problem import OPS, PRECISION_DTYPES, Config, Problem
 
@@ -44,7 +44,7 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 def test_every_kernel_compiles(architecture):
     launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
     from ocnn._launch import probe_kernel
-    from ocnn.nn.kernels._triton import plan, rows
+    from ocnn.nn.kernels._triton import plan, rows, segments
     from ocnn.nn.kernels._triton.norm import BatchNorm
 
     gpu = GPUS[architecture]
@@ -53,11 +53,13 @@ def test_every_kernel_compiles(architecture):
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
         kernels.add(rows.max_pool_kernel(torch.bfloat16, 8, adjoint))
+        kernels.add(segments.mean_kernel(torch.bfloat16, adjoint))
     for problem in [
         Problem("forward", "float16", 8, 7, 96),
         Problem("adjoint", "float32", 8, 96, 7),
         Problem("weight_grad", "float32", 8, 7, 96),
-        Problem("weight_grad", "tf32", 8, 96, 96),
+        Problem("weight_grad", "tf32", 8, 128, 128),
+        Problem("forward", "tf32", 1, 96, 128),
         Problem("adjoint", "bfloat16", 1, 96, 20),
         Problem("weight_grad", "bfloat16", 1, 20, 96),
         Problem("depthwise", "float16", 8, 48, 48),
@@ -66,7 +68,7 @@ def test_every_kernel_compiles(architecture):
         launcher = launchers.launcher_for(problem, default_config(problem, gpu), gpu)
         kernels.update(launcher.kernels)
         if problem.op == "forward":
-            gemm, add_up = launcher.variant(torch.float32)
+            gemm, add_up = launcher.variant(False, torch.float32)
             kernels.update([gemm, add_up.kernel])
     assert_fits(kernels, gpu)
 
@@ -93,6 +95,7 @@ def test_blocks_are_fitted_to_the_channels():
         return config.block_in, config.block_out
 
     assert [blocks(96, 96), blocks(8, 160), blocks(192, 192)] == [(32, 96), (16, 80), (64, 96)]
+    assert blocks(48, 48) == (64, 48)  # Two blocks of 32 would be padded as much.
 
 
 def test_less_shared_memory_prunes_candidates():
@@ -136,11 +139,11 @@ def test_a_bad_file_is_named_with_the_cause(text, words, own_file):
 
 
 def test_shipped_presets_are_valid_and_found_at_any_row_count():
-    entries = _results._presets()["sm_90"]
+    entries = _presets._presets()["sm_90"]
     for key, entry in entries.items():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
-        found = _results.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
+        found = _presets.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
         assert found == Config(**entry["config"])
-    assert _results.find_preset(FORWARD, 11, HOPPER)
-    assert not _results.find_preset(FORWARD, 9, GPUS["sm_80"])
+    assert _presets.find_preset(FORWARD, 11, HOPPER)
+    assert not _presets.find_preset(FORWARD, 9, GPUS["sm_80"])

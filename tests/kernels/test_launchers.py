@@ -7,7 +7,7 @@ import torch
 
 from ocnn._backend import gpu_of
 from ocnn.nn.kernels._kernel_map import Identity, KernelMap
-from ocnn.nn.kernels._problem import TILE, Config
+from ocnn.nn.kernels._problem import TILE, Config, Problem
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.kernels.tables import brute_force, random_table
@@ -16,7 +16,7 @@ from tests.tolerances import assert_close
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from ocnn.nn.kernels._triton import partition_plan, plan, weight_grad
+from ocnn.nn.kernels._triton import implicit_gemm, partition_plan, plan, weight_grad
 from ocnn.nn.kernels._triton.launchers import launcher_for
 from ocnn.nn.kernels._triton_backend import TritonBackend
 
@@ -80,6 +80,15 @@ def test_pointwise_products(rows, c_in, c_out, precision, triton_device, monkeyp
         DENSE.convolve(grad, w, None, identity, True), grad.double() @ w.double().T, precision
     )
     assert_close(DENSE.weight_grad(x, grad, identity), x.double().T @ grad.double(), precision)
+
+
+@pytest.mark.parametrize("rows", [199, 200])
+def test_tf32_weights_are_turned_by_the_kernel_or_by_a_copy(rows, triton_device, monkeypatch):
+    monkeypatch.setattr(implicit_gemm, "_WORK_TO_TRANSPOSE", 200 * 24 * 40)
+    problem = Problem("forward", "tf32", 1, 24, 40)
+    launcher = implicit_gemm.ImplicitGemm(problem, Config(), gpu_of(triton_device))
+    x, w = torch.randn(rows, 24, device=triton_device), torch.randn(24, 40, device=triton_device)
+    assert_close(launcher(x, w, None, Identity(rows, rows), False), x.double() @ w.double(), "tf32")
 
 
 @pytest.mark.parametrize("precision", ["tf32"], indirect=True)

@@ -9,10 +9,11 @@ import torch
 
 import ocnn
 from ocnn.cli import main
-from ocnn.nn.kernels import _results
+from ocnn.nn.kernels import _presets
 from ocnn.nn.kernels._candidates import candidates, default_config, smallest_config
+from ocnn.nn.kernels._presets import preset_key
 from ocnn.nn.kernels._problem import Config, Job, Problem
-from ocnn.nn.kernels._results import UserCache, cache_key, preset_key
+from ocnn.nn.kernels._results import UserCache, cache_key
 from ocnn.tuning._workloads import surface_octree
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.test_candidates import HOPPER
@@ -67,7 +68,7 @@ def world(own_cache, monkeypatch):
     monkeypatch.setattr(_search, "is_recording", lambda device: world.recording)
     monkeypatch.setattr(launchers, "launcher_for", lambda problem, config, gpu: Launcher(config))
     monkeypatch.setattr(launchers, "load", load)
-    monkeypatch.setattr(_results, "_presets", lambda: {"sm_90": world.presets})
+    monkeypatch.setattr(_presets, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
     restart()

@@ -58,3 +58,4 @@ class Identity(NamedTuple):
     targets: int
     taps: int = 1
     symmetric: bool = True
+    partition: bool = False

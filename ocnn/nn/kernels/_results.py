@@ -1,4 +1,4 @@
-"""Tuning results: the user's own, and the presets that come with the package."""
+"""The user's own tuning results."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import hashlib
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ from ocnn import _backend
 from ocnn._backend import Gpu
 from ocnn.nn.kernels import _cache_file
 from ocnn.nn.kernels._cache_file import DamagedError, Devices, NewerFormatError
-from ocnn.nn.kernels._candidates import default_config, is_feasible, layers
-from ocnn.nn.kernels._problem import BUCKETS, Config, Problem
+from ocnn.nn.kernels._candidates import is_feasible
+from ocnn.nn.kernels._problem import Config, Problem
 
 _HERE = Path(__file__).parent
 
@@ -30,11 +30,6 @@ class Result(NamedTuple):
         return self._asdict() | {"config": self.config.to_mapping()}
 
 
-def preset_key(problem: Problem, bucket: int) -> str:
-    """Presets name no version: they are hints that hold across releases of Triton."""
-    return f"{problem._replace(precision=problem.precision_class)} rows<=4^{bucket}"
-
-
 def cache_key(problem: Problem, bucket: int) -> str:
     return f"{problem} rows<=4^{bucket} {_versions()}"
 
@@ -46,7 +41,7 @@ def _versions() -> str:
     return f"triton={triton.__version__} kernels={hashlib.sha256(sources).hexdigest()[:12]}"
 
 
-def _usable(entry: Any, problem: Problem, gpu: Gpu) -> Result | None:
+def usable_result(entry: Any, problem: Problem, gpu: Gpu) -> Result | None:
     """An entry that we cannot read or run is a miss."""
     try:
         config = Config(**entry["config"])
@@ -55,41 +50,6 @@ def _usable(entry: Any, problem: Problem, gpu: Gpu) -> Result | None:
     if not is_feasible(config, problem, gpu):
         return None
     return Result(config, entry.get("search"), entry.get("ms"), entry.get("default_ms"))
-
-
-def find_preset(problem: Problem, bucket: int, gpu: Gpu) -> Config | None:
-    """The shipped config for this problem at the nearest row count.
-
-    If that is far off, the untimed default is the safer guess, and spares a search all the same.
-    """
-    for layer in layers(gpu):
-        entries = _presets().get(layer, {})
-        for near in sorted(BUCKETS, key=lambda other: (abs(other - bucket), -other)):
-            if result := _usable(entries.get(preset_key(problem, near)), problem, gpu):
-                return result.config if abs(near - bucket) <= 1 else default_config(problem, gpu)
-    return None
-
-
-def save_presets(path: Path, gpu: Gpu, results: Iterable[tuple[Problem, int, Result]]) -> None:
-    """Merges (problem, bucket, result) into a file of presets for the GPU's architecture.
-
-    A preset serves a fourfold range of rows on other people's data, so a narrow win keeps the
-    default. With few rows, wins of up to a quarter came from how one row count happened to fill
-    the card, and were losses of as much at another.
-    """
-    entries = {}
-    for problem, bucket, result in results:
-        margin = 1.25 if bucket <= 8 else 1.03
-        is_clear = result.default_ms is None or result.default_ms >= margin * result.ms
-        config = result.config if is_clear else default_config(problem, gpu)
-        entries[preset_key(problem, bucket)] = {"config": config.to_mapping()}
-    _cache_file.update(path, lambda saved: saved.setdefault(gpu.architecture, {}).update(entries))
-
-
-@functools.cache
-def _presets() -> Devices:
-    paths = sorted((_HERE / "presets" / "tuned").glob("*.json"))
-    return {name: e for path in paths for name, e in _cache_file.read(path)["devices"].items()}
 
 
 class UserCache:
@@ -124,7 +84,7 @@ class UserCache:
         key = cache_key(problem, bucket)
         with self._lock:
             entries = [self._entries().get(device, {}).get(key) for device in (gpu.name, "*")]
-        return _usable(entries[0], problem, gpu) or _usable(entries[1], problem, gpu)
+        return usable_result(entries[0], problem, gpu) or usable_result(entries[1], problem, gpu)
 
     def _add(self, devices: Devices) -> None:
         with self._lock:

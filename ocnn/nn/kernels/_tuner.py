@@ -9,8 +9,9 @@ import torch
 from ocnn import _backend
 from ocnn._backend import Gpu, gpu_of
 from ocnn.nn.kernels import _candidates, _search
+from ocnn.nn.kernels._presets import find_preset
 from ocnn.nn.kernels._problem import Config, Job, Problem
-from ocnn.nn.kernels._results import UserCache, find_preset, user_cache
+from ocnn.nn.kernels._results import UserCache, user_cache
 from ocnn.nn.kernels._triton import launchers
 
 # Within this factor of rows, a config that is already running beats one that must be compiled.

@@ -1,5 +1,7 @@
 """The convolution and its adjoint: `y[i] = bias + sum_k x[table[i, k]] @ w[k]`."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -32,6 +34,9 @@ _MIN_ROWS_TO_SORT = 8 * TILE.value
 _WORK_TO_REPAY_SORT = 3 * 10**9
 # A 3x3x3 table has over three times the taps to skip, and a dozen products of a level share it.
 _SOONER_FOR_3X3X3 = 48
+# Turning TF32 weights within the kernel doubles its time. Below this many multiplications, that is
+# less than the launch of a copy.
+_WORK_TO_TRANSPOSE = 5 * 10**8
 
 
 @triton.jit
@@ -192,31 +197,31 @@ class ImplicitGemm:
     """Launches the ops "forward" and "adjoint". Weights are (taps, in, out) of the forward op."""
 
     def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
-        self._adjoint = problem.op == "adjoint"
+        self._problem, self._config, self._gpu = problem, config, gpu
         self._c_in = gathered_width(problem.c_in, problem.dtype, problem.taps)
-        self._c_out, self._pads = problem.c_out, self._c_in != problem.c_in
-        # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
-        # A single slice is cheaper to turn within the kernel than with a launch of its own.
-        self._transpose = problem.precision == "tf32" and not self._adjoint and problem.taps > 1
         self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
             TILE.value // config.block_rows
         )
         self._wanted_programs = config.split_k * gpu.multiprocessors
         steps = problem.taps * ceil_div(problem.c_in, config.block_in)
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
-        work = _WORK_TO_REPAY_SORT // (_SOONER_FOR_3X3X3 if problem.taps > 9 else 1)
-        rows_to_repay = work // (max(problem.c_in, 16) * max(problem.c_out, 16))
-        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, rows_to_repay)
 
-        self._precision = "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee"
-        self._problem, self._config = problem, config
-        self._variants: dict[torch.dtype | None, tuple[Kernel, SumPartials]] = {}
-        self._plain = gemm, add_up = self.variant(None)
+        work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
+        work_to_sort = _WORK_TO_REPAY_SORT // (_SOONER_FOR_3X3X3 if problem.taps > 9 else 1)
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
+        # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
+        self._rows_to_transpose = math.inf
+        if problem.precision == "tf32" and problem.op == "forward":
+            self._rows_to_transpose = _WORK_TO_TRANSPOSE // work_per_row if problem.taps == 1 else 0
+
+        self._variants: dict[tuple[bool, torch.dtype | None], tuple[Kernel, SumPartials]] = {}
+        few, many = (self.variant(rows >= self._rows_to_transpose, None) for rows in (1, 2**31))
         self.kernels = (
-            gemm,
-            add_up.kernel,
+            many[0],
+            many[1].kernel,
+            few[0],
             *(tile_kernels(problem.taps) if problem.taps > 1 else ()),
-            *(partition_kernels() if problem.taps == 8 and self._adjoint else ()),
+            *(partition_kernels() if problem.taps == 8 and problem.op == "adjoint" else ()),
         )
 
     def __call__(
@@ -226,61 +231,70 @@ class ImplicitGemm:
         bias: Tensor | None,
         kernel_map: KernelMap | Identity,
         adjoint: bool,
-        epilogue: Epilogue | None = None,
+        *epilogue: Epilogue,
     ) -> Tensor:
-        gemm, add_up = self.variant(epilogue.gamma.dtype) if epilogue else self._plain
-        last_args = (epilogue,) if epilogue else ()
-        rows, max_splits = kernel_map.sources if adjoint else kernel_map.targets, self._max_splits
+        rows, c_out = kernel_map.sources if adjoint else kernel_map.targets, self._problem.c_out
         if isinstance(kernel_map, Identity):
             tiles, count, tile_size = x, ceil_div(rows, _problem.TILE), 0
         else:
-            if adjoint and kernel_map.partition:
-                tiles, max_splits = kernel_map.plan(partition_plan), 1
-            else:
-                inverted = adjoint and not kernel_map.symmetric
-                gathering = kernel_map.plan(inverse_map) if inverted else kernel_map
-                sorts = rows >= self._rows_to_sort
-                tiles = gathering.plan(tile_plan if sorts else unsorted_tile_plan)
+            tiles = self._plan(kernel_map, adjoint, rows)
             count, tile_size = tiles.shape
-        if self._pads:
-            padding = 0, self._c_in - x.shape[1]
-            x, weights = pad(x, padding), pad(weights, padding if adjoint else (0, 0, *padding))
-        if self._transpose:
+        if missing := self._c_in - self._problem.c_in:
+            x = pad(x, (0, missing))
+            weights = pad(weights, (0, missing) if adjoint else (0, 0, 0, missing))
+        if transposes := rows >= self._rows_to_transpose:
             weights = weights.mT.contiguous()
+        gemm, add_up = self.variant(transposes, epilogue[0].gamma.dtype if epilogue else None)
 
         programs = count * self._programs_per_tile
-        splits = max(1, min(self._wanted_programs // programs, max_splits))
-        partials = y = x.new_empty(rows, self._c_out)
+        has_one_tap = adjoint and kernel_map.partition
+        splits = 1 if has_one_tap else min(self._wanted_programs // programs, self._max_splits) or 1
+        partials = y = x.new_empty(rows, c_out)
         if splits > 1:
-            partials = x.new_empty(splits, rows, self._c_out, dtype=torch.float32)
+            partials = x.new_empty(splits, rows, c_out, dtype=torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
         flags = bias is not None, adjoint and kernel_map.symmetric
-        gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *last_args)
+        gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue)
         if splits > 1:
-            add_up(partials, y, splits, rows * self._c_out, False, *last_args)
+            add_up(partials, y, splits, rows * c_out, False, *epilogue)
         return y
 
-    def variant(self, norm_dtype: torch.dtype | None) -> tuple[Kernel, SumPartials]:
-        """The kernels for an epilogue whose vectors have this type, or for none."""
-        if norm_dtype in self._variants:
-            return self._variants[norm_dtype]
+    def _plan(self, kernel_map: KernelMap, adjoint: bool, rows: int) -> Tensor:
+        if adjoint and kernel_map.partition:
+            return kernel_map.plan(partition_plan)
+        if adjoint and not kernel_map.symmetric:
+            kernel_map = kernel_map.plan(inverse_map)
+        return kernel_map.plan(tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan)
+
+    def variant(
+        self, transposed: bool, norm_dtype: torch.dtype | None
+    ) -> tuple[Kernel, SumPartials]:
+        """The kernels for a transposed copy of the weights or not, and for an epilogue or none."""
+        if kernels := self._variants.get((transposed, norm_dtype)):
+            return kernels
         problem, config, dtype = self._problem, self._config, self._problem.dtype
         head, tail = config.head_and_tail
+        options = config.compiler_options
+        accumulators = config.block_rows * config.block_out // (config.warps * 32)
+        if norm_dtype and self._gpu.vendor == "nvidia" and (config.warps, accumulators) == (4, 96):
+            # With the few more that an epilogue would take, two programs would fit, not three.
+            options += (("maxnreg", 168),)
         gemm = specialize_with_epilogue(
             _implicit_gemm_kernel,
             (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
             dtype,
             norm_dtype,
-            options=config.compiler_options,
+            options=options,
             TAPS=problem.taps,
             C_IN=self._c_in,
             C_OUT=problem.c_out,
-            TRANSPOSED=self._adjoint or self._transpose,
-            PRECISION=self._precision,
+            TRANSPOSED=problem.op == "adjoint" or transposed,
+            PRECISION="tf32" if problem.precision == "tf32" and self._gpu.has_tf32 else "ieee",
             BLOCK_ROWS=config.block_rows,
             BLOCK_IN=config.block_in,
             HEAD=head,
             TAIL=tail,
         )
-        self._variants[norm_dtype] = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
-        return self._variants[norm_dtype]
+        kernels = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
+        self._variants[transposed, norm_dtype] = kernels
+        return kernels
