@@ -32,15 +32,19 @@ _GLOBAL_HOOKS = (
 )
 
 
-def is_plain(module: Any, *types: type) -> bool:
-    """Whether calling `module` would do exactly what one of these classes does, and no more."""
-    return type(module) in types and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+def plain_state(module: Any, *types: type) -> Any:
+    """The module's attributes, if calling it would do just what one of these classes does."""
+    if type(module) not in types:
+        return None
+    state = module.__dict__
+    is_changed = (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
     )
+    return None if is_changed else state
 
 
 def fuse(
@@ -104,49 +108,48 @@ def _stage(
     block: Any, rows: int, c_in: int, device: int, octree: Octree, depth: int
 ) -> Stage | None:
     """What the kernels need of a `ConvNormBlock`, or None if they cannot take it."""
-    children, steps, relu = block._modules, block._steps, "relu" in block._steps
-    conv, bn = children.get(steps[0]), children.get(steps[1])
-    if steps[1] != "bn" or not is_plain(bn, nn.BatchNorm1d):
+    children, steps, pointwise = block._modules, block._steps, block._pointwise
+    conv, bn, relu = children.get(steps[0]), children.get(steps[1]), "relu" in steps
+    bn = plain_state(bn, nn.BatchNorm1d) if steps[1] == "bn" else None
+    if not bn or (relu and not plain_state(children.get("relu"), nn.ReLU)):
         return None
-    if relu and not is_plain(children.get("relu"), nn.ReLU):
+    if pointwise:
+        wrapper = plain_state(conv, pointwise)
+        state = wrapper and plain_state(wrapper["_modules"].get("linear"), nn.Linear)
+    else:
+        state = plain_state(conv, *_CONVOLUTIONS)
+    if not state or not (pointwise or conv.method == "triton"):
         return None
-    if block._pointwise:
-        conv = conv._modules.get("linear") if is_plain(conv, block._pointwise) else None
-        if not is_plain(conv, nn.Linear):
-            return None
-    elif not (is_plain(conv, *_CONVOLUTIONS) and conv.method == "triton"):
-        return None
-    weights = conv._parameters.get("weight" if block._pointwise else "weights")
-    if type(weights) not in _PLAIN_TENSORS or conv._parameters.get("bias") is not None:
-        return None
-    if weights.get_device() != device:
+    parameters = state["_parameters"]
+    weights = parameters.get("weight" if pointwise else "weights")
+    if type(weights) not in _PLAIN_TENSORS or parameters.get("bias") is not None:
         return None
 
     kernel_map: KernelMap | Identity
-    if block._pointwise:
+    if pointwise:
         # A linear layer's weights are (out, in), like those of a deconvolution.
         kernel_map, adjoint, (c_out, expected) = Identity(rows, rows), True, weights.shape
     else:
         kernel_map, adjoint = conv._map(octree, depth, conv._pads_parents()), conv._transposed
-        c_out, expected = conv.out_channels, conv.in_channels
+        c_out, expected = state["out_channels"], state["in_channels"]
         if weights.shape != conv.weights_shape or kernel_map.table.get_device() != device:
             return None
     if c_in != expected or rows != (kernel_map.targets if adjoint else kernel_map.sources):
         return None
-    if kernel_map.sources < 2 or kernel_map.targets < 2:
+    if weights.get_device() != device or kernel_map.sources < 2 or kernel_map.targets < 2:
         return None
 
-    norm, batches = _norm_vectors(bn, c_out, device), bn._buffers.get("num_batches_tracked")
-    if norm is None or batches is None or bn.momentum is None or not bn.track_running_stats:
+    norm, batches = _norm_vectors(bn, c_out, device), bn["_buffers"].get("num_batches_tracked")
+    if norm is None or batches is None or bn["momentum"] is None or not bn["track_running_stats"]:
         return None
     if batches.dtype is not torch.int64 or batches.get_device() != device:
         return None
-    momentum, eps = float(bn.momentum), float(bn.eps)
-    return Stage(weights, kernel_map, adjoint, norm, batches, momentum, eps, bn.training, relu)
+    momentum, eps = float(bn["momentum"]), float(bn["eps"])
+    return Stage(weights, kernel_map, adjoint, norm, batches, momentum, eps, bn["training"], relu)
 
 
-def _norm_vectors(bn: Any, channels: int, device: int) -> Any:
-    parameters, buffers = bn._parameters, bn._buffers
+def _norm_vectors(bn: dict[str, Any], channels: int, device: int) -> Any:
+    parameters, buffers = bn["_parameters"], bn["_buffers"]
     gamma = parameters.get("weight")
     if gamma is None or (dtype := gamma.dtype) not in _DTYPES:
         return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn.modules._block import RowBlock
-from ocnn.modules._fusion import fuse, is_plain
+from ocnn.modules._fusion import fuse, plain_state
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -48,7 +48,7 @@ class _ResidualBlock(nn.Module):
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
         shortcut = self._shortcut if self.in_channels != self.out_channels else ()
-        if not torch.compiler.is_compiling() and is_plain(self._modules.get("relu"), nn.ReLU):
+        if not torch.compiler.is_compiling() and plain_state(self._modules.get("relu"), nn.ReLU):
             fused = fuse(self._plain(self._main), self._plain(shortcut), data, octree, depth)
             if fused is not None:
                 return fused
@@ -59,7 +59,8 @@ class _ResidualBlock(nn.Module):
         """The children, with None for one that was replaced or hooked."""
         children = self._modules
         return [
-            children[name] if is_plain(children.get(name), kind) else None for name, kind in branch
+            children[name] if plain_state(children.get(name), kind) else None
+            for name, kind in branch
         ]
 
     def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:

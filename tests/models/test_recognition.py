@@ -141,6 +141,13 @@ def test_a_shorter_decoder_predicts_at_a_coarser_depth():
     assert_close(model(data, octree, 4, pts), model(data, octree, 4)[rows])
 
 
+def test_the_decoder_leaves_the_encoders_features_to_the_caller():
+    model, octree = models.UNet(3, 2, nempty=True), build(clouds((5, 5)))
+    levels = model.unet_encoder(features(octree, 4, True), octree, 4)
+    model.unet_decoder(levels, octree, 0)
+    assert sorted(levels) == [0, 1, 2, 3, 4]
+
+
 def test_a_unet_with_inconsistent_lists_is_refused():
     class Lopsided(SmallUNet):
         def config_network(self):

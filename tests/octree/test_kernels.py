@@ -163,6 +163,17 @@ def test_tables_are_those_of_brute_force(triton_device, monkeypatch, limit):
         assert octree.get_neigh(2, *case).tolist() == oracle.expected_table(octree, 2, *case)
 
 
+def test_a_sparse_table_from_the_parent_equals_that_of_pytorch(triton_device, monkeypatch):
+    """Several programs, each with several turns, and with more empty nodes than non-empty ones."""
+    monkeypatch.setattr("ocnn.octree._neighbors._MAX_NODES_TO_SEARCH", 0)
+    points, depth = (150, 3) if triton_device.type == "cpu" else (300_000, 7)
+    octree = oracle.build((torch.rand(points, 3) * 2 - 1).to(triton_device), depth=depth)
+    got = octree.get_neigh(depth, nempty=True)
+    with pytorch_path():
+        want = pickle.loads(pickle.dumps(octree.cpu())).get_neigh(depth, nempty=True)
+    assert torch.equal(got.cpu(), want)
+
+
 def test_tables_at_the_walls_of_the_deepest_level(triton_device):
     xyz = torch.tensor([[-1, -1, -1], [1, 1, 1], [0, 0, 0], [-1e-5, -1e-5, 0], [1, -1, 1]])
     octree = oracle.build(xyz.to(triton_device), depth=16, start_depth=16)
