@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.7", "needs Triton 3.7: the interpreter of 3.6 fails on new numpy")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these tests")
 
 ROOT = Path(__file__).parents[2]
 
