@@ -91,8 +91,8 @@ def test_training_agrees_in_outputs_gradients_and_statistics(name, octree):
 @pytest.mark.parametrize("name", ["residual", "bottleneck"])
 def test_a_residual_block_is_one_node(name, octree):
     block, x, _, depth = pair(BLOCKS[name](), octree)[0]
-    inputs = [node for node, _ in block(x, octree, depth).grad_fn.next_functions]
-    assert {node.variable for node in inputs} == {x, *block.parameters()}
+    out = block(x, octree, depth)
+    assert {node.variable for node, _ in out.grad_fn.next_functions} == {x, *block.parameters()}
 
 
 @pytest.mark.parametrize("frozen", ["input", "conv1x1a", "conv1x1c", "all but input"])
