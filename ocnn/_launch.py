@@ -84,8 +84,7 @@ class Kernel:
         with torch.cuda.device(device):
             compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
             direct = _direct_launcher(compiled, self.signature) if gpu.vendor == "nvidia" else None
-        current_stream = triton.runtime.driver.active.get_current_stream
-        self._loaded[device.index] = direct, current_stream, torch.cuda.device_count() > 1, compiled
+        self._loaded[device.index] = direct, *_streams(), compiled
 
     def __call__(self, programs: int, *args: Any) -> None:
         """Launches on the current stream of the first tensor's device."""
@@ -95,8 +94,8 @@ class Kernel:
         index = args[0].get_device()
         if index not in self._loaded:
             self.load(args[0].device)
-        direct, current_stream, has_siblings, compiled = self._loaded[index]
-        if has_siblings and index != torch.cuda.current_device():
+        direct, current_stream, is_only_gpu, compiled = self._loaded[index]
+        if not (is_only_gpu or index == torch.cuda.current_device()):
             with torch.cuda.device(index):
                 self(programs, *args)
         # If the driver refuses, Triton gives a new thread its context, or says what is wrong.
@@ -162,6 +161,25 @@ def _probe_kernel(out_ptr: tl.tensor, pair: tl.tensor) -> None:
 def probe_kernel() -> Kernel:
     """The least kernel with a signature like ours, to learn whether a Triton can build them."""
     return specialize(_probe_kernel, (torch.int32, ("i32", "i32")))
+
+
+def eager_stream(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The device and the stream that a launch would go to, or None if a graph might capture it."""
+    index = tensor.get_device()
+    if _INTERPRETED:
+        return index, 0
+    current_stream, is_only_gpu = _streams()
+    if not (is_only_gpu or index == torch.cuda.current_device()):
+        return None
+    stream = current_stream(index)
+    # The default stream, 0, cannot be captured.
+    return None if stream and torch.cuda.is_current_stream_capturing() else (index, stream)
+
+
+@functools.cache
+def _streams() -> tuple[Callable[[int], int], bool]:
+    """Looked up once, since asking for the current device on every launch adds up."""
+    return triton.runtime.driver.active.get_current_stream, torch.cuda.device_count() == 1
 
 
 def ceil_div(a: int, b: int) -> int:

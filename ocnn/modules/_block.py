@@ -28,7 +28,7 @@ class ConvNormBlock(nn.Module):
     def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
         conv_name, norm_name, *activations = self._steps
         if not torch.compiler.is_compiling():
-            fused = fuse((self,), None, data, octree, depth)
+            fused = fuse([((self,), None)], data, octree, depth)
             if fused is not None:
                 return fused
         conv, norm = getattr(self, conv_name), getattr(self, norm_name)

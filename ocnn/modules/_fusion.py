@@ -20,6 +20,10 @@ from ocnn.nn.kernels._kernel_map import Identity, KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._modes import hides_launches
 
+# (main, shortcut): blocks that give `main(x)`, or with a shortcut `relu(main(x) + shortcut(x))`.
+# A block that must be called is None.
+Link = tuple[Sequence[nn.Module | None], Sequence[nn.Module | None] | None]
+
 _CONVOLUTIONS = (OctreeConv, OctreeConvTriton, OctreeDeconv)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A subclass, such as a quantised weight, computes in its own way.
@@ -47,61 +51,66 @@ def plain_state(module: Any, *types: type) -> Any:
     return None if is_changed else state
 
 
-def fuse(
-    main: Sequence[Any], shortcut: Sequence[Any] | None, data: Tensor, octree: Any, depth: int
-) -> Tensor | None:
-    """Runs blocks as one op, or returns None if their children have to be called in turn.
+def fuse(links: Sequence[Link], data: Tensor, octree: Any, depth: int) -> Tensor | None:
+    """Runs links in turn as one op, or returns None if their blocks have to be called.
 
-    The result is `main(data)`, or with a shortcut `relu(main(data) + shortcut(data))`. None
-    stands for a block that must be called. Bad input is never fused, so that it gets the layers'
-    own errors. Not for use while compiling.
+    Bad input is never fused, so that it gets the layers' own errors. Not for use while compiling.
     """
     if type(data) is not Tensor or data.dtype not in _DTYPES or data.dim() != 2:
         return None
     dtype = compute_dtype(data)
     if _backend.triton_obstacle(data.device, dtype) or octree_conv.DISABLE_TRITON:
         return None
-    if any(_GLOBAL_HOOKS) or hides_launches():
+    if (
+        any(_GLOBAL_HOOKS)
+        or hides_launches()
+        or not (chains := _chains(links, data, octree, depth))
+    ):
         return None
-    stages, shape = _branch(main, data, octree, depth)
-    if stages is None:
+    if chains[0].shortcut == [] and data.dtype is not dtype:  # The sum would be promoted.
         return None
-    chain = Chain(stages, None)
-    if shortcut is not None:
-        added, added_shape = _branch(shortcut, data, octree, depth)
-        # The sum must have nothing to broadcast or promote.
-        if added is None or added_shape != shape or not (added or data.dtype is dtype):
-            return None
-        stages[-1] = stages[-1]._replace(relu=True)
-        chain = Chain(stages, added)
 
+    stages = [stage for chain in chains for stage in chain.stages()]
     if (noted := noted_calls.get()) is not None:
         weights, kernel_map, adjoint = stages[0][:3]
         if isinstance(kernel_map, Identity):  # Octree convolutions note themselves.
             noted.append(ConvCall.of(data, dtype, weights, kernel_map, adjoint))
         return None
-    training = stages[0].training
-    if any(stage.training != training for stage in chain.stages()):
-        return None
+    training, *others = {stage.training for stage in stages}
+    parameters = [tensor for stage in stages for tensor in (stage.weights, *stage.norm[:2])]
     frozen = not training and torch.is_grad_enabled()
-    if frozen and any(tensor.requires_grad for tensor in (data, *chain.parameters())):
+    if others or (frozen and any(tensor.requires_grad for tensor in (data, *parameters))):
         return None
-    return _conv_norm()(cast_to(data, dtype), chain, training)
+    return _conv_norm()(cast_to(data, dtype), chains, parameters, training)
 
 
-def _branch(
-    blocks: Sequence[Any], data: Tensor, octree: Octree, depth: int
-) -> tuple[list[Stage] | None, tuple[int, int]]:
-    """The blocks as stages, if all can be, and the shape of their output."""
-    stages, (rows, channels), device = [], data.shape, data.get_device()
+def _chains(links: Sequence[Link], data: Tensor, octree: Octree, depth: int) -> list[Chain] | None:
+    chains, shape, where = [], tuple(data.shape), (data.get_device(), octree, depth)
+    for main, shortcut in links:
+        stages, out_shape = _branch(main, shape, where)
+        added, added_shape = (
+            (None, out_shape) if shortcut is None else _branch(shortcut, shape, where)
+        )
+        if not stages or added_shape != out_shape:
+            return None
+        if added is not None:
+            stages[-1] = Stage(*stages[-1][:-1], relu=True)
+        chains.append(Chain(stages, added))
+        shape = out_shape
+    return chains
+
+
+def _branch(blocks: Sequence[Any], shape: tuple, where: tuple) -> tuple[list[Stage] | None, tuple]:
+    """The blocks as stages and the shape of their output, or None and () if one cannot be."""
+    stages = []
     for block in blocks:
-        stage = None if block is None else _stage(block, rows, channels, device, octree, depth)
+        stage = None if block is None else _stage(block, *shape, *where)
         if stage is None:
-            return None, (0, 0)
+            return None, ()
         stages.append(stage)
         rows = stage.kernel_map.sources if stage.adjoint else stage.kernel_map.targets
-        channels = stage.norm[0].numel()
-    return stages, (rows, channels)
+        shape = rows, stage.norm[0].numel()
+    return stages, shape
 
 
 def _stage(
@@ -163,7 +172,7 @@ def _norm_vectors(bn: dict[str, Any], channels: int, device: int) -> Any:
 
 
 @functools.cache
-def _conv_norm() -> Callable[[Tensor, Chain, bool], Tensor]:
+def _conv_norm() -> Callable[..., Tensor]:
     from ocnn.nn._ops.conv_norm import conv_norm  # imports Triton
 
     return conv_norm

@@ -1,13 +1,13 @@
 """Residual blocks: relu(main(x) + shortcut(x))."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ocnn.modules._block import RowBlock
-from ocnn.modules._fusion import fuse, plain_state
+from ocnn.modules._fusion import Link, fuse, plain_state
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -47,21 +47,29 @@ class _ResidualBlock(nn.Module):
         if self.stride == 2:
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
-        shortcut = self._shortcut if self.in_channels != self.out_channels else ()
-        if not torch.compiler.is_compiling() and plain_state(self._modules.get("relu"), nn.ReLU):
-            fused = fuse(self._plain(self._main), self._plain(shortcut), data, octree, depth)
+        if not torch.compiler.is_compiling():
+            fused = fuse([self._link()], data, octree, depth)
             if fused is not None:
                 return fused
         main = self._call(self._main, data, octree, depth)
-        return self.relu(main + self._call(shortcut, data, octree, depth))
+        if self.in_channels != self.out_channels:
+            data = self._call(self._shortcut, data, octree, depth)
+        return self.relu(main + data)
 
-    def _plain(self, branch: _Branch) -> list[nn.Module | None]:
-        """The children, with None for one that was replaced or hooked."""
+    def _link(self) -> Link:
         children = self._modules
-        return [
-            children[name] if plain_state(children.get(name), kind) else None
-            for name, kind in branch
-        ]
+        if not plain_state(children.get("relu"), nn.ReLU):
+            return [None], None
+
+        def plain(branch: _Branch) -> list[nn.Module | None]:
+            return [
+                children[name] if plain_state(children.get(name), kind) else None
+                for name, kind in branch
+            ]
+
+        return plain(self._main), plain(
+            self._shortcut
+        ) if self.in_channels != self.out_channels else []
 
     def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:
         for name, kind in branch:
@@ -178,9 +186,18 @@ class OctreeResBlocks(nn.Module):
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         """(rows, in_channels) -> (rows, out_channels)."""
+        if not (self.use_checkpoint or torch.compiler.is_compiling()):
+            fused = fuse([_link_of(block) for block in self.resblks], data, octree, depth)
+            if fused is not None:
+                return fused
         for block in self.resblks:
             if self.use_checkpoint:
                 data = ckpt_conv_wrapper(block, data, octree, depth)
             else:
                 data = block(data, octree, depth)
         return data
+
+
+def _link_of(block: Any) -> Link:
+    is_plain = plain_state(block, OctreeResBlock, OctreeResBlock2)
+    return block._link() if is_plain and block.stride == 1 else ([None], None)

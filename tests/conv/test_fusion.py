@@ -22,6 +22,7 @@ BLOCKS = {
     "pointwise": lambda: modules.Conv1x1BnRelu(7, 40),
     "residual": lambda: modules.OctreeResBlock2(7, 7, nempty=True),
     "bottleneck": lambda: modules.OctreeResBlock(7, 28, nempty=True),
+    "run": lambda: modules.OctreeResBlocks(7, 28, 2, nempty=True),
 }
 
 
@@ -88,7 +89,7 @@ def test_training_agrees_in_outputs_gradients_and_statistics(name, octree):
     assert_same_buffers(ours, exact)
 
 
-@pytest.mark.parametrize("name", ["residual", "bottleneck"])
+@pytest.mark.parametrize("name", ["residual", "bottleneck", "run"])
 def test_a_residual_block_is_one_node(name, octree):
     block, x, _, depth = pair(BLOCKS[name](), octree)[0]
     out = block(x, octree, depth)
@@ -104,7 +105,7 @@ def test_gradients_reach_all_that_is_not_frozen(frozen, octree):
     assert node_name(assert_same_step(ours, exact)) == "_ConvNormBackward"
 
 
-@pytest.mark.parametrize("name", ["pointwise", "bottleneck"])
+@pytest.mark.parametrize("name", ["pointwise", "run"])
 def test_a_backward_pass_can_be_repeated_and_leaves_its_input_alone(name, octree):
     block, x, _, depth = pair(BLOCKS[name](), octree)[0]
     out, inputs = call(block, x, octree, depth), [x, *block.parameters()]
@@ -202,6 +203,42 @@ def test_a_changed_block_does_what_its_children_say(change, octree):
     assert_same_buffers(ours, exact)
 
 
+@pytest.mark.parametrize("change", ["hooked", "frozen"])
+def test_a_run_with_one_changed_block_does_what_that_says(change, octree):
+    ours, exact = pair(BLOCKS["run"](), octree)
+    for run, *_ in (ours, exact):
+        if change == "hooked":
+            run.resblks[0].register_forward_hook(lambda m, i, o: o.sin())
+        else:
+            run.resblks[1].eval()
+    assert_same_step(ours, exact)
+    assert_same_buffers(ours, exact)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_weights_cast_together_equal_weights_cast_in_turn(training, octree):
+    run, x, _, depth = pair(BLOCKS["run"]().train(training), octree)[0]
+    with torch.no_grad(), torch.autocast(x.device.type, torch.float16):
+        got = run(x, octree, depth)
+        for weights in (p for p in run.parameters() if p.dim() > 1):
+            weights.data = weights.data.half()
+        assert torch.equal(got, run(x, octree, depth))
+
+
+@pytest.mark.parametrize("rows, channels", [(2, 3), (700 if INTERPRETED else 100_001, 72)])
+def test_one_launch_equals_two_time_after_time(rows, channels, triton_device, monkeypatch):
+    block = randomized(modules.Conv1x1BnRelu(5, channels)).to(triton_device)
+
+    def step(x, limit):
+        monkeypatch.setattr("ocnn.nn.kernels._triton.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit)
+        out = block(x)
+        return out, *torch.autograd.grad(out.sin().sum(), list(block.parameters()))
+
+    for x in torch.randn(2 if INTERPRETED else 100, rows, 5, device=triton_device):
+        for one, two in zip(step(x, 2**31), step(x, 0), strict=True):
+            assert_close(one, two)
+
+
 def test_global_hooks_and_sync_batch_norm_are_not_fused_away(octree):
     block, *args = pair(BLOCKS["conv"](), octree)[0]
     seen = []
@@ -222,7 +259,7 @@ def test_second_derivatives_through_a_shortcut(octree):
         second = torch.autograd.grad(first.square().sum(), [x, *block.parameters()])
         return torch.cat([g.flatten() for g in second])
 
-    ours, exact = pair(BLOCKS["bottleneck"](), octree)
+    ours, exact = pair(BLOCKS["run"](), octree)
     assert_close(penalty_gradient(*ours), penalty_gradient(*exact))
 
 

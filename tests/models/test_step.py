@@ -94,6 +94,18 @@ def test_a_step_repeats_bit_for_bit():
     assert torch.equal(gradients(model, *inputs), gradients(model, *inputs))
 
 
+def test_steps_on_several_streams_do_not_disturb_each_other():
+    model, inputs = SmallUNet(16, 4, "nearest", True).cuda(), batch(200_000)[:3]
+    want, results = gradients(model, *inputs), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream() for _ in range(4)]:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**9)  # The host gets ahead, so that the streams do overlap.
+            results += [gradients(copy.deepcopy(model), *inputs) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert all(torch.equal(got, want) for got in results)
+
+
 def test_memory_stays_flat_over_steps_of_changing_size():
     model, held = SmallUNet(16, 4, "nearest", True).cuda(), set()
     gc.collect()

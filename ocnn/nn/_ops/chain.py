@@ -36,10 +36,6 @@ class Chain(NamedTuple):
         """In the order in which they run."""
         return self.shortcut + self.main if self.shortcut else self.main
 
-    def parameters(self) -> list[Tensor]:
-        """The weights, gamma and beta of each stage."""
-        return [tensor for stage in self.stages() for tensor in (stage.weights, *stage.norm[:2])]
-
     def run(self, x: Tensor, apply: Callable[[Stage, Tensor, Tensor | None], Tensor]) -> Tensor:
         """`apply(stage, input, residual)` computes one stage."""
         residual = None

@@ -1,9 +1,10 @@
 """Convolutions, their batch norms, a residual and ReLU as one op, on Triton only.
 
-A training step is bound by the host, so one autograd node for a whole residual block counts for
-more than the passes over memory that fusing saves.
+A training step is bound by the host, so one autograd node for a run of residual blocks counts
+for more than the passes over memory that fusing saves.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,26 +18,38 @@ from ocnn.nn.kernels._layer_launchers import LayerLaunchers, launchers_for, sett
 from ocnn.nn.kernels._triton.epilogue import Epilogue
 
 
-def conv_norm(x: Tensor, chain: Chain, training: bool) -> Tensor:
-    """Runs the chain, whose shapes the caller has checked. Out of training it has no gradients."""
+def conv_norm(x: Tensor, chains: list[Chain], parameters: list[Tensor], training: bool) -> Tensor:
+    """Runs chains in turn, whose shapes the caller has checked. Only training has gradients.
+
+    `parameters` is the weights, gamma and beta of each stage, in the order in which they run.
+    """
     if training:
-        return _ConvNorm.apply(chain, x, *chain.parameters())
-    return chain.run(packed(x), _Forward(x, training=False).run_stage)
+        return _ConvNorm.apply(chains, x, *parameters)
+    return _Forward(x, parameters[::3], training=False).run(chains, x)
 
 
 class _Forward:
     """Runs stages, and in training keeps what `_Backward` needs of each."""
 
-    def __init__(self, x: Tensor, training: bool) -> None:
-        self._settings, self._dtype, self._training = settings_of(x), x.dtype, training
+    def __init__(self, x: Tensor, weights: Sequence[Tensor], training: bool) -> None:
+        self._settings, self._training = settings_of(x), training
+        self._casts = iter(_cast_all(weights, x.dtype))
         self.tensors: list[Tensor] = []
         self.launchers: list[LayerLaunchers] = []
 
-    def run_stage(self, stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(self, chains: list[Chain], x: Tensor) -> Tensor:
+        x = packed(x)
+        for chain in chains:
+            x = chain.run(x, self._run_stage)
+            # Only behind a residual does the ReLU's input not follow from the convolution's output.
+            if self._training and chain.shortcut is not None:
+                self.tensors.append(x)
+        return x
+
+    def _run_stage(self, stage: Stage, x: Tensor, residual: Tensor | None) -> Tensor:
         weights, kernel_map, adjoint, norm, batches, momentum, eps, _, relu = stage
         launchers = launchers_for(self._settings, x, weights, norm[0], kernel_map, adjoint)
-        cast = packed(cast_to(weights, self._dtype))
-        has_residual = residual is not None
+        cast, has_residual = next(self._casts), residual is not None
         epilogue = Epilogue(*norm, x if residual is None else residual, eps, has_residual, relu)
         if not self._training:
             return launchers.forward(x, cast, None, kernel_map, adjoint, epilogue)
@@ -47,33 +60,36 @@ class _Forward:
         return out
 
 
+def _cast_all(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Packed copies in `dtype`, where needed. Several share a launch."""
+    if len(weights) == 1 or weights[0].dtype is dtype:
+        return [packed(cast_to(tensor, dtype)) for tensor in weights]
+    layout = torch.contiguous_format
+    casts = [torch.empty_like(tensor, dtype=dtype, memory_format=layout) for tensor in weights]
+    torch._foreach_copy_(casts, list(weights))
+    return casts
+
+
 class _ConvNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Chain, x: Tensor, *parameters: Tensor) -> Tensor:
-        forward = _Forward(x, training=True)
-        out = chain.run(packed(x), forward.run_stage)
-        # Only behind a residual does the ReLU's input not follow from the convolution's output.
-        gate = None if chain.shortcut is None else out
-        ctx.save_for_backward(*parameters, x, *forward.tensors, gate)
-        ctx.chain, ctx.launchers = chain, forward.launchers
+    def forward(ctx: Any, chains: list[Chain], x: Tensor, *parameters: Tensor) -> Tensor:
+        forward = _Forward(x, parameters[::3], training=True)
+        out = forward.run(chains, x)
+        ctx.save_for_backward(*parameters, x, *forward.tensors)
+        ctx.chains, ctx.launchers = chains, forward.launchers
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        chain, (_, needs_x, *needs_parameters) = ctx.chain, ctx.needs_input_grad
+        chains, (_, needs_x, *needs_parameters) = ctx.chains, ctx.needs_input_grad
         saved = list(ctx.saved_tensors)
         if torch.is_grad_enabled():
             count = len(needs_parameters)
-            return None, *_differentiable_backward(chain, saved[count], saved[:count], grad)
+            return None, *_differentiable_backward(chains, saved[count], saved[:count], grad)
         # As separate nodes would, let go of each stage's tensors before the next ones are made.
         ctx.maybe_clear_saved_tensors()
         backward = _Backward(saved, ctx.launchers, needs_parameters)
-        grad_x, grad_added = backward.undo(chain.main, packed(grad), needs_x, saved.pop(), False)
-        if chain.shortcut:
-            grad_added, _ = backward.undo(chain.shortcut, grad_added, needs_x, None, True)
-        if needs_x and chain.shortcut is not None:
-            grad_x.add_(grad_added)
-        return None, grad_x, *backward.grads
+        return None, backward.run(chains, packed(grad), needs_x), *backward.grads
 
 
 class _Backward:
@@ -86,11 +102,24 @@ class _Backward:
         self._remaining = len(launchers)
         self.grads: list[Tensor | None] = [None] * len(needs_parameters)
 
-    def undo(
-        self, stages: list[Stage], grad: Any, needs_x: bool, gate: Tensor | None, owns_grad: bool
+    def run(self, chains: list[Chain], grad: Any, needs_x: bool) -> Tensor | None:
+        for chain in reversed(chains):
+            adds = chain.shortcut is not None
+            needs_input, owns_grad = needs_x or chain is not chains[0], chain is not chains[-1]
+            grad, grad_added = self._undo(chain.main, grad, needs_input, adds, owns_grad)
+            if chain.shortcut:
+                grad_added, _ = self._undo(chain.shortcut, grad_added, needs_input, False, True)
+            if needs_input and adds:
+                grad.add_(grad_added)
+            del grad_added
+        return grad
+
+    def _undo(
+        self, stages: list[Stage], grad: Any, needs_x: bool, adds: bool, owns_grad: bool
     ) -> tuple[Any, Any]:
-        """The gradients of a branch's input and, if its output `gate` is given, of its residual."""
+        """The gradients of a branch's input and, if it `adds` one, of its residual."""
         saved, grads, grad_residual = self._saved, self.grads, None
+        gate = saved.pop() if adds else None
         for stage in reversed(stages):
             self._remaining -= 1
             launchers, at = self._launchers[self._remaining], 3 * self._remaining
@@ -112,9 +141,9 @@ class _Backward:
 
 
 def _differentiable_backward(
-    chain: Chain, x: Tensor, parameters: list[Tensor], grad: Tensor
+    chains: list[Chain], x: Tensor, parameters: list[Tensor], grad: Tensor
 ) -> list[Tensor | None]:
-    """For higher derivatives: runs the chain again, from ops that autograd can follow."""
+    """For higher derivatives: runs the chains again, from ops that autograd can follow."""
     # Aliases, or a layer used twice would also be credited with its effect on its own input.
     inputs = [t.view_as(t) for t in (x, *parameters)]
     remaining = iter(inputs[1:])
@@ -126,6 +155,8 @@ def _differentiable_backward(
         z = z if residual is None else z + residual
         return z.relu() if stage.relu else z
 
-    out, wanted = chain.run(inputs[0], train), [t for t in inputs if t.requires_grad]
+    out, wanted = inputs[0], [t for t in inputs if t.requires_grad]
+    for chain in chains:
+        out = chain.run(out, train)
     grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
     return [next(grads) if t.requires_grad else None for t in inputs]

@@ -24,6 +24,7 @@ from ocnn.nn.kernels._triton.plan import (
     unsorted_tile_plan,
 )
 from ocnn.nn.kernels._triton.split_k import SumPartials
+from ocnn.nn.kernels._triton.transpose import transpose_kernel, transposed
 
 # A shorter slice of the sum does not fill the pipeline, let alone repay its partial result.
 _MIN_STEPS_PER_SPLIT = 4
@@ -220,6 +221,7 @@ class ImplicitGemm:
             many[0],
             many[1].kernel,
             few[0],
+            *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
             *(tile_kernels(problem.taps) if problem.taps > 1 else ()),
             *(partition_kernels() if problem.taps == 8 and problem.op == "adjoint" else ()),
         )
@@ -243,7 +245,7 @@ class ImplicitGemm:
             x = pad(x, (0, missing))
             weights = pad(weights, (0, missing) if adjoint else (0, 0, 0, missing))
         if transposes := rows >= self._rows_to_transpose:
-            weights = weights.mT.contiguous()
+            weights = transposed(weights, kernel_map.taps, self._c_in, c_out)
         gemm, add_up = self.variant(transposes, epilogue[0].gamma.dtype if epilogue else None)
 
         programs = count * self._programs_per_tile
@@ -266,11 +268,9 @@ class ImplicitGemm:
             kernel_map = kernel_map.plan(inverse_map)
         return kernel_map.plan(tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan)
 
-    def variant(
-        self, transposed: bool, norm_dtype: torch.dtype | None
-    ) -> tuple[Kernel, SumPartials]:
+    def variant(self, of_copy: bool, norm_dtype: torch.dtype | None) -> tuple[Kernel, SumPartials]:
         """The kernels for a transposed copy of the weights or not, and for an epilogue or none."""
-        if kernels := self._variants.get((transposed, norm_dtype)):
+        if kernels := self._variants.get((of_copy, norm_dtype)):
             return kernels
         problem, config, dtype = self._problem, self._config, self._problem.dtype
         head, tail = config.head_and_tail
@@ -288,7 +288,7 @@ class ImplicitGemm:
             TAPS=problem.taps,
             C_IN=self._c_in,
             C_OUT=problem.c_out,
-            TRANSPOSED=problem.op == "adjoint" or transposed,
+            TRANSPOSED=problem.op == "adjoint" or of_copy,
             PRECISION="tf32" if problem.precision == "tf32" and self._gpu.has_tf32 else "ieee",
             BLOCK_ROWS=config.block_rows,
             BLOCK_IN=config.block_in,
@@ -296,5 +296,5 @@ class ImplicitGemm:
             TAIL=tail,
         )
         kernels = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
-        self._variants[transposed, norm_dtype] = kernels
+        self._variants[of_copy, norm_dtype] = kernels
         return kernels

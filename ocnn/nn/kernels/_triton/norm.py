@@ -1,8 +1,8 @@
-"""Batch norm, a residual and ReLU over a (rows, channels) matrix, in two launches each way.
+"""Batch norm, a residual and ReLU over a (rows, channels) matrix, in two passes each way.
 
 The matrix is cut into parts of consecutive rows and slabs of channels, one program for each. The
-first launch leaves every part's sums. In the second, each program adds up those sums for itself,
-which is quicker than a third launch, and unlike atomics gives the same bits every time.
+first pass leaves every part's sums. In the second, each program adds up those sums for itself,
+which is quicker than a third pass, and unlike atomics gives the same bits every time.
 
 Channel counts are not constants here, so one compilation serves a whole network.
 """
@@ -15,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ocnn._backend import gpu_of
-from ocnn._launch import ceil_div, load_all, specialize, unaligned
+from ocnn._launch import Types, ceil_div, load_all, unaligned
 from ocnn.nn.kernels._triton.epilogue import Epilogue, epilogue_types, rectify
+from ocnn.nn.kernels._triton.passes import TwoPasses, end_first_pass, take_turn
 
 SLAB = tl.constexpr(32)
 _BLOCK_ROWS = 128
@@ -29,13 +30,17 @@ _OPTIONS = (("num_warps", 8),)
 
 @triton.jit
 def _my_share(
-    rows: tl.tensor, channels: tl.tensor, part_rows: tl.tensor, MULTIPLE: tl.constexpr
+    program: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    part_rows: tl.tensor,
+    MULTIPLE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """(channels, part, its first row, its end, its channels), for this program."""
     channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
     slabs = tl.cdiv(channels, SLAB)
-    part = tl.program_id(0) // slabs
-    channel = tl.program_id(0) % slabs * SLAB + tl.arange(0, SLAB)
+    part = program // slabs
+    channel = program % slabs * SLAB + tl.arange(0, SLAB)
     start = part * part_rows
     return channels, part, start, start + tl.minimum(part_rows, rows - start), channel
 
@@ -80,16 +85,9 @@ def _load_vector(pointer: tl.tensor, channel: tl.tensor, channels: tl.tensor) ->
 
 
 @triton.jit
-def _moments_kernel(
-    y_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    part_rows: tl.tensor,
-    MULTIPLE: tl.constexpr,
-) -> None:
-    """Each part's mean and sum of squared deviations."""
-    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+def _store_moments(y_ptr: tl.tensor, sums_ptr: tl.tensor, share: tl.tensor) -> None:
+    """A part's mean and sum of squared deviations."""
+    channels, part, start, end, channel = share
     # Squares are taken around the mean of the first block, so that a large mean cancels nothing.
     offsets, mask = _block(start, end, channel, channels)
     y = tl.load(y_ptr + offsets, mask, 0.0).to(tl.float32)
@@ -107,21 +105,19 @@ def _moments_kernel(
 
 
 @triton.jit
-def _normalize_kernel(
+def _normalize(
     y_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    batches_ptr: tl.tensor,
     epilogue: tl.tensor,
     momentum: tl.tensor,
     rows: tl.tensor,
-    channels: tl.tensor,
     part_rows: tl.tensor,
-    MULTIPLE: tl.constexpr,
+    share: tl.tensor,
 ) -> None:
     """Normalises by the batch's statistics, and moves the epilogue's running ones towards them."""
     gamma_ptr, beta_ptr, mean_ptr, variance_ptr, residual_ptr, eps, has_residual, relu = epilogue
-    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+    channels, part, start, end, channel = share
     means, spreads = _load_parts(sums_ptr, tl.cdiv(rows, part_rows), channel, channels)
     remaining = rows - tl.arange(0, MAX_PARTS)[:, None].to(tl.int64) * part_rows
     counts = tl.minimum(tl.maximum(remaining, 0), part_rows).to(tl.float32)
@@ -139,8 +135,6 @@ def _normalize_kernel(
             mean_ptr + channel, (1 - momentum) * old_mean + momentum * mean, channel < channels
         )
         tl.store(variance_ptr + channel, new_variance, channel < channels)
-        if tl.program_id(0) == 0:
-            tl.atomic_add(batches_ptr, 1, sem="relaxed")
 
     gamma = _load_vector(gamma_ptr, channel, channels)[None, :]
     beta = _load_vector(beta_ptr, channel, channels)[None, :]
@@ -152,7 +146,50 @@ def _normalize_kernel(
 
 
 @triton.jit
+def _forward_kernel(
+    counters_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batches_ptr: tl.tensor,
+    epilogue: tl.tensor,
+    momentum: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    part_rows: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    PASSES: tl.constexpr,
+) -> None:
+    program, _, is_second = take_turn(counters_ptr, PASSES)
+    share = _my_share(program, rows, channels, part_rows, MULTIPLE)
+    if is_second:
+        _normalize(y_ptr, sums_ptr, out_ptr, epilogue, momentum, rows, part_rows, share)
+        if program == 0:
+            tl.atomic_add(batches_ptr, 1, sem="relaxed")
+    else:
+        _store_moments(y_ptr, sums_ptr, share)
+        end_first_pass(counters_ptr, PASSES)
+
+
+@triton.jit
+def _load_block(
+    matrices: tl.tensor, vectors: tl.tensor, flags: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradient before the ReLU, and the normalised y."""
+    grad_ptr, y_ptr, out_ptr = matrices
+    mean, rstd, gamma, beta = vectors
+    has_residual, relu = flags
+    grad = tl.load(grad_ptr + offsets, mask, 0.0).to(tl.float32)
+    normal = (tl.load(y_ptr + offsets, mask, 0.0) - mean) * rstd
+    # Without a residual the ReLU's input follows from y, which saves reading the output.
+    out = tl.load(out_ptr + offsets, mask & (has_residual != 0) & (relu != 0), 0.0)
+    z = tl.where(has_residual != 0, out, normal * gamma + beta)
+    return tl.where((z <= 0) & (relu != 0), 0.0, grad), normal
+
+
+@triton.jit
 def _backward_kernel(
+    counters_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     y_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -169,43 +206,45 @@ def _backward_kernel(
     channels: tl.tensor,
     part_rows: tl.tensor,
     MULTIPLE: tl.constexpr,
-    SECOND: tl.constexpr,
+    PASSES: tl.constexpr,
 ) -> None:
-    """The first launch sums the gradients of gamma and beta; the second uses those sums.
+    """The first pass sums the gradients of gamma and beta; the second uses those sums.
 
     They take the place of the parts' moments, which are no longer needed.
     """
-    channels, part, start, end, channel = _my_share(rows, channels, part_rows, MULTIPLE)
+    program, _, is_second = take_turn(counters_ptr, PASSES)
+    channels, part, start, end, channel = _my_share(program, rows, channels, part_rows, MULTIPLE)
     mean = _load_vector(moments_ptr, channel, channels)[None, :]
     rstd = _load_vector(moments_ptr + channels, channel, channels)[None, :]
     gamma = _load_vector(gamma_ptr, channel, channels)[None, :]
     beta = _load_vector(beta_ptr, channel, channels)[None, :]
-    if SECOND:
-        gammas, betas = _load_parts(moments_ptr, tl.cdiv(rows, part_rows), channel, channels)
-        grad_gamma, grad_beta = tl.sum(gammas, 0), tl.sum(betas, 0)
+    matrices, vectors, flags = (
+        (grad_ptr, y_ptr, out_ptr),
+        (mean, rstd, gamma, beta),
+        (has_residual, relu),
+    )
+
+    if is_second:
+        by_gamma, by_beta = _load_parts(moments_ptr, tl.cdiv(rows, part_rows), channel, channels)
+        grad_gamma, grad_beta = tl.sum(by_gamma, 0), tl.sum(by_beta, 0)
         tl.store(grad_gamma_ptr + channel, grad_gamma, (channel < channels) & (part == 0))
         tl.store(grad_beta_ptr + channel, grad_beta, (channel < channels) & (part == 0))
         slope, offset = grad_gamma[None, :] / rows, grad_beta[None, :] / rows
+        for first in range(start, end, BLOCK_ROWS):
+            offsets, mask = _block(first, end, channel, channels)
+            grad, normal = _load_block(matrices, vectors, flags, offsets, mask)
+            tl.store(grad_y_ptr + offsets, (grad - offset - normal * slope) * (gamma * rstd), mask)
+            tl.store(grad_residual_ptr + offsets, grad, mask & (has_residual != 0))
     else:
         gammas = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
         betas = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
-
-    for first in range(start, end, BLOCK_ROWS):
-        offsets, mask = _block(first, end, channel, channels)
-        grad = tl.load(grad_ptr + offsets, mask, 0.0).to(tl.float32)
-        normal = (tl.load(y_ptr + offsets, mask, 0.0) - mean) * rstd
-        # Without a residual the ReLU's input follows from y, which saves reading the output.
-        out = tl.load(out_ptr + offsets, mask & (has_residual != 0) & (relu != 0), 0.0)
-        z = tl.where(has_residual != 0, out, normal * gamma + beta)
-        grad = tl.where((z <= 0) & (relu != 0), 0.0, grad)
-        if SECOND:
-            tl.store(grad_y_ptr + offsets, (grad - offset - normal * slope) * (gamma * rstd), mask)
-            tl.store(grad_residual_ptr + offsets, grad, mask & (has_residual != 0))
-        else:
+        for first in range(start, end, BLOCK_ROWS):
+            offsets, mask = _block(first, end, channel, channels)
+            grad, normal = _load_block(matrices, vectors, flags, offsets, mask)
             gammas += grad * normal
             betas += grad
-    if not SECOND:
         _store_pair(moments_ptr, 1 + part, channel, channels, tl.sum(gammas, 0), tl.sum(betas, 0))
+        end_first_pass(counters_ptr, PASSES)
 
 
 class BatchNorm:
@@ -219,29 +258,25 @@ class BatchNorm:
         programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         self._rows_per_turn = min(MAX_PARTS.value, ceil_div(programs, self._slabs)) * _BLOCK_ROWS
 
-        kernel = functools.partial(specialize, options=_OPTIONS, MULTIPLE=1 if channels % 8 else 8)
+        passes = functools.partial(TwoPasses, options=_OPTIONS, MULTIPLE=1 if channels % 8 else 8)
         epilogue, single = epilogue_types(dtype, norm_dtype), torch.float32
         count = unaligned(torch.int64)
         vectors = [unaligned(norm_dtype)] * 2
-        backward = dtype, dtype, dtype, single, *vectors, dtype, dtype, *vectors
-        self.kernels = (
-            kernel(_moments_kernel, (dtype, single)),
-            kernel(_normalize_kernel, (dtype, single, dtype, count, epilogue, "fp32")),
-            kernel(_backward_kernel, backward, SECOND=False),
-            kernel(_backward_kernel, backward, SECOND=True),
-        )
-        self._moments, self._normalize, self._sum_grads, self._spread_grads = self.kernels
+        backward: Types = dtype, dtype, dtype, single, *vectors, dtype, dtype, *vectors
+        self._forward = passes(_forward_kernel, (dtype, single, dtype, count, epilogue, "fp32"))
+        self._backward = passes(_backward_kernel, backward)
+        self.kernels = self._forward.kernels + self._backward.kernels
 
     def train(
         self, y: Tensor, epilogue: Epilogue, batches: Tensor, momentum: float
     ) -> tuple[Tensor, Tensor]:
         """The output, and the moments that `backward` needs. Updates the running statistics."""
         parts, sizes = self._cut(y.shape[0])
-        programs = parts * self._slabs
         sums = y.new_empty(1 + parts, 2, self._channels, dtype=torch.float32)
-        self._moments(programs, y, sums, *sizes)
         out = torch.empty_like(y)
-        self._normalize(programs, y, sums, out, batches, epilogue, momentum, *sizes)
+        self._forward(
+            parts * self._slabs, y.numel(), y, sums, out, batches, epilogue, momentum, *sizes
+        )
         return out, sums
 
     def backward(
@@ -263,9 +298,7 @@ class BatchNorm:
         grad_residual = torch.empty_like(y) if has_residual else grad_y
         inputs = grad, y, out if has_residual else y, moments, gamma, beta
         outputs = grad_y, grad_residual, grad_gamma, grad_beta
-        args = *inputs, *outputs, has_residual, relu, *sizes
-        self._sum_grads(programs, *args)
-        self._spread_grads(programs, *args)
+        self._backward(programs, y.numel(), *inputs, *outputs, has_residual, relu, *sizes)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
 
     def _cut(self, rows: int) -> tuple[int, tuple[int, int, int]]:

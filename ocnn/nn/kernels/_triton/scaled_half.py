@@ -12,22 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import ceil_div, specialize
+from ocnn._launch import ceil_div
+from ocnn.nn.kernels._triton.passes import TwoPasses, end_first_pass, take_turn
 
 BLOCK_ROWS = tl.constexpr(128)
 SLAB = tl.constexpr(32)
+MAX_PARTS = tl.constexpr(256)
 
 
 @triton.jit
 def _power_of_two(exponent: tl.tensor) -> tl.tensor:
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _shift(exponents_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    """The exponent of each channel's scale, held to what float32 can express."""
-    largest = tl.load(exponents_ptr + channel, mask=channel < channels, other=0)
-    return tl.minimum(127 + 14 - largest, 126)
 
 
 @triton.jit
@@ -40,14 +35,25 @@ def unscale(
     C_OUT: tl.constexpr,
 ) -> tl.tensor:
     """Undoes both operands' scales. The second's exponents follow the first's."""
-    second_ptr = exponents_ptr + C_IN
-    shift = -_shift(exponents_ptr, ins, C_IN)[:, None] - _shift(second_ptr, outs, C_OUT)[None, :]
+    shift = -tl.load(exponents_ptr + ins, mask=ins < C_IN, other=0)[:, None]
+    shift -= tl.load(exponents_ptr + C_IN + outs, mask=outs < C_OUT, other=0)[None, :]
     # In two equal halves, as the whole factor can overflow where the result does not.
     return product * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
 
 
 @triton.jit
+def _load_block(
+    x_ptr: tl.tensor, block: tl.tensor, channel: tl.tensor, rows: tl.tensor, channels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row = (tl.arange(0, BLOCK_ROWS) + block * BLOCK_ROWS)[:, None]
+    offsets = row.to(tl.int64) * channels + channel[None, :]
+    mask = (row < rows) & (channel < channels)[None, :]
+    return tl.load(x_ptr + offsets, mask=mask, other=0.0), offsets, mask
+
+
+@triton.jit
 def _scale_kernel(
+    counters_ptr: tl.tensor,
     x_ptr: tl.tensor,
     half_ptr: tl.tensor,
     other_x_ptr: tl.tensor,
@@ -58,61 +64,62 @@ def _scale_kernel(
     other_rows: tl.tensor,
     other_channels: tl.tensor,
     MULTIPLE: tl.constexpr,
-    SECOND: tl.constexpr,
+    PASSES: tl.constexpr,
 ) -> None:
-    """The first launch finds each channel's largest exponent; the second scales and rounds.
+    """The first pass finds each channel's largest exponent; the second scales and rounds.
 
-    Both operands share a launch. A program has one slab of either's channels.
+    A program has a part of the rows, in one slab of either operand's channels. `exponents` is
+    (1 + parts, all channels): those of the scales, and then each part's largest.
     """
-    first_slabs = tl.cdiv(channels, SLAB)
+    program, programs, is_second = take_turn(counters_ptr, PASSES)
+    first_slabs, width = tl.cdiv(channels, SLAB), channels + other_channels
     slabs = first_slabs + tl.cdiv(other_channels, SLAB)
-    slab = tl.program_id(0) % slabs
+    slab, part, parts = program % slabs, program // slabs, programs // slabs
     if slab >= first_slabs:
         x_ptr, half_ptr, exponents_ptr = other_x_ptr, other_half_ptr, exponents_ptr + channels
         rows, channels, slab = other_rows, other_channels, slab - first_slabs
     channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
     channel = slab * SLAB + tl.arange(0, SLAB)
+    blocks, inside = tl.cdiv(rows, BLOCK_ROWS), channel < channels
 
-    if SECOND:
-        scale = _power_of_two(_shift(exponents_ptr, channel, channels))[None, :]
+    if is_second:
+        each = tl.arange(0, MAX_PARTS)[:, None]
+        pointers = exponents_ptr + (1 + each) * width + channel[None, :]
+        highest = tl.max(tl.load(pointers, (each < parts) & inside[None, :], 0), 0)
+        shift = tl.minimum(127 + 14 - highest, 126)  # held to what float32 can express
+        tl.store(exponents_ptr + channel, shift, inside & (part == 0))
+        for turn in range(part, blocks, parts):
+            # Backwards, since the L2 cache now holds the end of the tensor.
+            x, offsets, mask = _load_block(x_ptr, blocks - 1 - turn, channel, rows, channels)
+            tl.store(half_ptr + offsets, x * _power_of_two(shift)[None, :], mask=mask)
     else:
         largest = tl.zeros((BLOCK_ROWS, SLAB), tl.int32)
-    blocks = tl.cdiv(rows, BLOCK_ROWS)
-    for turn in range(tl.program_id(0) // slabs, blocks, tl.num_programs(0) // slabs):
-        # Backwards the second time, since the L2 cache then holds the end of the tensor.
-        block = blocks - 1 - turn if SECOND else turn
-        row = (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-        offsets = row.to(tl.int64) * channels + channel[None, :]
-        mask = (row < rows) & (channel < channels)[None, :]
-        x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
-        if SECOND:
-            tl.store(half_ptr + offsets, x * scale, mask=mask)
-        else:
-            exponent = (x.to(tl.int32, bitcast=True) >> 23) & 255
+        for turn in range(part, blocks, parts):
+            bits = _load_block(x_ptr, turn, channel, rows, channels)[0].to(tl.int32, bitcast=True)
+            exponent = (bits >> 23) & 255
             largest = tl.maximum(largest, tl.where(exponent == 255, 0, exponent))
-    if not SECOND:
-        tl.atomic_max(exponents_ptr + channel, tl.max(largest, 0), channel < channels, "relaxed")
+        tl.store(exponents_ptr + (1 + part) * width + channel, tl.max(largest, 0), inside)
+        end_first_pass(counters_ptr, PASSES)
 
 
 class ScaleToHalf:
     """Scales and rounds two float32 matrices, and gives the exponents that `unscale` needs."""
 
     def __init__(self, c_a: int, c_b: int, multiprocessors: int) -> None:
-        self._slabs = ceil_div(c_a, SLAB.value) + ceil_div(c_b, SLAB.value)
-        # Few enough programs that their atomics are cheap, and enough to saturate memory.
-        self._max_row_programs = ceil_div(4 * multiprocessors, self._slabs)
+        self._width, self._slabs = c_a + c_b, ceil_div(c_a, SLAB.value) + ceil_div(c_b, SLAB.value)
+        self._max_parts = min(MAX_PARTS.value, ceil_div(4 * multiprocessors, self._slabs))
         types = *(torch.float32, torch.float16) * 2, torch.int32
         multiple = 1 if c_a % 8 or c_b % 8 else 8
-        self.kernels = tuple(
-            specialize(_scale_kernel, types, (("num_warps", 8),), MULTIPLE=multiple, SECOND=second)
-            for second in (False, True)
+        self._scale = TwoPasses(
+            _scale_kernel, types, options=(("num_warps", 8),), MULTIPLE=multiple
         )
+        self.kernels = self._scale.kernels
 
     def __call__(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        half_a, half_b = (torch.empty_like(x, dtype=torch.float16) for x in (a, b))
-        exponents = a.new_zeros(a.shape[1] + b.shape[1], dtype=torch.int32)
-        blocks = ceil_div(max(a.shape[0], b.shape[0]), BLOCK_ROWS.value)
-        programs = min(blocks, self._max_row_programs) * self._slabs
-        for kernel in self.kernels:
-            kernel(programs, a, half_a, b, half_b, exponents, *a.shape, *b.shape)
+        half_a = torch.empty_like(a, dtype=torch.float16)
+        half_b = torch.empty_like(b, dtype=torch.float16)
+        parts = min(ceil_div(max(a.shape[0], b.shape[0]), BLOCK_ROWS.value), self._max_parts)
+        exponents = a.new_empty(1 + parts, self._width, dtype=torch.int32)
+        args = a, half_a, b, half_b, exponents, *a.shape, *b.shape
+        self._scale(parts * self._slabs, a.numel() + b.numel(), *args)
         return half_a, half_b, exponents
