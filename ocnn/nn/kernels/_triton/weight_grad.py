@@ -223,7 +223,7 @@ class WeightGrad:
         workers = max(taps, min(self._wanted_workers, taps * rows // _MIN_ROWS_PER_WORKER))
         grad = partials = a.new_empty(*self._grad_shape, dtype=torch.float32)
         if workers > taps:
-            # The kernel notes behind the partial results where each tap's end.
+            # With room behind them for `claim_pairs` to note which belong to each tap.
             partials = grad.new_empty(workers * c_in * c_out + taps)
         tiles = ceil_div(rows, _problem.TILE)
         is_long = rows > 2 * _WINDOW_ROWS and workers > taps > 8
