@@ -94,4 +94,5 @@ def configure(root, output, *overrides):
 
 def child_environment():
     """One thread, as in these tests' own process, so that sums are taken in the same order."""
-    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(REPOSITORY)}
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
