@@ -1,8 +1,8 @@
 """Launches a loaded CUDA kernel with one call of the driver.
 
-Triton's launcher asks the driver about every pointer and calls its hooks, which takes longer than
-the launch itself. Here the grid and the arguments are written into one block of memory, in the
-layout that the driver reports for the kernel.
+Triton's launcher asks the driver about every pointer and calls its hooks, which adds about a third
+to a launch. Here the grid and the arguments are written into one block of memory, in the layout
+that the driver reports for the kernel.
 """
 
 import ctypes
@@ -65,7 +65,7 @@ def direct_launcher(
         return None
     names = [f"arg{i}" for i in range(len(signature))]
     values = [value for pair in zip(names, signature, strict=True) for value, _ in _fields(*pair)]
-    # Written out as source, since a loop over the arguments would cost as much as the launch.
+    # Written out as source, so that no launch has to loop over its arguments.
     source = _LAUNCH_SOURCE.format(
         names=", ".join(names),
         threads=threads,

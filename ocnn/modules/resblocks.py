@@ -67,9 +67,10 @@ class _ResidualBlock(nn.Module):
                 for name, kind in branch
             ]
 
-        return plain(self._main), plain(
-            self._shortcut
-        ) if self.in_channels != self.out_channels else []
+        return (
+            plain(self._main),
+            plain(self._shortcut) if self.in_channels != self.out_channels else [],
+        )
 
     def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:
         for name, kind in branch:

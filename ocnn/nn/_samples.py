@@ -12,7 +12,7 @@ from ocnn.octree._derived import derived, level_keys, level_record
 
 _MAX_LANES = 64
 _MAX_PARTIAL_SUMS = 4096
-# Up to here, one program for each sample is quicker than the launches that `Samples` takes.
+# Up to here, one program for each sample saves the launches that `Samples` takes. An estimate.
 _MAX_ROWS_PER_PROGRAM = 8192
 _plain_batch_id = Octree.batch_id
 

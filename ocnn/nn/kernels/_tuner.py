@@ -28,9 +28,8 @@ class Tuner:
         self._lock = threading.RLock()
         self._decided: dict[tuple, Any] = {}
         self._running: dict[tuple[Problem, Gpu], dict[Config, list[int]]] = {}
-        self.memos: dict[
-            tuple, Any
-        ] = {}  # what callers keep of the decisions, under keys of theirs
+        # What callers keep of the decisions, under keys of theirs.
+        self.memos: dict[tuple, Any] = {}
         cache.on_load(self.forget)
 
     def forget(self) -> None:
