@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OCNN_2X := .venv/ocnn-2.3.3
+SPCONV := .venv/spconv-2.3.8
 
 .PHONY: demo test lint docs
 
 demo: .venv/.train
 	$(BIN)/ocnn demo
 
-test: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# The tests start many processes, which are much quicker with bytecode.
+test: export PYTHONDONTWRITEBYTECODE =
+test: .venv/.test $(OCNN_2X)/ocnn/__init__.py $(SPCONV)/.tried
+	OCNN_2X_FOLDER=$(OCNN_2X) SPCONV_FOLDER=$(SPCONV) \
+		$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -20,6 +25,18 @@ docs: .venv/.docs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# The tests compare with ocnn 2.3.3. It has this package's name, so it gets a folder of its own.
+$(OCNN_2X)/ocnn/__init__.py: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $(OCNN_2X) ocnn==2.3.3
+
+# They also compare with the CPU build of spconv, where there is one.
+$(SPCONV)/.tried: | $(BIN)/pip
+	mkdir -p $(SPCONV)
+	if [ "$$(uname -sm)" = "Linux x86_64" ] && $(BIN)/python -c 'import sys; exit(sys.version_info >= (3, 14))'; then \
+		$(BIN)/pip install --no-deps --upgrade --target $(SPCONV) spconv==2.3.8 cumm==0.8.2 \
+		pccm ccimport pybind11 ninja lark fire termcolor portalocker; fi
+	touch $@
 
 # Installs the extra of that name, so that each target fetches only what it needs.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""From the samples of a data set to batches: augmentation, octree building and collation."""
+"""Turns the samples of a data set into batches: augmentation, octree building and collation."""
 
 import copy
 import math
@@ -9,30 +9,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ocnn._support import as_tensor
 from ocnn.octree import Octree, Points, merge_octrees, merge_points
-from ocnn.octree._checks import as_tensor
 
 __all__ = ["CollateBatch", "Transform"]
 classes = __all__
 
 
 class Transform:
-    """Augments a point cloud in [-1, 1]³ and builds its octree.
+    """Augments a point cloud that lies in [-1, 1]³, and builds its octree.
 
-    A call runs `preprocess`, `transform` and `points2octree`; subclasses override any of them.
+    Call it from the `__getitem__` of a data set. It runs `preprocess`, `transform` and
+    `points2octree` in that order, and a subclass may override any of them. For `angle`,
+    `interval` and `flip`, a single number applies to all three axes.
 
     Args:
-        depth: that of the octree.
-        full_depth: that of the octree.
-        distort: whether to augment. If not, the six arguments that follow are unused.
-        angle: the largest rotation about x, y and z, in degrees.
-        interval: for each axis, rotations are multiples of this many degrees.
-        scale: each axis is scaled by a factor within 1 ± scale.
-        uniform: use one factor for all axes.
-        jitter: the largest shift along each axis.
-        flip: the probability of mirroring along x, y and z.
-        orient_normal: the argument for `Points.orient_normal`, or '' to leave normals alone.
-        **kwargs: ignored, so that a whole configuration can be passed.
+        depth: The depth of the octree.
+        full_depth: The depth down to which the octree has every node.
+        distort: Whether to augment. If False, the six arguments that follow are unused.
+        angle: The largest rotation about x, y and z, in degrees.
+        interval: For each axis, the rotation is a multiple of this many degrees.
+        scale: Each axis is scaled by a factor between `1 - scale` and `1 + scale`.
+        uniform: Whether all axes are scaled by the same factor.
+        jitter: The largest translation of the whole cloud along each axis.
+        flip: The probability of mirroring along x, y and z.
+        orient_normal: The argument for `Points.orient_normal`, or '' not to call it.
+        **kwargs: Ignored, so that a whole configuration can be passed.
+
+    Example:
+        >>> transform = ocnn.dataset.Transform(
+        ...     depth=5,
+        ...     full_depth=2,
+        ...     distort=True,
+        ...     angle=(0, 0, 180),
+        ...     interval=(1, 1, 1),
+        ...     scale=0.25,
+        ...     uniform=True,
+        ...     jitter=0.1,
+        ...     flip=(0.5, 0, 0),
+        ... )
+        >>> sample = transform({"points": torch.rand(100, 3) - 0.5, "label": 7}, idx=0)
+        >>> sorted(sample)
+        ['inbox_mask', 'label', 'octree', 'points']
     """
 
     def __init__(
@@ -40,12 +58,12 @@ class Transform:
         depth: int,
         full_depth: int,
         distort: bool,
-        angle: Sequence[float],
-        interval: Sequence[float],
+        angle: Sequence[float] | float,
+        interval: Sequence[float] | float,
         scale: float,
         uniform: bool,
         jitter: float,
-        flip: Sequence[float],
+        flip: Sequence[float] | float,
         orient_normal: str = "",
         **kwargs: Any,
     ) -> None:
@@ -61,8 +79,19 @@ class Transform:
         self.orient_normal = orient_normal
 
     def __call__(self, sample: dict[str, Any], idx: int) -> dict[str, Any]:
-        """Returns a new dict with 'points', 'inbox_mask', 'octree' and the sample's other keys."""
-        # A data set that keeps its samples in memory hands out the same objects in every epoch.
+        """Augments one sample and builds its octree.
+
+        Args:
+            sample: A dict whose 'points' is a `Points`, or an array of shape (N, 3). An array may
+                come with 'normals' of the same shape. The dict and its cloud are not changed.
+            idx: The index of the sample in the data set, which errors and warnings mention.
+
+        Returns:
+            A new dict with the augmented `Points` under 'points', the mask of the points that were
+                kept under 'inbox_mask', the 'octree', and the other entries of the sample.
+        """
+        # Work on copies. A data set that caches its samples passes the same objects in every epoch,
+        # so changing them would make the augmentations accumulate.
         if isinstance(sample, Mapping):
             sample = {k: copy.copy(v) if isinstance(v, Points) else v for k, v in sample.items()}
         output = self.transform(self.preprocess(sample, idx), idx)
@@ -70,7 +99,15 @@ class Transform:
         return output
 
     def preprocess(self, sample: dict[str, Any], idx: int) -> dict[str, Any]:
-        """Replaces the arrays 'points' (N, 3) and, if present, 'normals' with one `Points`."""
+        """Wraps the arrays of a sample in a `Points`, unless it already has one.
+
+        Args:
+            sample: A dict with 'points' and optionally 'normals'. It is changed in place.
+            idx: The index of the sample in the data set, which errors and warnings mention.
+
+        Returns:
+            The same dict, in which a `Points` under 'points' has replaced both arrays.
+        """
         if "points" not in sample:
             raise ValueError(f"sample {idx} needs the key 'points'; it has {list(sample)}")
         if not isinstance(sample["points"], Points):
@@ -78,7 +115,19 @@ class Transform:
         return sample
 
     def transform(self, sample: dict[str, Any], idx: int) -> dict[str, Any]:
-        """Augments and clips the cloud 'points' itself; 'inbox_mask' (N,) marks the points kept."""
+        """Augments the cloud, and drops the points that are then outside the cube [-1, 1]³.
+
+        The cloud is flipped, rotated, translated and scaled, in that order. `Points.clip` then
+        also drops the points that are within 0.01 of the boundary.
+
+        Args:
+            sample: A dict with a `Points` under 'points'. Both are changed in place.
+            idx: The index of the sample in the data set, which errors and warnings mention.
+
+        Returns:
+            The same dict, with 'inbox_mask' added. That is a boolean tensor of shape (N,), which
+                is True for each of the original points that was kept.
+        """
         points = sample["points"]
         if not points.points.isfinite().all():
             raise ValueError(f"sample {idx} has NaN or infinite coordinates; drop those points")
@@ -100,15 +149,26 @@ class Transform:
         return sample
 
     def points2octree(self, points: Points) -> Octree:
-        """Builds the octree of one sample."""
+        """Builds the octree of one sample.
+
+        Args:
+            points: The cloud, which lies in [-1, 1]³.
+
+        Returns:
+            An octree with the transform's `depth` and `full_depth`.
+        """
         octree = Octree(self.depth, self.full_depth)
         octree.build_octree(points)
         return octree
 
     def rnd_parameters(self) -> tuple[Tensor, Tensor, Tensor, str]:
-        """Draws the angles in radians (3,), the scales (3,), the shift (3,) and the axes to flip.
+        """Draws the random parameters of one augmentation.
 
-        The draws come from torch's global generator, which a DataLoader seeds in each worker.
+        It uses PyTorch's global generator, which a DataLoader seeds separately in each worker.
+
+        Returns:
+            The angles in radians, the scale factors and the translation, each of shape (3,), and
+                the axes to flip as a string such as 'xz'.
         """
         radians = []
         angles, intervals = _per_axis(self.angle, "angle"), _per_axis(self.interval, "interval")
@@ -129,21 +189,42 @@ class Transform:
 
 
 class CollateBatch:
-    """The `collate_fn` for a DataLoader whose samples are dicts.
+    """A `collate_fn` for a DataLoader whose samples are dicts, such as those of `Transform`.
 
-    Each key gives a list with an entry for each sample, except for these:
+    In the batch, each key holds a list with one entry for each sample, except for these:
 
-    - Octrees under a key that contains 'octree' are merged.
-    - `Points` under a key that contains 'points' are merged if `merge_points`.
-    - 'label' becomes a tensor: stacked if all samples have one shape, else concatenated. Without
-      that key, it is made from the shortest key that contains 'label', such as 'labels'.
+    - Octrees under a key that contains 'octree' are merged into one octree.
+    - `Points` under a key that contains 'points' are merged into one, if `merge_points` is True.
+    - Numeric labels under 'label' become one tensor. They are stacked if they all have the same
+      shape, and concatenated otherwise. If there is no such key, 'label' is made from the
+      shortest key that contains that word, such as 'labels'.
+
+    Args:
+        merge_points: Whether to merge the point clouds too, instead of leaving them in a list.
+
+    Example:
+        >>> samples = [
+        ...     {"octree": ocnn.octree.Octree.from_points(torch.rand(50, 3), depth=4), "label": i}
+        ...     for i in range(4)
+        ... ]
+        >>> collate = ocnn.dataset.CollateBatch()
+        >>> batch = next(iter(torch.utils.data.DataLoader(samples, 2, collate_fn=collate)))
+        >>> batch["octree"].batch_size, batch["label"]
+        (2, tensor([0, 1]))
     """
 
     def __init__(self, merge_points: bool = False) -> None:
         self.merge_points = merge_points
 
     def __call__(self, batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Collates a list of samples, which all have the same keys."""
+        """Combines samples into a batch.
+
+        Args:
+            batch: One dict for each sample. All must have the same keys.
+
+        Returns:
+            A dict with those keys, and with 'label' if the samples have numeric labels.
+        """
         _check_samples(batch)
         output: dict[str, Any] = {key: [sample[key] for sample in batch] for key in batch[0]}
         for key, values in output.items():
@@ -181,7 +262,7 @@ def _check_samples(batch: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _collate_labels(values: Any) -> Tensor | None:
-    """None for labels that are not numbers, such as class names."""
+    """Joins the labels in one tensor, or returns None if they are not numbers."""
     try:
         labels = [as_tensor(value, "label") for value in values]
     except TypeError:

@@ -1,16 +1,13 @@
 """Small tensor helpers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from ocnn.octree import Octree
+from ocnn.octree import Octree, Points
 
 __all__ = [
     "broadcast",
@@ -29,23 +26,52 @@ classes = __all__
 
 
 def trunc_div(input: Tensor, other: Tensor | float) -> Tensor:
-    """Divides and rounds toward zero."""
+    """Divides and rounds toward zero.
+
+    Args:
+        input: The dividend.
+        other: The divisor.
+    """
     return torch.div(input, other, rounding_mode="trunc")
 
 
 def meshgrid(*tensors: Tensor, indexing: str | None = None) -> tuple[Tensor, ...]:
-    """`torch.meshgrid`, with matrix ("ij") indexing by default."""
+    """Returns `torch.meshgrid` of the tensors, with matrix indexing by default.
+
+    Args:
+        *tensors: The coordinates along each axis, as 1-D tensors.
+        indexing: "ij" or "xy". None means "ij".
+    """
     return torch.meshgrid(*tensors, indexing=indexing or "ij")
 
 
 def range_grid(min: int, max: int, device: torch.device | str = "cpu") -> Tensor:
-    """All integer triples from `min` to `max` inclusive: int64 (n³, 3), with z running fastest."""
+    """Lists the integer points of a cube.
+
+    Args:
+        min: The smallest coordinate.
+        max: The largest coordinate, which is included.
+        device: The device of the result.
+
+    Returns:
+        Int64 coordinates of shape ((max - min + 1)^3, 3), in which z changes fastest.
+    """
     axis = torch.arange(min, max + 1, dtype=torch.int64, device=device)
     return torch.cartesian_prod(axis, axis, axis)
 
 
 def cumsum(data: Tensor, dim: int, exclusive: bool = False) -> Tensor:
-    """Running sum along `dim`. If `exclusive`, it starts with 0 and so is one entry longer."""
+    """Returns the cumulative sum along a dimension.
+
+    Args:
+        data: The values to sum.
+        dim: The dimension to sum along.
+        exclusive: If True, the result starts with 0, and so is one entry longer.
+
+    Example:
+        >>> ocnn.utils.cumsum(torch.tensor([1, 2, 3]), 0, exclusive=True)
+        tensor([0, 1, 3, 6])
+    """
     sums = torch.cumsum(data, dim)
     if not exclusive:
         return sums
@@ -55,7 +81,13 @@ def cumsum(data: Tensor, dim: int, exclusive: bool = False) -> Tensor:
 
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
-    """Expands `src` to the shape of `other`, without a copy. A 1-D `src` lies along `dim`."""
+    """Returns `src` expanded to the shape of `other`, without a copy.
+
+    Args:
+        src: The tensor to expand. Missing dimensions are added at the end.
+        other: The tensor whose shape the result has.
+        dim: The dimension of `other` along which a 1-D `src` lies.
+    """
     leading = (1,) * (dim % other.dim()) if src.dim() == 1 else ()
     trailing = (1,) * (other.dim() - len(leading) - src.dim())
     return src.reshape(*leading, *src.shape, *trailing).expand_as(other)
@@ -68,12 +100,21 @@ def scatter_add(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Sums the slices of `src` along `dim` that share an index.
+    """Sums the slices of `src` along `dim` that have the same index.
 
     Args:
-        index: where each slice goes; broadcast to the shape of `src`.
-        out: if given, the sums are added to it in place and it is returned.
-        dim_size: length of the result along `dim`; by default the largest index plus one.
+        src: The values to sum.
+        index: The position of each slice in the result. It is broadcast to the shape of `src`.
+        dim: The dimension to sum along.
+        out: If given, the sums are added to it in place.
+        dim_size: The length of a new result along `dim`. By default, the largest index plus one.
+
+    Returns:
+        The sums, in `out` if it was given.
+
+    Example:
+        >>> ocnn.utils.scatter_add(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 0]))
+        tensor([4, 0, 2])
     """
     if out is None:
         shape = list(src.shape)
@@ -83,13 +124,17 @@ def scatter_add(
         out = src.new_zeros(shape)
     index = broadcast(index.long(), src, dim)
     if out.dtype in (torch.float16, torch.bfloat16):
-        # A half-precision total stops growing after a few hundred terms.
+        # Sum in float32, since a half-precision total stops growing after a few hundred terms.
         return out.copy_(out.float().scatter_add_(dim, index, src.float()))
     return out.scatter_add_(dim, index, src)
 
 
 def xavier_uniform_(weights: Tensor) -> None:
-    """Fills convolution weights of shape (K, a, b) in place by Glorot's uniform rule."""
+    """Fills convolution weights in place from the Xavier (Glorot) uniform distribution.
+
+    Args:
+        weights: A tensor of shape (taps, in, out). The fans are `taps * in` and `taps * out`.
+    """
     if weights.dim() != 3:
         raise ValueError(f"weights must have shape (K, in, out), got {tuple(weights.shape)}")
     taps, fan_in, fan_out = weights.shape
@@ -98,7 +143,12 @@ def xavier_uniform_(weights: Tensor) -> None:
 
 
 def resize_with_last_val(list_in: Sequence[Any] | int, num: int = 3) -> list[Any]:
-    """A new list of `num` entries: `list_in` (or one number), padded with its last value."""
+    """Returns a new list that is padded to a given length by repeating the last value.
+
+    Args:
+        list_in: Between 1 and `num` values, or a single number.
+        num: The length of the result.
+    """
     values = list(list_in) if isinstance(list_in, Iterable) else [list_in]
     if not 1 <= len(values) <= num:
         raise ValueError(f"expected between 1 and {num} values, got {list_in!r}")
@@ -106,21 +156,34 @@ def resize_with_last_val(list_in: Sequence[Any] | int, num: int = 3) -> list[Any
 
 
 def list2str(list_in: Iterable[Any]) -> str:
-    """Joins the entries without a separator: [3, 1, 1] gives '311'."""
+    """Joins values into a string without a separator, so that [3, 1, 1] gives '311'.
+
+    Args:
+        list_in: The values to join.
+    """
     return "".join(map(str, list_in))
 
 
 def has_nan_inf(x: Tensor, name: str) -> None:
-    """Raises a RuntimeError that mentions `name` if `x` holds a NaN or an infinity."""
+    """Raises a RuntimeError if a tensor holds a NaN or an infinity.
+
+    Args:
+        x: The tensor to check.
+        name: What to call the tensor in the error message.
+    """
     if not torch.isfinite(x).all():
         nans, infinities = int(x.isnan().sum()), int(x.isinf().sum())
         raise RuntimeError(f"{name} is not finite: it holds {nans} NaN and {infinities} Inf")
 
 
 def build_example_octree(depth: int = 5, full_depth: int = 2, pt_num: int = 3) -> Octree:
-    """A tiny octree over the first `pt_num` of three fixed points, with normals and features."""
-    from ocnn.octree import Octree, Points  # That package is built on this module.
+    """Returns a tiny octree of up to three fixed points, with normals and two feature channels.
 
+    Args:
+        depth: The depth of the finest level.
+        full_depth: Levels up to this depth hold every cell.
+        pt_num: The number of points to use, from 0 to 3.
+    """
     if not 0 <= pt_num <= 3:
         raise ValueError(f"pt_num must be between 0 and 3, got {pt_num}")
     cloud = Points(

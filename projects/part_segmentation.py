@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 from layouts.shapenet_part import CATEGORIES
 from torchmetrics import SumMetric
 
+from ocnn._support import exit_on_error
 from ocnn.octree import Points
 from ocnn.train import Config, Segmentation, load_config, train
 
@@ -24,6 +24,8 @@ def shape_iou(predicted: torch.Tensor, truth: torch.Tensor) -> float:
 class PartSegmentation(Segmentation):
     """Segmentation that also scores shape by shape. `ocnn predict` takes its checkpoints."""
 
+    ranked_by = "shape_miou"
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.iou_sum, self.shape_count = SumMetric(), SumMetric()
@@ -32,13 +34,16 @@ class PartSegmentation(Segmentation):
         assert batch.labels is not None
         predicted = self.predict(batch)
         self.confusion.add(predicted, batch.labels)
-        self.iou_sum.update(shape_iou(predicted, batch.labels.squeeze(1)))
-        self.shape_count.update(1)
+        truth = batch.labels.squeeze(1)
+        # A point whose label is ignored or NaN has the index -1, which is no part.
+        if (scored := truth >= 0).any():
+            self.iou_sum.update(shape_iou(predicted[scored], truth[scored]))
+            self.shape_count.update(1)
 
     def scores(self) -> dict[str, float]:
         totals = []
         for metric in (self.iou_sum, self.shape_count):
-            metric.update(0)  # A process that was dealt no shape takes part in the sum too.
+            metric.update(0)  # A process that got no shape takes part in the sum too.
             totals.append(float(metric.compute()))
             metric.reset()
         return {"shape_miou": totals[0] / totals[1], "shapes": totals[1], **super().scores()}
@@ -66,12 +71,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=CATEGORIES, metavar="NAME", help="categories")
     args = parser.parse_args(argv)
     scores = {}
-    try:
+    with exit_on_error(parser.prog):
         for name in args.only or CATEGORIES:
             task = train(category_config(args.config, args.overrides, name), PartSegmentation)
             scores[name] = task.last_scores
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"{parser.prog}: error: {error}")
     if task.global_rank == 0 and all(scores.values()):
         means = {name: found["shape_miou"] for name, found in scores.items()}
         ious, shapes = list(means.values()), [found["shapes"] for found in scores.values()]

@@ -10,6 +10,8 @@ import torch
 from layouts import Job, modelnet40, scannet, shapenet, shapenet_part
 from tqdm import tqdm
 
+from ocnn._support import exit_on_error
+
 LAYOUTS = {
     "modelnet40": modelnet40.jobs,
     "shapenet_part": shapenet_part.jobs,
@@ -46,16 +48,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("output", type=Path, help="the folder to give as data.root")
     parser.add_argument("--workers", type=int, default=1, help="processes (default: 1)")
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error(parser.prog):
         if not args.raw.is_dir():
             raise FileNotFoundError(f"{args.raw} is not a folder. Name the unpacked download.")
         jobs = list(LAYOUTS[args.data_set](args.raw, args.output))
-    except (ValueError, OSError) as error:
-        sys.exit(f"{parser.prog}: error: {error}")
-
-    pending = [job for job in jobs if not job.destination.exists()]
-    results = tqdm(attempt_all(pending, args.workers), total=len(pending), unit=" files")
-    failures = sorted(reason for reason in results if reason is not None)
+        pending = [job for job in jobs if not job.destination.exists()]
+        results = attempt_all(pending, args.workers)
+        # With None, tqdm shows its bar in a terminal and keeps it out of a log file.
+        bar = tqdm(results, total=len(pending), unit=" files", disable=None)
+        failures = sorted(reason for reason in bar if reason is not None)
     print(f"{len(jobs) - len(failures):,} of {len(jobs):,} files are ready in {args.output}")
     if failures:
         sys.exit("\n".join([*failures, f"{len(failures):,} failed. Mend them and run this again."]))

@@ -12,6 +12,8 @@ from torchmetrics import MetricCollection, SumMetric
 
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.train import Clouds, Config, Task, find_files, prepare
+from ocnn.train._data import check_splits
+from ocnn.train._tasks import check_scores
 
 # A leaf's normal, and how far along it the surface lies from the leaf's centre.
 SIGNAL, SIGNAL_CHANNELS = "ND", 4
@@ -20,6 +22,7 @@ SIGNAL, SIGNAL_CHANNELS = "ND", 4
 class ShapeTask(Task):
     """A sample is a pair of clouds in the cube: the input, and the target with its normals."""
 
+    ranked_by = "leaf_iou"
     input_features: ClassVar[str]
 
     def __init__(self, config: Config) -> None:
@@ -47,8 +50,8 @@ class ShapeTask(Task):
         config = copy.deepcopy(self.config)
         config.octree.features = SIGNAL
         train, val = (Clouds(find_files(config.data, split), config) for split in ("train", "val"))
-        if not len(train) or set(train.files) & set(val.files):
-            raise ValueError("data.train must name the training files, and none of data.val.")
+        check_splits(train.files, val.files)
+        self._check_batch_size()
         return _Pairs(train, type(self), training=True), _Pairs(val, type(self), training=False)
 
     def loss(self, batch: tuple[Points, Points]) -> torch.Tensor:
@@ -58,12 +61,12 @@ class ShapeTask(Task):
     def evaluate(self, batch: tuple[Points, Points]) -> None:
         source, target = map(self.build_octree, batch)
         loss = decoding_loss(self.decode(source, target), target)
-        self.sums["loss"].update(loss * target.batch_size)
+        self.sums["loss"].update(check_scores(loss) * target.batch_size)
         self.sums["leaf_iou"].update(leaf_iou(self.decode(source, None)["octree_out"], target))
         self.sums["shapes"].update(target.batch_size)
 
     def scores(self) -> dict[str, float]:
-        self.sums.update(0)  # A process that was dealt no batch takes part in the sum too.
+        self.sums.update(0)  # A process that got no batch takes part in the sum too.
         sums = self.sums.compute()
         self.sums.reset()
         return {name: float(sums[name] / sums["shapes"]) for name in ("loss", "leaf_iou")}
@@ -73,6 +76,8 @@ class ShapeTask(Task):
         """The surface that the network makes of one cloud, in that cloud's coordinates."""
         batch = merge_points([prepare(cloud, self.config, training=False)]).to(self.device)
         output = self.decode(self.build_octree(batch), None)
+        for scores in (*output.get("logits", {}).values(), output["signal"]):
+            check_scores(scores)
         surface = surface_points(output["octree_out"], output["signal"]).cpu()
         low, high = cloud.points.double().aminmax(dim=0)
         octree = self.config.octree
@@ -96,7 +101,7 @@ class _Pairs(Dataset[tuple[Points, Points]]):
 
 
 def check_fit(cloud: Points, config: Config, path: Path) -> None:
-    """Refuses a shape that the cube would cut. Noise may take a few points beyond its walls."""
+    """Refuses a shape that the cube would cut. Noise may take a few points past its boundary."""
     low, high = cloud.bbox()
     if (size := float((high - low).max())) > 1.05 * config.octree.side:
         raise ValueError(

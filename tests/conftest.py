@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import os
 import tempfile
 
@@ -22,6 +24,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with them while the others idle."""
+    items.sort(key=lambda item: item.path.name != "test_interpreter.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks through all that was imported.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -43,6 +54,32 @@ def boolean_masks():
         )
 
     InterpreterBuilder.create_splat = splat
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """Spares the interpreter two kinds of idle work, which take over half of its time."""
+    if not INTERPRETED:
+        return
+    from triton.runtime import interpreter
+
+    # It computes an overflow test for each sum and product, and reads that only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches all of `tl` again at each call of one kernel function by another.
+    patched, patch, restore = set(), interpreter._patch_lang, interpreter._LangPatchScope.restore
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def end_launch(scope):
+        patched.clear()
+        restore(scope)
+
+    interpreter._patch_lang, interpreter._LangPatchScope.restore = patch_once, end_launch
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ocnn import models, modules, nn
-from ocnn.nn._octree_maps import map_recipe
-from ocnn.octree import _neighbors
+from ocnn._geometry import named_geometry
+from ocnn.nn._ops import octree_map
+from ocnn.nn.octree_conv_t import octree_conv_triton
+from ocnn.octree._core import neighbors
 from tests.layers.support import both_modes, build, clouds, features, queries
-from tests.tolerances import assert_close
+from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -30,13 +32,13 @@ def fresh_compiler():
 @pytest.fixture
 def built_tables(monkeypatch):
     """Lists (depth, kernel, stride, nempty) for each table that is built."""
-    built, build_table = [], _neighbors._build_table
+    built, build_table = [], neighbors._build_table
 
-    def record(level, *settings):
-        built.append((level.depth, *settings))
-        return build_table(level, *settings)
+    def record(level, geometry, nempty):
+        built.append((level.depth, geometry.name, geometry.stride, nempty))
+        return build_table(level, geometry, nempty)
 
-    monkeypatch.setattr(_neighbors, "_build_table", record)
+    monkeypatch.setattr(neighbors, "_build_table", record)
     return built
 
 
@@ -60,16 +62,16 @@ def compile_whole(function):
 
 
 def step(function, model, data, *rest):
-    """The output, and the gradients of the input and the parameters as one vector."""
+    """The output, and a list of the gradients of the input and of each parameter."""
     data = data.detach().requires_grad_()
     out = function(data, *rest)
     grads = torch.autograd.grad(out.sin().sum(), [data, *model.parameters()])
-    return out, torch.cat([grad.flatten() for grad in grads])
+    return out, grads
 
 
 def assert_same_step(function, model, *inputs):
-    for got, want in zip(step(function, model, *inputs), step(model, model, *inputs), strict=True):
-        assert_close(got, want)
+    (got, got_grads), (want, want_grads) = (step(f, model, *inputs) for f in (function, model))
+    assert_each_close([got, *got_grads], [want, *want_grads])
 
 
 def assert_one_graph_serves_all(model, nempty, device, arguments):
@@ -120,6 +122,11 @@ def two_convolutions():
     return modules.OctreeResBlock2(3, 3, nempty=True).double()
 
 
+def test_a_layer_of_any_size_and_dilation_compiles():
+    layer = nn.OctreeConv(3, 2, (5, 2, 11), nempty=True, dilation=(1, 2, 1))
+    assert_one_graph_serves_all(layer, True, "cpu", arguments=3)
+
+
 def test_compiled_and_eager_calls_share_one_table(built_tables):
     model, (data, octree, depth, _) = two_convolutions(), scene(BATCHES[0], True)
     assert_same_step(compile_whole(model), model, data, octree, depth)
@@ -135,12 +142,12 @@ def test_the_backward_pass_outlives_the_octree(built_tables):
     def run(data):
         temporary = copy.deepcopy(octree)
         out = compiled(data, temporary, depth)
-        tables.append(weakref.ref(_neighbors.neighbor_table(temporary, depth, nempty=True)))
+        tables.append(weakref.ref(neighbors.neighbor_table(temporary, depth, nempty=True)))
         tables.append(weakref.ref(temporary.children[depth]))
         built_tables.clear()
         return out
 
-    assert_close(step(run, model, data)[1], want[1])
+    assert_each_close(step(run, model, data)[1], want[1])
     assert built_tables == [(depth, "333", 1, True)]
     gc.collect()
     assert [table() for table in tables] == [None, None]
@@ -196,6 +203,16 @@ def test_a_compiled_layer_runs_the_kernels(triton_device, built_tables):
     assert built_tables == [(3, "333", 1, True)]  # PyTorch would have built those above it too.
 
 
+@pytest.mark.triton
+def test_a_compiled_table_that_repeats_a_row_is_refused_as_in_eager_mode(triton_device):
+    table = torch.tensor([[0, 1], [0, 2], [0, -1], [3, 1]], device=triton_device)
+    data = torch.randn(4, 4, device=triton_device, requires_grad=True)
+    weights = torch.randn(4, 2, 4, device=triton_device)
+    compiled = torch.compile(octree_conv_triton, backend="aot_eager")
+    with pytest.raises(ValueError, match="names a row twice"):
+        compiled(data, weights, None, table).sum().backward()
+
+
 def test_a_graph_follows_autocast():
     layer, inputs = nn.OctreeConv(3, 2), scene(BATCHES[0], False, dtype=torch.float32)[:3]
     with torch.autocast("cpu", torch.bfloat16):
@@ -232,8 +249,8 @@ def test_a_checkpointed_model_has_the_same_gradients(device, reentrant):
     model = SmallUNet(3, 2, "nearest", True).to(device, torch.float64)
     data, *rest = scene(BATCHES[0], True, device)
     checkpoint(model, data.requires_grad_(), *rest, use_reentrant=reentrant).sin().sum().backward()
-    got = torch.cat([tensor.grad.flatten() for tensor in (data, *model.parameters())])
-    assert_close(got, step(model, model, data, *rest)[1])
+    got = [tensor.grad for tensor in (data, *model.parameters())]
+    assert_each_close(got, step(model, model, data, *rest)[1])
 
 
 @pytest.mark.parametrize(
@@ -244,10 +261,13 @@ def test_a_checkpointed_model_has_the_same_gradients(device, reentrant):
     ],
 )
 def test_the_convolution_operators_pass_opcheck(device, table, adjoint, depthwise):
-    recipe = map_recipe(build().to(device), 4, *table)
-    shapes = (recipe.sources, 3), (recipe.targets, 3), (recipe.taps, 1 if depthwise else 3, 3), (3,)
+    (kernel, stride, nempty, padded), octree = table, build().to(device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        *recipe, spec = octree_map(octree, 4, named_geometry(kernel, stride), nempty, padded)
+    shapes = (spec.sources, 3), (spec.targets, 3), (spec.taps, 1 if depthwise else 3, 3), (3,)
     x, y, weights, bias = (torch.randn(s, device=device, requires_grad=True) for s in shapes)
-    rest = (*recipe, False, depthwise, True, 10**6)
+    rest = (*recipe, *spec[:4], depthwise, True, 10**6, spec.one_to_one, spec.partition)
     convolution = (y if adjoint else x, weights, bias, adjoint, *rest)
     for op, args in (
         (torch.ops.ocnn.convolve, convolution),
@@ -282,8 +302,7 @@ def test_function_transforms_go_through_a_convolution(device, make):
 
     parameters = dict(layer.named_parameters())
     of_data, of_parameters = torch.func.grad(loss, (0, 1))(data, parameters)
-    got = torch.cat([grad.flatten() for grad in (of_data, *of_parameters.values())])
-    assert_close(got, step(layer, layer, data, octree, 3)[1])
+    assert_each_close([of_data, *of_parameters.values()], step(layer, layer, data, octree, 3)[1])
     slope = torch.func.jvp(lambda data: loss(data, parameters), (data,), (tangent,))[1]
     assert_close(slope, (of_data * tangent).sum())
     both = torch.func.vmap(layer, (0, None, None))(torch.stack([data, tangent]), octree, 3)

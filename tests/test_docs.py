@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ocnn import _backend
-from ocnn.nn.kernels import _candidates
-from ocnn.nn.kernels._problem import Problem
+from ocnn import _runtime
+from ocnn.nn.kernels._core import Problem
+from ocnn.nn.kernels._tuner import candidates
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -21,6 +21,8 @@ PAGES = {
 NEEDS_GPU, NEEDS_TRITON = "# needs a GPU\n", "# needs Triton\n"
 # These pages use a data set, and the second uses the checkpoint that the first makes.
 TRAINING_PAGES = ("training.md", "prediction.md")
+# The samples of onnx.md run in tests/export, which has an exported file for them.
+TESTED_APART = (*TRAINING_PAGES, "onnx.md")
 
 
 def blocks(page, language):
@@ -55,7 +57,7 @@ def run(page, folder, gpu=False, **variables):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if script(p) and p not in TRAINING_PAGES])
+@pytest.mark.parametrize("page", [p for p in PAGES if script(p) and p not in TESTED_APART])
 def test_samples_run_on_the_cpu(page, tmp_path):
     if ".laz" in script(page):
         pytest.importorskip("lazrs")
@@ -102,8 +104,8 @@ def test_the_sample_candidates_apply(tmp_path, monkeypatch):
     path = tmp_path / "candidates.toml"
     path.write_text(blocks("tuning.md", "toml")[0][1])
     monkeypatch.setenv("OCNN_AUTOTUNE_CANDIDATES", str(path))
-    gpu = _backend.Gpu("NVIDIA GeForce RTX 4090", "nvidia", "sm_89", 99 * 1024, 128)
-    config = _candidates.default_config(Problem("forward", "float16", 27, 128, 128), gpu)
+    gpu = _runtime.Gpu("NVIDIA GeForce RTX 4090", "nvidia", "sm_89", 99 * 1024, 128)
+    config = candidates.default_config(Problem("forward", "float16", 27, 128, 128), gpu)
     assert (config.block_rows, config.stages, config.split_k) == (128, 5, 2)
 
 
@@ -115,7 +117,7 @@ def names_in_table(page, heading):
 
 
 def test_every_environment_variable_is_listed():
-    assert names_in_table("tuning.md", "Variable") == set(_backend.settings())
+    assert names_in_table("tuning.md", "Variable") == set(_runtime.current_settings())
 
 
 def test_every_key_of_a_training_config_is_listed():

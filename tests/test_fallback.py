@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from ocnn import _backend
+from ocnn import _runtime
+from ocnn._runtime import route
 from ocnn.nn import OctreeConv
-from ocnn.nn.kernels import _backends
-from ocnn.nn.kernels._torch_backend import TorchBackend
+from ocnn.nn.kernels._backends import TorchBackend, choice
 from tests.conv.oracle import check_layer, make_octree
 
 GPU = torch.device("cuda", 0)
@@ -53,7 +53,7 @@ def fake_triton(version="3.7.1", start=lambda: None):
     return triton
 
 
-def fake_launch(load=lambda device: None):
+def fake_probe(load=lambda device: None):
     return types.SimpleNamespace(probe_kernel=lambda: types.SimpleNamespace(load=load))
 
 
@@ -65,20 +65,23 @@ def no_compiler():
 def host(monkeypatch):
     """A mocked host on which the kernels can run."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(_backend, "triton_obstacle", _backend.triton_obstacle.__wrapped__)
-    monkeypatch.setattr(_backends, "_reported", set())
+    monkeypatch.setattr(route, "_probe_triton", route._probe_triton.__wrapped__)
+    monkeypatch.setattr(choice, "_reported", set())
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
     monkeypatch.setitem(sys.modules, "triton", fake_triton())
-    monkeypatch.setitem(sys.modules, "ocnn._launch", fake_launch())
+    monkeypatch.setitem(sys.modules, "ocnn._runtime.probe", fake_probe())
 
 
 def assert_falls_back_with_one_warning(reason):
     x = types.SimpleNamespace(device=GPU, dtype=torch.float32, is_cuda=True)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        assert all(isinstance(_backends.choose_backend(x, 27), TorchBackend) for _ in range(2))
+        for _ in range(2):
+            spec = choice.MapSpec(9, 9, 27)
+            backend = choice.choose_backend(route.choose_route(GPU), x, spec, choice.ConvOptions())
+            assert isinstance(backend, TorchBackend)
     assert [reason in str(warning.message) for warning in seen] == [True]
 
 
@@ -89,8 +92,8 @@ def assert_falls_back_with_one_warning(reason):
         ("triton", types.ModuleType("triton"), "cannot be imported"),
         ("triton", fake_triton("3.1.0"), "older than 3.6"),
         ("triton", fake_triton(start=no_compiler), "C compiler"),
-        ("ocnn._launch", None, "upgrade ocnn"),
-        ("ocnn._launch", fake_launch(load=lambda device: 1 / 0), "cannot build a kernel"),
+        ("ocnn._runtime.probe", None, "upgrade ocnn"),
+        ("ocnn._runtime.probe", fake_probe(load=lambda device: 1 / 0), "cannot build a kernel"),
     ],
     ids=["absent", "a mere folder", "old", "no compiler", "other interfaces", "no build"],
 )
@@ -107,7 +110,7 @@ def test_an_old_card_costs_one_warning(host, monkeypatch):
 @pytest.mark.parametrize("version", ["3.6.0", "3.10.0+git1a2b", "4.0rc1"])
 def test_later_versions_are_used(version, host, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", fake_triton(version))
-    assert _backend.triton_obstacle(GPU) is None
+    assert _runtime.why_not_triton(GPU) is None
 
 
 def test_cpu_tensors_on_a_gpu_host_run_on_pytorch_in_silence(host):

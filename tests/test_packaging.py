@@ -17,8 +17,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 # None in sys.modules makes an import fail as if the package were not installed.
 ONLY_THE_CORE = """
 import sys
-for_training = "lightning torchmetrics omegaconf yaml tensorboard tqdm matplotlib"
+for_training = "lightning torchmetrics omegaconf yaml tensorboard tqdm matplotlib onnx onnx_ir"
 sys.modules.update(dict.fromkeys(f"triton laspy lazrs lzf torchvision {for_training}".split()))
+sys.modules["pye57"] = None
 import torch, ocnn, ocnn.cli
 """
 
@@ -88,14 +89,16 @@ for _ in range(6):
     [
         ("ocnn.cli.main(['demo'])", "train"),
         ("ocnn.cli.main(['predict', 'last.ckpt', 'scan.ply', '-o', 'out'])", "train"),
+        ("ocnn.cli.main(['export', 'last.ckpt', '-o', 'model.onnx'])", "export"),
         ("ocnn.io.write_points('scan.laz', ocnn.octree.Points(torch.rand(5, 3)))", "io"),
+        ("print(1, file=open('a.e57', 'w'), flush=True); ocnn.io.read_points('a.e57')", "e57"),
         ("ocnn.models.Image2Shape(4, 5)", "vision"),
         ("ocnn.tuning.tune_shapes([], device='cuda')", "tune"),
     ],
 )
 def test_a_missing_extra_gives_the_install_command(code, extra, tmp_path):
     # With nothing to tune, the check for a GPU is all that stands before the progress bar.
-    no_check = "ocnn.tuning._workloads.check_gpu = lambda *args: None\n"
+    no_check = "ocnn.tuning._search.workloads.check_gpu = lambda *args: None\n"
     done = python("-c", ONLY_THE_CORE + no_check + code, cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr.endswith(f'pip install ".[{extra}]"\n'), done.stderr

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ocnn import _backend
-from ocnn._text import printable
+from ocnn import _runtime
+from ocnn._support import printable
 from ocnn._version import __version__
-from ocnn.nn.kernels import _cache_file
-from ocnn.nn.kernels._problem import Config
+from ocnn.nn.kernels._core import Config
+from ocnn.nn.kernels._tuner import read_cache_file
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -25,8 +25,8 @@ def _run(args: argparse.Namespace) -> None:
     sections = {
         "Versions": _versions(),
         "Devices and their backends": _devices(),
-        "Settings": (f"{name} = {value}" for name, value in _backend.settings().items()),
-        f"Tuning cache {_backend.cache_path()}": _cache_contents(),
+        "Settings": (f"{name} = {value}" for name, value in _runtime.current_settings().items()),
+        f"Tuning cache {_runtime.cache_path()}": _cache_contents(),
     }
     for title, lines in sections.items():
         print(printable(title))
@@ -45,12 +45,12 @@ def _versions() -> Iterator[str]:
 
 
 def _devices() -> Iterator[str]:
-    yield f"cpu: {_backend.describe('cpu')}"
+    yield f"cpu: {_runtime.describe('cpu')}"
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        gpu = _backend.gpu_of(device)
+        gpu = _runtime.gpu_of(device)
         card = f"{gpu.architecture}, {gpu.shared_memory // 1024} KB of shared memory"
-        yield f"{device} ({card}): {_backend.describe(device)}"
+        yield f"{device} ({card}): {_runtime.describe(device)}"
     if not torch.cuda.is_available():
         built_for_gpus = torch.version.cuda or torch.version.hip
         yield "no GPU is visible" if built_for_gpus else "this build of torch has no GPU support"
@@ -58,7 +58,7 @@ def _devices() -> Iterator[str]:
 
 def _cache_contents() -> Iterator[str]:
     try:
-        devices = _cache_file.read(_backend.cache_path())["devices"]
+        devices = read_cache_file(_runtime.cache_path())["devices"]
     except FileNotFoundError:
         devices = {}
     except (OSError, ValueError) as error:

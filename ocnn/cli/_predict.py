@@ -1,45 +1,89 @@
-"""`ocnn predict`"""
+"""`ocnn predict`, and the options that `ocnn evaluate` shares with it."""
 
 import argparse
 import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
 
-from ocnn._text import printable
+from ocnn._support import printable
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
     summary = "label point files with a trained model"
     parser = subparsers.add_parser("predict", help=summary, description=summary)
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="the last.ckpt of a run")
+    add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder for its best")
     add("files", nargs="+", metavar="FILE", help="a point file, or a folder of them")
     add("-o", "--output", required=True, metavar="DIR", help="the folder for the results")
+    add("--label-field", metavar="NAME", help="the field to write (that of training)")
+    add("--confidence", action="store_true", help="add a field: the winning probability")
+    add("--format", metavar="laz|las|ply|...", help="the format of the copies (each input's)")
+    add("--resume", action="store_true", help="skip the files that a killed job has finished")
+    add("--no-preview", action="store_true", help="draw no pictures")
+    add_model_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        metavar="LABEL",
+        help="leave points with these labels as they are, and out of the input, as in 7,18",
+    )
     add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
-    add("--label-field", metavar="NAME", help="the field to write (that of training)")
-    add("--no-preview", action="store_true", help="draw no pictures")
-    parser.set_defaults(run=_run)
+    add("--eager", action="store_true", help="do not run the network as CUDA graphs")
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "keep": args.keep or (),
+        "votes": args.votes,
+        "device": args.device,
+        "max_points": args.max_points,
+        "cuda_graphs": False if args.eager else None,
+        "distributed": True,
+    }
+
+
+def exit_if_any_failed(reasons: Collection[str]) -> None:
+    if reasons:
+        sys.exit("\n".join(f"ocnn: error: {printable(why)}" for why in reasons))
 
 
 def _run(args: argparse.Namespace) -> None:
     from ocnn.train import predict
-    from ocnn.train._scores import format_scores
+    from ocnn.train._prediction import is_first_process
+    from ocnn.train._reports import format_scores
+    from ocnn.train._tasks import find_checkpoint
 
+    checkpoint = find_checkpoint(args.checkpoint)
     report = predict(
-        args.checkpoint,
+        checkpoint,
         args.files,
         args.output,
-        votes=args.votes,
-        device=args.device,
-        max_points=args.max_points,
         label_field=args.label_field,
         preview=not args.no_preview,
+        confidence=args.confidence,
+        format=args.format,
+        resume=args.resume,
+        **model_options(args),
     )
+    if not is_first_process():
+        return
+    if checkpoint != Path(args.checkpoint):
+        print(f"Checkpoint: {printable(checkpoint)}")
     if report.scores:
         print(
             f"Scores against the labels that the files came with:\n{format_scores(report.scores)}"
         )
+    if report.skipped:
+        print(f"Skipped {len(report.skipped)} files that an earlier job had finished")
     total = len(report.written) + len(report.failed)
     print(f"Labelled {len(report.written)} of {total} files: {printable(args.output)}")
-    if report.failed:
-        sys.exit("\n".join(f"ocnn: error: {printable(why)}" for why in report.failed.values()))
+    exit_if_any_failed(report.failed.values())

@@ -7,14 +7,19 @@ from pathlib import Path
 
 import torch
 
-from ocnn import _backend, models
-from ocnn.nn._ops.conv import ConvCall
+from ocnn import _runtime, models
+from ocnn.nn._ops import ConvCall
 from ocnn.nn.kernels import config
-from ocnn.nn.kernels._problem import PRECISION_DTYPES
-from ocnn.octree._derived import row_count
+from ocnn.nn.kernels._core import PRECISION_DTYPES
+from ocnn.octree._core import row_count
 from ocnn.tuning import Shape, format_table
-from ocnn.tuning._full_search import tune_calls
-from ocnn.tuning._workloads import calls_of_model, calls_of_shapes, check_gpu, surface_octree
+from ocnn.tuning._search import (
+    calls_of_model,
+    calls_of_shapes,
+    check_gpu,
+    surface_octree,
+    tune_calls,
+)
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -60,8 +65,8 @@ def _run(args: argparse.Namespace) -> None:
         config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         calls = list(_calls(args, PRECISION_DTYPES[precision]))
         print(format_table(tune_calls(calls, budget, True, processes, args.presets)), flush=True)
-    if _backend.flag("OCNN_AUTOSAVE_AUTOTUNE"):
-        print(f"The cache is {_backend.cache_path()}")
+    if _runtime.flag("OCNN_AUTOSAVE_AUTOTUNE"):
+        print(f"The cache is {_runtime.cache_path()}")
     else:
         print("Nothing was saved in the cache, because OCNN_AUTOSAVE_AUTOTUNE is 0.")
 

@@ -1,10 +1,18 @@
 """Point files: read them, write them, and copy them with new labels.
 
-LAS, LAZ and compressed PCD need the `io` extra. See `docs/files.md` for the formats.
+LAS, LAZ and compressed PCD need the `io` extra, and E57 the `e57` extra. See `docs/files.md` for
+the formats.
 """
 
-from ocnn.io._formats import SUFFIXES
+from ocnn.io._formats import SUFFIXES, is_point_source
 from ocnn.io._read import read_fields, read_points
 from ocnn.io._write import write_labels, write_points
 
-__all__ = ["SUFFIXES", "read_fields", "read_points", "write_labels", "write_points"]
+__all__ = [
+    "SUFFIXES",
+    "is_point_source",
+    "read_fields",
+    "read_points",
+    "write_labels",
+    "write_points",
+]

@@ -1,4 +1,4 @@
-"""From a file to arrays, and from arrays to `Points`."""
+"""Reading a point file as arrays or as `Points`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,13 +6,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn.io._files import PathLike, errors_name
-from ocnn.io._formats import Format, format_of
-from ocnn.io._lines import shown
-from ocnn.io._names import NORMALS, XYZ, find
-from ocnn.io._surface import sample_surface, vertex_normals
-from ocnn.io._table import Fields, Request, Table, holds
-from ocnn.io._text_cells import is_missing, to_number
+from ocnn._conventions import takes_columns
+from ocnn.io._core import (
+    NORMALS,
+    XYZ,
+    Fields,
+    PathLike,
+    Request,
+    Table,
+    find_field,
+    fits,
+    naming_errors,
+    sample_surface,
+    vertex_normals,
+)
+from ocnn.io._formats import ARRAY_FOLDER, Format, format_of, is_point_source
 from ocnn.octree import Points
 
 
@@ -32,7 +40,8 @@ def read_points(
     Coordinates are float32 if the file stores them so, and float64 otherwise.
 
     Args:
-        path: A file with one of `SUFFIXES`, in any letter case.
+        path: A file with one of `SUFFIXES`, in any letter case, or a folder of NumPy arrays with
+            a `coord.npy`.
         features: The fields that become the float32 columns of `features`, unscaled, such as
             `["intensity", "red"]`. Letter case does not matter.
         labels: The field that becomes the int64 `labels`, such as `"classification"`.
@@ -44,20 +53,30 @@ def read_points(
             faces, instead of reading its vertices.
         seed: Fixes which points `samples` draws.
 
+    Returns:
+        A `Points` on the CPU, with one point for each row of the file.
+
     Raises:
         ValueError: The file is damaged or ambiguous, or lacks a field that was asked for.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("site.csv").write_text("X,Y,Z,Intensity,Class\\n1.5,2,3,310,6\\n")
+        >>> cloud = ocnn.io.read_points("site.csv", features=["intensity"], labels="class")
+        >>> cloud.points.tolist(), cloud.features.tolist(), cloud.labels.tolist()
+        ([[1.5, 2.0, 3.0]], [[310.0]], [[6]])
     """
     path = Path(path)
     features = name_list(features)
     if samples is not None and samples < 1:
         raise ValueError(f"samples must be at least 1, not {samples}.")
     wanted = features if labels is None else [*features, labels]
-    request = Request(wanted, optional_names(columns), triangles=bool(samples or normals))
-    with errors_name(path):
+    request = Request(wanted, optional_names(columns), bool(samples or normals), labels)
+    with naming_errors(path):
         table = read_table(path, request)
         fields = table.fields
-        features = [_numeric_field(fields, name) for name in features]
-        label_values = None if labels is None else fields[_numeric_field(fields, labels)]
+        features = [_numeric_field(table, name) for name in features]
+        label_values = None if labels is None else fields[_numeric_field(table, labels)]
         rows: np.ndarray | slice = slice(None)
         if samples is not None:
             fields, rows = sample_surface(table, samples, seed, blended=features)
@@ -71,6 +90,9 @@ def read_points(
 
         if normals is None:
             normals = all(name in fields for name in NORMALS)
+        if normals:
+            for name in table.fields.keys() & NORMALS:
+                _numeric_field(table, name)
         stored = np.result_type(np.float32, *(fields[axis] for axis in XYZ))
         return Points(
             _matrix(fields, XYZ, np.float32 if stored == np.float32 else np.float64),
@@ -81,13 +103,27 @@ def read_points(
 
 
 def read_fields(path: PathLike, *, columns: Sequence[str] | None = None) -> dict[str, np.ndarray]:
-    """Reads every per-point field, x, y and z included, as arrays of shape (N,).
+    """Reads every per-point field of a file, x, y and z included, in the file's own types.
 
-    Names are in lower case, and values keep the file's types. `path` and `columns` are those of
-    `read_points`.
+    Use it to see what a file holds, and for values that float32 would round, such as GPS times.
+
+    Args:
+        path: What `read_points` takes.
+        columns: A name for each column of a text file, a plain NumPy array or a `.bin` scan.
+
+    Returns:
+        An array of shape (N,) for each field, under the field's name in lower case.
+
+    Raises:
+        ValueError: The file is damaged or ambiguous.
+
+    Example:
+        >>> ocnn.io.write_points("a.ply", ocnn.octree.Points(torch.rand(5, 3), torch.rand(5, 3)))
+        >>> list(ocnn.io.read_fields("a.ply"))
+        ['x', 'y', 'z', 'nx', 'ny', 'nz']
     """
     path = Path(path)
-    with errors_name(path):
+    with naming_errors(path):
         fields = read_table(path, Request(columns=optional_names(columns))).fields
     return {
         name: np.require(values, values.dtype.newbyteorder("="), ["C", "A", "W"])
@@ -96,7 +132,7 @@ def read_fields(path: PathLike, *, columns: Sequence[str] | None = None) -> dict
 
 
 def name_list(names: Sequence[str]) -> list[str]:
-    """A lone string is one name, not a sequence of letters."""
+    """`names` as a list. A lone string is one name, and not a sequence of letters."""
     return [names] if isinstance(names, str) else list(names)
 
 
@@ -107,13 +143,18 @@ def optional_names(names: Sequence[str] | None) -> list[str] | None:
 def source_format(path: Path, columns: Sequence[str] | None) -> Format:
     """The format of a file that is about to be read, after the checks that all formats share."""
     if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a point file in it.")
-    size = path.stat().st_size
-    file_format = format_of(path)
-    if size == 0:
-        raise ValueError("the file is empty. Copy or export it again.")
+        if not is_point_source(path):
+            raise IsADirectoryError(
+                f"{path} is a folder without a coord.npy. Name a point file in it."
+            )
+        file_format = ARRAY_FOLDER
+    else:
+        size = path.stat().st_size
+        file_format = format_of(path)
+        if size == 0:
+            raise ValueError("the file is empty. Copy or export it again.")
     if columns is not None:
-        if not file_format.takes_columns:
+        if not takes_columns(path):
             raise ValueError("this format names its own fields. Leave out columns=.")
         if len(set(columns)) < len(columns):
             raise ValueError("columns= repeats a name. Give each column its own.")
@@ -124,20 +165,16 @@ def read_table(path: Path, request: Request) -> Table:
     """Reads a file of any format, and checks that it has coordinates."""
     table = source_format(path, request.columns).read(path, request)
     for axis in XYZ:
-        _numeric_field(table.fields, axis)
+        _numeric_field(table, axis)
     return table
 
 
-def _numeric_field(fields: Fields, name: str) -> str:
+def _numeric_field(table: Table, name: str) -> str:
     """The field that `name` means, which must hold numbers."""
-    field = find(name, fields)
-    if fields[field].dtype.kind in "fiub":
+    field = find_field(name, table.fields)
+    if table.fields[field].dtype.kind in "fiub":
         return field
-    found = f"the type {fields[field].dtype}"
-    for row, value in enumerate(map(str, fields[field]), start=1):
-        if not is_missing(value) and all(to_number(value, mark) is None for mark in ".,"):
-            found = f"{shown(value)} at point {row:,}"
-            break
+    found = table.first_text.get(field, f"the type {table.fields[field].dtype}")
     raise ValueError(
         f"the field {name!r} must hold numbers, all written alike, but has {found}. "
         "Correct it, or choose another field."
@@ -148,12 +185,12 @@ def _matrix(fields: Fields, names: Sequence[str], dtype: type) -> torch.Tensor:
     matrix: np.ndarray = np.empty((len(fields["x"]), len(names)), dtype)
     for column, name in enumerate(names):
         with np.errstate(over="ignore", invalid="ignore"):
-            matrix[:, column] = fields[_numeric_field(fields, name)]
+            matrix[:, column] = fields[find_field(name, fields)]
     return torch.from_numpy(matrix)
 
 
 def _labels(values: np.ndarray, name: str | None) -> torch.Tensor:
-    if not np.can_cast(values.dtype, np.int64) and not holds(np.dtype(np.int64), values):
+    if not np.can_cast(values.dtype, np.int64) and not fits(np.dtype(np.int64), values):
         with np.errstate(invalid="ignore"):
             row = int(np.argmax(values.astype(np.int64) != values))
         raise ValueError(

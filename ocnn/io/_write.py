@@ -1,16 +1,36 @@
-"""From `Points` to a new file, and from a file and labels to a labelled copy."""
+"""Writing `Points` to a new file, and copying a file with new labels."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ocnn.io._files import PathLike, check_distinct, errors_name
-from ocnn.io._formats import FORMATS, format_of, labelled_path
-from ocnn.io._names import NORMALS, XYZ, canonical, check_writable
+from ocnn._conventions import WRITABLE_SUFFIXES, labelled_path, usual_label_field, without_copc
+from ocnn.io._core import (
+    CONFIDENCE,
+    NORMALS,
+    XYZ,
+    Fields,
+    NewLabels,
+    PathLike,
+    Request,
+    Table,
+    canonical,
+    check_distinct,
+    check_writable,
+    colour_range,
+    fits,
+    is_same_file,
+    label_column,
+    named_fields,
+    naming_errors,
+    rescale_colours,
+    warn,
+)
+from ocnn.io._formats import ARRAY_FOLDER, FORMATS, Format, format_of
 from ocnn.io._read import name_list, optional_names, read_table, source_format
-from ocnn.io._table import Fields, Labelling, Request, Table, holds, label_column, named_fields
 from ocnn.octree import Points
 
 
@@ -24,7 +44,8 @@ def write_points(
     """Writes a cloud with its normals, features and labels, in the format of `path`'s suffix.
 
     The file appears complete or not at all. `read_points` with the same `features` and `labels`
-    reads it back.
+    reads it back, so values are never rescaled: colours that are not in the format's own range
+    get a warning.
 
     Args:
         path: The file to create or replace. Missing folders are made.
@@ -32,15 +53,34 @@ def write_points(
         features: A name for each column of `points.features`; by default `features_0` onwards.
         labels: The name of the label field; by default "classification" in LAS and LAZ, and
             "label" elsewhere.
+
+    Raises:
+        ValueError: The format is only read, or cannot hold these fields or values.
+
+    Example:
+        >>> cloud = ocnn.octree.Points(torch.rand(5, 3), features=torch.ones(5, 1))
+        >>> ocnn.io.write_points("scan.pcd", cloud, features=["intensity"])
+        >>> ocnn.io.read_points("scan.pcd", features=["intensity"]).features.shape
+        torch.Size([5, 1])
     """
     path = Path(path)
-    with errors_name(path):
+    with naming_errors(path):
         file_format = format_of(path)
         if file_format.write is None:
-            writable = [suffix for suffix, other in FORMATS.items() if other.write]
-            raise ValueError(f"this format is only read. Write one of {', '.join(writable)}.")
-        fields = _fields_of(points, features, labels or file_format.label_field)
+            writable = ", ".join(WRITABLE_SUFFIXES)
+            raise ValueError(f"this format is only read. Write one of {writable}.")
+        if without_copc(path) != path:
+            raise ValueError(f"COPC is only read. Write {without_copc(path).name}.")
+        fields = _fields_of(points, features, labels or usual_label_field(path))
         file_format.write(path, Table(fields))
+    expected, found = file_format.colour_range, colour_range(fields)
+    if expected and found and found != expected:
+        warn(
+            path,
+            f"other programs expect its colours to run from 0 to {expected}, and these stay "
+            f"within {found}. They were written as they are; for display, multiply them by "
+            f"{expected} / {found} first.",
+        )
 
 
 def write_labels(
@@ -50,47 +90,91 @@ def write_labels(
     field: str | None = None,
     *,
     columns: Sequence[str] | None = None,
+    confidence: torch.Tensor | np.ndarray | Sequence[float] | None = None,
+    drop_nonfinite: bool = False,
 ) -> Path:
-    """Copies a point file with one field set to `labels`, and returns the path of the copy.
+    """Copies a point file with one field set to `labels`.
 
     Everything else in the file is kept: other fields, row order, faces, and a LAS header with its
     coordinate system. The copy appears complete or not at all, and never replaces the source.
 
     Args:
-        source: The file that was read.
+        source: The file, or the folder of arrays, that was read.
         destination: The copy. Another suffix than the source's converts the points and their
-            fields. OFF, OBJ, STL and PTS have no place for labels, so ".ply" is appended to such
-            a name. A `.bin` scan gets a `.label` file beside it.
+            fields, with colours in the new format's range. E57, PTS, OFF, OBJ and STL are only
+            read, so ".ply" is appended to such a name, and ".copc.laz" becomes ".laz".
+            Labels that belong in a `.label` or `.labels` file go to one beside the copy. The copy
+            of a folder of arrays is a folder.
         labels: A whole number for each row of `source`, of shape (N,) or (N, 1).
         field: The field to set, which is added if missing; by default "classification" in LAS
             and LAZ, and "label" elsewhere.
         columns: What `read_points` was given for `source`.
+        confidence: A number for each row, for a float32 field "confidence" that is set as well.
+        drop_nonfinite: In a conversion to LAS or LAZ, which cannot hold them, leave out the rows
+            with a NaN or infinite coordinate, with a warning, instead of refusing the file.
+
+    Returns:
+        The path of the copy.
+
+    Raises:
+        ValueError: The labels do not match the rows or do not fit the field, or the copy would
+            replace the source.
+
+    Example:
+        >>> ocnn.io.write_points("scan.ply", ocnn.octree.Points(torch.rand(3, 3)))
+        >>> copy = ocnn.io.write_labels("scan.ply", "labelled/scan.ply", [2, 2, 6])
+        >>> ocnn.io.read_fields(copy)["label"].tolist()
+        [2, 2, 6]
     """
     source, destination = Path(source), Path(destination)
-    if destination.is_dir():
+    with naming_errors(source):
+        origin = source_format(source, optional_names(columns))
+    if origin is ARRAY_FOLDER and destination.suffix.lower() not in FORMATS:
+        target = ARRAY_FOLDER
+    elif destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Name the file to write in it.")
-    destination = labelled_path(destination)
-    with errors_name(destination):
-        target = format_of(destination)
-    with errors_name(source):
-        labelling = Labelling(
-            _whole_numbers(labels), field or target.label_field, optional_names(columns)
+    else:
+        destination = labelled_path(destination)
+        with naming_errors(destination):
+            target = format_of(destination)
+    with naming_errors(source):
+        new = NewLabels(
+            _whole_numbers(labels), field or usual_label_field(destination), optional_names(columns)
         )
-        is_same_format = source_format(source, labelling.columns) is target
+        if confidence is not None:
+            new = _with_confidence(new, confidence)
         check_distinct(source, destination)
-        assert target.relabel is not None and target.write is not None
-        if is_same_format:
-            target.relabel(source, destination, labelling)
+        if origin is target and target.relabel and target.can_relabel(source, destination):
+            target.relabel(source, destination, new)
         else:
-            table = read_table(source, Request(columns=labelling.columns, triangles=True))
-            fields = named_fields(labelling.set_in(table.fields).items())
-            target.write(destination, Table(fields, table.triangles))
+            _convert(source, destination, new, target, drop_nonfinite)
     return destination
+
+
+def _convert(
+    source: Path, destination: Path, new: NewLabels, target: Format, drop_nonfinite: bool
+) -> None:
+    """Writes the source's fields and faces, and the new labels, in another format."""
+    assert target.write is not None
+    if is_same_file(source, destination.parent):
+        raise ValueError(f"{destination} would become part of the input. Write somewhere else.")
+    table = read_table(source, Request(columns=new.columns, triangles=True))
+    fields = table.fields
+    if target.colour_range and (old_range := colour_range(fields)):
+        fields = rescale_colours(fields, old_range, target.colour_range)
+    position = new.position(list(fields))
+    fields = named_fields(new.set_in(fields).items())
+    if drop_nonfinite and target is FORMATS[".las"]:
+        finite = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in XYZ])
+        if count := int((~finite).sum()):
+            fields = {name: values[finite] for name, values in fields.items()}
+            warn(destination, f"{count:,} rows without coordinates are left out, as LAS has to.")
+    target.write(destination, Table(fields, table.triangles, new_labels=list(fields)[position]))
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu()
-    # No file format here has the 16-bit floats.
+    # Most of the formats have no 16-bit floats.
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).numpy()
 
 
@@ -98,9 +182,23 @@ def _whole_numbers(labels: torch.Tensor | np.ndarray | Sequence[int]) -> np.ndar
     values = _array(labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
         raise ValueError(f"labels must have shape (N,) or (N, 1), not {values.shape}.")
-    if values.dtype.kind not in "fiub" or not holds(np.dtype(np.int64), values):
+    if values.dtype.kind not in "fiub" or not fits(np.dtype(np.int64), values):
         raise ValueError("labels must be whole numbers. For scores, take the argmax first.")
     return values.astype(np.int64, copy=False).reshape(-1)
+
+
+def _with_confidence(
+    new: NewLabels, confidence: torch.Tensor | np.ndarray | Sequence[float]
+) -> NewLabels:
+    values = _array(confidence) if isinstance(confidence, torch.Tensor) else np.asarray(confidence)
+    if values.shape not in (new.labels.shape, (*new.labels.shape, 1)):
+        raise ValueError(
+            f"confidence must have one number for each of the {len(new.labels):,} labels, not the "
+            f"shape {values.shape}."
+        )
+    if canonical(new.field) == CONFIDENCE:
+        raise ValueError(f"the labels cannot share the field {CONFIDENCE!r}. Name another.")
+    return dataclasses.replace(new, confidence=values.astype(np.float32).reshape(-1))
 
 
 def _fields_of(points: Points, features: Sequence[str] | None, labels: str) -> Fields:

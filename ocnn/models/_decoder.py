@@ -13,9 +13,17 @@ from ocnn.octree import Octree, init_octree
 
 
 class ShapeDecoder(nn.Module):
-    """From features at `full_depth` to split logits at each depth and a signal at the leaves.
+    """The base class of the models that generate an octree, one level at a time.
 
-    `channels` holds the width of each depth. All features cover all nodes, empty ones included.
+    At each depth from `full_depth` on, it predicts which nodes are non-empty, and at the last
+    depth it also predicts a signal for each leaf. Features have a row for every node, empty or
+    not. A subclass creates its encoder and then calls `_add_decoder`.
+
+    Args:
+        channel_out: The number of channels of the signal.
+        depth: The depth of the generated octree.
+        full_depth: The depth at which decoding starts.
+        channels: The number of feature channels at each depth, indexed by depth.
     """
 
     def __init__(self, channel_out: int, depth: int, full_depth: int, channels: list[int]) -> None:
@@ -32,7 +40,11 @@ class ShapeDecoder(nn.Module):
         self.resblk_num = 2
 
     def _add_decoder(self) -> None:
-        # Apart from __init__ because the encoder comes first, in seeds and in optimiser state.
+        """Creates the decoder's layers.
+
+        This is not done in `__init__`, because the encoder's layers must be created first. Their
+        order decides which initial weights a seed gives, and the order of an optimiser's state.
+        """
         widths = self.channels
         depths = range(self.full_depth, self.depth + 1)
         self.upsample = nn.ModuleList(up(widths[d - 1], widths[d]) for d in depths[1:])
@@ -46,11 +58,20 @@ class ShapeDecoder(nn.Module):
     def decoder(
         self, shape_code: Tensor, octree: Octree, update_octree: bool = False
     ) -> dict[str, Any]:
-        """Decodes `shape_code`, (B * 8^full_depth, code_channel), on `octree`.
+        """Decodes a shape code into the structure of an octree and a signal at its leaves.
 
-        With `update_octree`, the predictions split and grow `octree` in place, and the signal
-        becomes its leaf features. Returns 'logits', {depth: (nnum[depth], 2)} for empty and
-        non-empty; 'signal', (nnum_nempty[depth], channel_out) in [-1, 1]; and 'octree_out'.
+        Args:
+            shape_code: The code, of shape (batch_size * 8^full_depth, code_channel).
+            octree: The octree to decode on: the ground truth for training, or the result of
+                `init_octree` for generating.
+            update_octree: If True, `octree` is split and grown in place as predicted, and the
+                signal is stored as its leaf features.
+
+        Returns:
+            A dict with three entries. 'logits' maps each depth from `full_depth` to `depth` to a
+                tensor of shape (nodes, 2), which scores each node as empty and as non-empty.
+                'signal' has the shape (non-empty leaves, channel_out) and values in [-1, 1].
+                'octree_out' is `octree`.
         """
         return self._decode(shape_code, octree, update_octree)
 
@@ -61,6 +82,7 @@ class ShapeDecoder(nn.Module):
         update_octree: bool,
         skip: Callable[[int], Tensor] | None = None,
     ) -> dict[str, Any]:
+        """Implements `decoder`. If given, `skip(depth)` is added after upsampling to that depth."""
         logits = {}
         for i, depth in enumerate(range(self.full_depth, self.depth + 1)):
             if i > 0:
@@ -79,7 +101,14 @@ class ShapeDecoder(nn.Module):
         return {"logits": logits, "signal": signal, "octree_out": octree}
 
     def init_octree(self, shape_code: Tensor) -> Octree:
-        """An octree with only its full levels, for the samples in `shape_code`."""
+        """Creates the octree that generation starts from.
+
+        Args:
+            shape_code: The code to be decoded, which gives the batch size and the device.
+
+        Returns:
+            An octree that has every node down to `full_depth`, and none deeper.
+        """
         batch_size, rest = divmod(shape_code.shape[0], 8**self.full_depth)
         if rest:
             raise ValueError(
@@ -89,5 +118,12 @@ class ShapeDecoder(nn.Module):
         return init_octree(self.depth, self.full_depth, batch_size, shape_code.device)
 
     def decode_code(self, shape_code: Tensor) -> dict[str, Any]:
-        """Generates a new octree from `shape_code`; returns what `decoder` returns."""
+        """Generates a new octree from a shape code.
+
+        Args:
+            shape_code: The code, of shape (batch_size * 8^full_depth, code_channel).
+
+        Returns:
+            The dict that `decoder` returns, with the new octree under 'octree_out'.
+        """
         return self.decoder(shape_code, self.init_octree(shape_code), update_octree=True)

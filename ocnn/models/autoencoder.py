@@ -12,9 +12,32 @@ from ocnn.octree import Octree
 
 
 class AutoEncoder(ShapeDecoder):
-    """Encodes an octree as features at `full_depth`, and decodes its structure and leaf signal.
+    """Encodes a shape as a code, and decodes the code into an octree with a signal at its leaves.
 
-    `feature` names the input, as in `Octree.get_input_feature`, and has `channel_in` channels.
+    The code has `code_channel` features for each cell at `full_depth`, which is 256 at the default
+    `full_depth`. The decoder predicts at each depth which nodes are non-empty, so it can generate
+    an octree from the code alone.
+
+    Args:
+        channel_in: The number of channels that `feature` gives.
+        channel_out: The number of channels of the signal that is predicted for each leaf.
+        depth: The depth of the input and output octrees, at most 9.
+        full_depth: The depth of the code. To generate, the input octree must have every node of
+            this depth.
+        feature: The input features, as letters for `Octree.get_input_feature`.
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=4)
+        >>> model = ocnn.models.AutoEncoder(3, 3, depth=4, feature="L")
+        >>> logits = model(octree, update_octree=False)["logits"]
+        >>> loss = sum(
+        ...     torch.nn.functional.cross_entropy(logits[d], octree.nempty_mask(d).long())
+        ...     for d in logits
+        ... )
+        >>> shape_code = model.encoder(octree)
+        >>> shape_code.shape
+        torch.Size([64, 256])
+        >>> generated = model.decode_code(shape_code)["octree_out"]
     """
 
     def __init__(
@@ -38,6 +61,7 @@ class AutoEncoder(ShapeDecoder):
         self._add_decoder()
 
     def _encode(self, octree: Octree) -> dict[int, Tensor]:
+        """The encoder's features at each depth, keyed by depth."""
         if octree.depth != self.depth:
             raise ValueError(
                 f"This {type(self).__name__} was made for depth {self.depth}, but the octree has "
@@ -52,11 +76,27 @@ class AutoEncoder(ShapeDecoder):
         return features
 
     def encoder(self, octree: Octree) -> Tensor:
-        """The shape code, (B * 8^full_depth, code_channel), in [-1, 1]."""
+        """Computes the shape code of each sample.
+
+        Args:
+            octree: The input, which must have the model's depth.
+
+        Returns:
+            The code, of shape (batch_size * 8^full_depth, code_channel), with values in [-1, 1].
+        """
         return torch.tanh(self.proj(self._encode(octree)[self.full_depth]))
 
     def forward(self, octree: Octree, update_octree: bool) -> dict[str, Any]:
-        """Decodes on `octree` itself, to train, or with `update_octree` generates a new one."""
+        """Encodes an octree and decodes it again.
+
+        Args:
+            octree: The input, which must have the model's depth. It is not changed.
+            update_octree: If False, the decoder follows the nodes of `octree`, as training needs.
+                If True, it generates a new octree from its own predictions.
+
+        Returns:
+            The dict that `decoder` returns, with 'logits', 'signal' and 'octree_out'.
+        """
         shape_code = self.encoder(octree)
         if update_octree:
             if shape_code.shape[0] != octree.batch_size * 8**self.full_depth:

@@ -14,9 +14,30 @@ _HEADER_DEPTH = 2
 
 
 class HRNet(nn.Module):
-    """Each of 1 to 4 `stages` adds a coarser branch, and between stages all branches exchange.
+    """A shape classifier that processes several resolutions in parallel.
 
-    Branch j works at `depth - 1 - j`. `interp` is kept as an attribute and has no effect.
+    The first stage has one branch, one level coarser than the input. Each later stage adds a
+    branch that is one level coarser again. The branches have 128, 256, 512 and 512 channels.
+    Between stages, each branch receives the sum of all branches, resampled to its own depth by max
+    pooling or nearest-neighbour upsampling. At the end, all branches are pooled to depth 2,
+    concatenated and classified.
+
+    Args:
+        in_channels: The number of input features of each node.
+        out_channels: The number of classes.
+        stages: The number of stages, from 1 to 4.
+        interp: Has no effect, and is only stored as an attribute. Upsampling always takes the
+            nearest neighbour.
+        nempty: If True, features have a row for each non-empty node only. If False, they have a
+            row for every node.
+
+    Example:
+        >>> clouds = [torch.rand(100, 3), torch.rand(80, 3)]
+        >>> octree = ocnn.octree.Octree.from_points(clouds, depth=4)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> model = ocnn.models.HRNet(3, 10, stages=2, nempty=True)
+        >>> model(data, octree, octree.depth).shape
+        torch.Size([2, 10])
     """
 
     def __init__(
@@ -47,7 +68,16 @@ class HRNet(nn.Module):
         self.cls_header = _Classifier(widths[:stages], out_channels, nempty)
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        """(rows, in_channels) -> logits (B, out_channels)."""
+        """Computes the class scores of each sample in the batch.
+
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`, which must be at least `stages + 2`.
+
+        Returns:
+            Logits of shape (batch_size, out_channels).
+        """
         check_depth(self, depth, self.stages + _HEADER_DEPTH)
         features = self.branches[0]([self.front(data, octree, depth)], octree, depth - 1)
         for i, exchange in enumerate(self.transitions, start=1):
@@ -56,6 +86,8 @@ class HRNet(nn.Module):
 
 
 class _Front(nn.Module):
+    """Two convolutions with max pooling between them, which make the first branch."""
+
     def __init__(self, widths: list[int], nempty: bool) -> None:
         super().__init__()
         self.conv = nn.ModuleList(
@@ -69,6 +101,8 @@ class _Front(nn.Module):
 
 
 class _Branches(nn.Module):
+    """The residual blocks of one stage. Branch j works j levels coarser than branch 0."""
+
     def __init__(self, widths: list[int], blocks: int, nempty: bool) -> None:
         super().__init__()
         self.resblocks = nn.ModuleList(
@@ -81,7 +115,10 @@ class _Branches(nn.Module):
 
 
 class _Resample(nn.Module):
-    """Carries one branch to another's depth and width, projecting where there are fewest rows."""
+    """Converts the features of one branch to the depth and channel count of another.
+
+    The 1x1 convolution runs after pooling and before upsampling, where there are fewest rows.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, nempty: bool) -> None:
         super().__init__()
@@ -102,7 +139,7 @@ class _Resample(nn.Module):
 
 
 class _Exchange(nn.Module):
-    """Makes each of n + 1 branches from the sum of n resampled ones."""
+    """Turns n branches into n + 1. Each output is the sum of all inputs, resampled to its depth."""
 
     def __init__(self, widths: list[int], nempty: bool) -> None:
         super().__init__()
@@ -123,6 +160,8 @@ class _Exchange(nn.Module):
 
 
 class _Classifier(nn.Module):
+    """Pools all branches to one depth, concatenates them and classifies each sample."""
+
     def __init__(self, widths: list[int], out_channels: int, nempty: bool) -> None:
         super().__init__()
         self.maxpool = OctreeMaxPool(nempty)

@@ -1,16 +1,27 @@
-"""From a picture to an octree."""
+"""Shape reconstruction from a single image."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from ocnn._extras import require
+from ocnn._support import require
 from ocnn.models._decoder import ShapeDecoder
 from ocnn.octree import Octree
 
 
 class Image2Shape(ShapeDecoder):
-    """An untrained ResNet-18 makes the shape code for AutoEncoder's decoder. Needs torchvision."""
+    """Predicts the octree of a shape from an image of it.
+
+    A ResNet-18 with random initial weights turns the image into a shape code, and a decoder like
+    that of `AutoEncoder` turns the code into an octree. It needs torchvision, which the `vision`
+    extra installs.
+
+    Args:
+        channel_out: The number of channels of the signal that is predicted for each leaf.
+        depth: The depth of the output octree, at most 9.
+        full_depth: The depth at which decoding starts.
+        code_channel: The number of channels that the code has for each cell at `full_depth`.
+    """
 
     def __init__(
         self, channel_out: int, depth: int, full_depth: int = 2, code_channel: int = 32
@@ -25,9 +36,16 @@ class Image2Shape(ShapeDecoder):
     def forward(
         self, image: Tensor, octree: Octree | None = None, update_octree: bool = False
     ) -> dict[str, Any]:
-        """Decodes `image`, (B, 3, H, W), on `octree`; returns what `decoder` returns.
+        """Encodes a batch of images, and decodes a shape from each.
 
-        With `update_octree`, or without an octree, it generates a new one.
+        Args:
+            image: The images, of shape (batch_size, 3, height, width).
+            octree: The ground truth, whose nodes the decoder follows in training. If None, a new
+                octree is generated.
+            update_octree: If True, a new octree is generated even if `octree` is given.
+
+        Returns:
+            The dict that `decoder` returns, with 'logits', 'signal' and 'octree_out'.
         """
         shape_code = self.resnet18(image).reshape(-1, self.code_channel)
         if update_octree or octree is None:

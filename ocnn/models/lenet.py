@@ -11,7 +11,27 @@ from ocnn.octree import Octree
 
 
 class LeNet(nn.Module):
-    """Convolves and pools `stages` times, down to depth 2, and classifies that 4x4x4 grid."""
+    """A shape classifier made of plain convolutions and max pooling.
+
+    Each stage is a convolution, batch norm, ReLU and max pooling. The last stage has 64 channels
+    and ends at depth 2. That level is turned into a dense 4x4x4 grid, which two fully connected
+    layers classify. Because of their batch norm, training needs at least two samples in a batch.
+
+    Args:
+        in_channels: The number of input features of each node.
+        out_channels: The number of classes.
+        stages: The number of stages, which must be the depth of the input minus 2.
+        nempty: If True, features have a row for each non-empty node only. If False, they have a
+            row for every node.
+
+    Example:
+        >>> clouds = [torch.rand(100, 3), torch.rand(80, 3)]
+        >>> octree = ocnn.octree.Octree.from_points(clouds, depth=4)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> model = ocnn.models.LeNet(3, 10, stages=2, nempty=True)
+        >>> model(data, octree, octree.depth).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, stages: int, nempty: bool = False
@@ -35,7 +55,16 @@ class LeNet(nn.Module):
         )
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        """(rows, in_channels) at depth `stages + 2` -> logits (B, out_channels)."""
+        """Computes the class scores of each sample in the batch.
+
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`, which must be `stages + 2`.
+
+        Returns:
+            Logits of shape (batch_size, out_channels).
+        """
         if depth != self.stages + 2:
             raise ValueError(
                 f"LeNet with {self.stages} stages needs an input at depth {self.stages + 2}, but "

@@ -1,6 +1,7 @@
 """Shape completion: a U-Net whose output octree differs from its input octree."""
 
-# The methods keep AutoEncoder's names but take two octrees and the features of every depth.
+# OUNet overrides methods of AutoEncoder with other parameters, because it works on two octrees and
+# passes on the features of every depth. mypy would report each of these overrides.
 # mypy: disable-error-code="override"
 
 from typing import Any
@@ -13,7 +14,29 @@ from ocnn.octree import Octree, init_octree
 
 
 class OUNet(AutoEncoder):
-    """AutoEncoder with skip connections at the nodes that both octrees have, and no shape code."""
+    """A U-Net for shape completion, whose output octree may differ from its input octree.
+
+    It has the encoder and decoder of `AutoEncoder`, but no shape code. Skip connections add the
+    encoder's features to the decoder's at the nodes that both octrees have.
+
+    Args:
+        channel_in: The number of channels that `feature` gives.
+        channel_out: The number of channels of the signal that is predicted for each leaf.
+        depth: The depth of the input and output octrees, at most 9.
+        full_depth: The depth at which the encoder ends and the decoder starts. Both octrees must
+            have every node of this depth.
+        feature: The input features, as letters for `Octree.get_input_feature`.
+
+    Example:
+        >>> xyz = torch.rand(200, 3) * 2 - 1
+        >>> partial, complete = ocnn.octree.Octree(4), ocnn.octree.Octree(4)
+        >>> _ = partial.build_octree(ocnn.octree.Points(xyz[xyz[:, 0] < 0]))
+        >>> _ = complete.build_octree(ocnn.octree.Points(xyz))
+        >>> model = ocnn.models.OUNet(3, 3, depth=4, feature="L")
+        >>> sorted(model(partial, complete)["logits"])  # for training
+        [2, 3, 4]
+        >>> generated = model(partial)["octree_out"]
+    """
 
     def __init__(
         self,
@@ -27,7 +50,15 @@ class OUNet(AutoEncoder):
         self.proj = None  # type: ignore[assignment]
 
     def encoder(self, octree: Octree) -> dict[int, Tensor]:
-        """The features of each depth, (nnum[d], channels[d])."""
+        """Runs the encoder.
+
+        Args:
+            octree: The input, which must have the model's depth.
+
+        Returns:
+            The features at each depth from `depth` to `full_depth`, keyed by depth. Those at depth
+                d have the shape (nodes, channels[d]).
+        """
         return self._encode(octree)
 
     def decoder(
@@ -37,7 +68,19 @@ class OUNet(AutoEncoder):
         octree_out: Octree,
         update_octree: bool = False,
     ) -> dict[str, Any]:
-        """Decodes the features of `octree_in` on `octree_out`; see `AutoEncoder.decoder`."""
+        """Decodes the features of one octree on another.
+
+        Args:
+            convs: The encoder's features, as `encoder` returns them.
+            octree_in: The octree that was encoded.
+            octree_out: The octree to decode on: the ground truth for training, or the result of
+                `init_octree` for generating.
+            update_octree: If True, `octree_out` is split and grown in place as predicted, and the
+                signal is stored as its leaf features.
+
+        Returns:
+            A dict with 'logits', 'signal' and 'octree_out', as for `AutoEncoder.decoder`.
+        """
 
         def skip(depth: int) -> Tensor:
             return octree_align(convs[depth], octree_in, octree_out, depth)
@@ -45,17 +88,41 @@ class OUNet(AutoEncoder):
         return self._decode(convs[self.full_depth], octree_out, update_octree, skip)
 
     def init_octree(self, octree_in: Octree) -> Octree:
-        """An octree with only its full levels, for the samples in `octree_in`."""
+        """Creates the octree that generation starts from.
+
+        Args:
+            octree_in: The input, which gives the batch size and the device.
+
+        Returns:
+            An octree that has every node down to `full_depth`, and none deeper.
+        """
         return init_octree(self.depth, self.full_depth, octree_in.batch_size, octree_in.device)
 
     def decode_code(self, shape_code: Tensor) -> dict[str, Any]:
-        """Not available: the decoder needs the encoder's features of every depth."""
+        """Is not supported, because the decoder needs the encoder's features at every depth.
+
+        Args:
+            shape_code: Unused.
+
+        Raises:
+            TypeError: Always. To generate an octree, call the model with only `octree_in`.
+        """
         raise TypeError("OUNet has no shape code. To generate an octree, call model(octree_in).")
 
     def forward(
         self, octree_in: Octree, octree_out: Octree | None = None, update_octree: bool = False
     ) -> dict[str, Any]:
-        """Decodes on `octree_out`, to train, or without it generates a new octree."""
+        """Predicts the complete shape from a partial one.
+
+        Args:
+            octree_in: The input, which must have the model's depth.
+            octree_out: The ground truth, whose nodes the decoder follows in training. If None, a
+                new octree is generated.
+            update_octree: If True, a given `octree_out` is split and grown in place as predicted.
+
+        Returns:
+            A dict with 'logits', 'signal' and 'octree_out', as for `AutoEncoder.decoder`.
+        """
         if octree_out is None:
             octree_out, update_octree = self.init_octree(octree_in), True
         return self.decoder(self.encoder(octree_in), octree_in, octree_out, update_octree)

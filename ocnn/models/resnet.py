@@ -11,9 +11,29 @@ from ocnn.octree import Octree
 
 
 class ResNet(nn.Module):
-    """A convolution, then `stages - 1` runs of `resblock_num` bottleneck blocks.
+    """A shape classifier made of residual blocks.
 
-    Each stage ends in max pooling. The mean over each sample goes to a two-layer classifier.
+    The first stage is one convolution, and each later stage is a sequence of bottleneck blocks.
+    Every stage ends in max pooling, and the channels double from stage to stage, up to 256 in the
+    last. The features are then averaged over each sample, and two fully connected layers classify
+    them. Because of their batch norm, training needs at least two samples in a batch.
+
+    Args:
+        in_channels: The number of input features of each node.
+        out_channels: The number of classes.
+        resblock_num: The number of residual blocks in each stage after the first.
+        stages: The number of stages, at most the depth of the input.
+        nempty: If True, features have a row for each non-empty node only. If False, they have a
+            row for every node.
+        dropout: The dropout probability before the last layer.
+
+    Example:
+        >>> clouds = [torch.rand(100, 3), torch.rand(80, 3)]
+        >>> octree = ocnn.octree.Octree.from_points(clouds, depth=4)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> model = ocnn.models.ResNet(3, 10, resblock_num=1, stages=3, nempty=True)
+        >>> model(data, octree, octree.depth).shape
+        torch.Size([2, 10])
     """
 
     def __init__(
@@ -44,7 +64,16 @@ class ResNet(nn.Module):
         )
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        """(rows, in_channels) -> logits (B, out_channels)."""
+        """Computes the class scores of each sample in the batch.
+
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`, which must be at least `stages`.
+
+        Returns:
+            Logits of shape (batch_size, out_channels).
+        """
         check_depth(self, depth, self.stages)
         data = self.pool1(self.conv1(data, octree, depth), octree, depth)
         for i, (blocks, pool) in enumerate(zip(self.resblocks, self.pools, strict=True), start=1):

@@ -12,9 +12,28 @@ from ocnn.octree import Octree
 
 
 class SegNet(nn.Module):
-    """An encoder and a decoder that share only the positions of the pooled maxima.
+    """An encoder and decoder for semantic segmentation, without skip connections.
 
-    `interp` is 'linear' or 'nearest'. Extra keywords are ignored.
+    The encoder alternates convolutions and max pooling, and its channels double up to 128. The
+    decoder returns to the input's depth by unpooling each value to the node that its maximum came
+    from. Its output is interpolated at the query points and classified.
+
+    Args:
+        in_channels: The number of input features of each node.
+        out_channels: The number of classes.
+        stages: The number of pooling steps, at most the depth of the input.
+        interp: How the features of the nodes are read at the query points: 'linear' or
+            'nearest'.
+        nempty: If True, features have a row for each non-empty node only. If False, they have a
+            row for every node.
+        **kwargs: Ignored, so that a whole configuration can be passed.
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=4)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> model = ocnn.models.SegNet(3, 10, stages=2, nempty=True)
+        >>> model(data, octree, octree.depth, octree.query_points).shape
+        torch.Size([100, 10])
     """
 
     def __init__(
@@ -47,9 +66,17 @@ class SegNet(nn.Module):
         self.header = head(widths[0], out_channels)
 
     def forward(self, data: Tensor, octree: Octree, depth: int, query_pts: Tensor) -> Tensor:
-        """(rows, in_channels) -> logits (N, out_channels).
+        """Computes the class scores of each query point.
 
-        `query_pts` is (N, 4): x, y and z in [-1, 1], and the index of the sample.
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`, which must be at least `stages`.
+            query_pts: The points to label, of shape (N, 4): x, y and z in [-1, 1], and the index of
+                the sample in the batch.
+
+        Returns:
+            Logits of shape (N, out_channels).
         """
         check_depth(self, depth, self.stages)
         winners = []

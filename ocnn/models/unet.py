@@ -13,10 +13,29 @@ from ocnn.octree import Octree
 
 
 class UNet(nn.Module):
-    """A residual encoder and decoder, joined at each depth by concatenation.
+    """A residual U-Net for semantic segmentation.
 
-    `interp` is 'linear' or 'nearest'. Extra keywords are ignored. For other widths or stage
-    counts, override `config_network`.
+    The encoder starts with a convolution to 32 channels, and has four stages with 32, 64, 128 and
+    256 channels. Each is a convolution of stride 2 followed by residual blocks. The decoder's four
+    stages have 256, 128, 96 and 96 channels. Each is a transposed convolution, a concatenation
+    with the encoder's features of that depth, and residual blocks. For other channel counts or
+    another number of stages, override `config_network`.
+
+    Args:
+        in_channels: The number of input features of each node.
+        out_channels: The number of classes.
+        interp: How the features of the nodes are read at the query points: 'linear' or
+            'nearest'.
+        nempty: If True, features have a row for each non-empty node only. If False, they have a
+            row for every node.
+        **kwargs: Ignored, so that a whole configuration can be passed.
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=5)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> model = ocnn.models.UNet(3, 10, nempty=True)
+        >>> model(data, octree, octree.depth, octree.query_points).shape
+        torch.Size([100, 10])
     """
 
     def __init__(
@@ -58,7 +77,27 @@ class UNet(nn.Module):
         self.header = head(dec[-1], out_channels, self.head_channel)
 
     def config_network(self) -> None:
-        """Sets the architecture. Each list of channels is one longer than its list of blocks."""
+        """Sets the attributes that define the architecture. The constructor calls it.
+
+        An override should call this method first, and may then change any of these:
+
+        - `encoder_channel`: the channels after the first convolution, and after each stage.
+        - `decoder_channel`: the channels that enter the decoder, and those after each stage.
+          The first must equal the channels of the encoder's last stage.
+        - `encoder_blocks`, `decoder_blocks`: the number of residual blocks in each stage. The
+          decoder may have fewer stages than the encoder, and then ends at a coarser depth.
+        - `resblk`, `bottleneck`: the class of the residual blocks, and its `bottleneck` argument.
+        - `head_channel`: the hidden channels of the final classifier.
+
+        Example:
+            >>> class SmallUNet(ocnn.models.UNet):
+            ...     def config_network(self):
+            ...         super().config_network()
+            ...         self.encoder_channel, self.encoder_blocks = [16, 32, 64], [1, 1]
+            ...         self.decoder_channel, self.decoder_blocks = [64, 32, 32], [1, 1]
+            >>> SmallUNet(3, 10).encoder_stages
+            2
+        """
         self.encoder_channel = [32, 32, 64, 128, 256]
         self.decoder_channel = [256, 256, 128, 96, 96]
         self.encoder_blocks = [2, 3, 4, 6]
@@ -79,7 +118,16 @@ class UNet(nn.Module):
             )
 
     def unet_encoder(self, data: Tensor, octree: Octree, depth: int) -> dict[int, Tensor]:
-        """The features of each depth, from `depth` down to `depth - encoder_stages`."""
+        """Runs the encoder.
+
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`.
+
+        Returns:
+            The features at each depth from `depth` to `depth - encoder_stages`, keyed by depth.
+        """
         check_depth(self, depth, self.encoder_stages)
         convd = {depth: self.conv1(data, octree, depth)}
         for i in range(self.encoder_stages):
@@ -89,8 +137,18 @@ class UNet(nn.Module):
         return convd
 
     def unet_decoder(self, convd: dict[int, Tensor], octree: Octree, depth: int) -> Tensor:
-        """From the encoder's coarsest `depth` to the features at `depth + decoder_stages`."""
-        # A copy, so that in inference each level is freed once it is used, unless a caller has it.
+        """Runs the decoder.
+
+        Args:
+            convd: The encoder's features, as `unet_encoder` returns them.
+            octree: The octree of the batch.
+            depth: The coarsest depth in `convd`, where the decoder starts.
+
+        Returns:
+            The features at `depth + decoder_stages`, of shape (nodes, decoder_channel[-1]).
+        """
+        # Removing each level once it is used lets inference free its memory early. The dict is
+        # copied first, so that a caller who keeps it finds it unchanged.
         convd = dict(convd)
         data = convd.pop(depth)
         for i in range(self.decoder_stages):
@@ -103,9 +161,18 @@ class UNet(nn.Module):
     def forward(
         self, data: Tensor, octree: Octree, depth: int, query_pts: Tensor | None = None
     ) -> Tensor:
-        """(rows, in_channels) -> logits (N, out_channels), or one row per node without a query.
+        """Computes the class scores of each query point, or of each node.
 
-        `query_pts` is (N, 4): x, y and z in [-1, 1], and the index of the sample.
+        Args:
+            data: The input features, of shape (nodes, in_channels).
+            octree: The octree of the batch.
+            depth: The depth of the nodes in `data`. It must be at least the number of encoder
+                stages, which is 4 by default.
+            query_pts: The points to label, of shape (N, 4): x, y and z in [-1, 1], and the index of
+                the sample in the batch.
+
+        Returns:
+            Logits of shape (N, out_channels), or (nodes, out_channels) without `query_pts`.
         """
         coarsest = depth - self.encoder_stages
         data = self.unet_decoder(self.unet_encoder(data, octree, depth), octree, coarsest)

@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from ocnn.modules._fusion import fuse
+from ocnn.nn._fusion import ChainLayers, NotFusable, StageLayers, fuse, plain_state
 from ocnn.octree import Octree
 
 
@@ -27,10 +26,8 @@ class ConvNormBlock(nn.Module):
 
     def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
         conv_name, norm_name, *activations = self._steps
-        if not torch.compiler.is_compiling():
-            fused = fuse([((self,), None)], data, octree, depth)
-            if fused is not None:
-                return fused
+        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+            return fused
         conv, norm = getattr(self, conv_name), getattr(self, norm_name)
         data = conv(data) if self._pointwise else conv(data, octree, depth)
         if norm_name == "gn":
@@ -42,6 +39,18 @@ class ConvNormBlock(nn.Module):
         for name in activations:
             data = getattr(self, name)(data)
         return data
+
+    def _chains(self) -> list[ChainLayers]:
+        return [([self._stage()], None)]
+
+    def _stage(self) -> StageLayers:
+        """The children, as fusion takes them."""
+        conv, norm, *activation = map(self._modules.get, self._steps)
+        if self._pointwise:
+            conv = plain_state(conv, self._pointwise)["_modules"].get("linear")
+        if "bn" not in self._steps or None in activation:
+            raise NotFusable("it has a group norm, or its activation was removed")
+        return conv, norm, activation[0] if activation else None
 
 
 class OctreeBlock(ConvNormBlock):

@@ -1,13 +1,15 @@
-"""Residual blocks: relu(main(x) + shortcut(x))."""
+"""Residual blocks: `relu(main(x) + shortcut(x))`.
+
+The shortcut is the identity, or a 1x1x1 convolution and a norm if the channel count changes.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
+from ocnn._geometry import check_stride
 from ocnn.modules._block import RowBlock
-from ocnn.modules._fusion import Link, fuse, plain_state
 from ocnn.modules.modules import (
     Conv1x1Bn,
     Conv1x1BnRelu,
@@ -19,17 +21,17 @@ from ocnn.modules.modules import (
     ckpt_conv_wrapper,
 )
 from ocnn.nn import OctreeMaxPool
-from ocnn.nn._arguments import check_stride
+from ocnn.nn._fusion import ChainLayers, NotFusable, StageLayers, fusable, fuse, plain_state
 from ocnn.octree import Octree
 
 _Branch = tuple[tuple[str, type[nn.Module]], ...]
 
 
 class _ResidualBlock(nn.Module):
-    """The pooling, the sum and the last ReLU. A subclass names the two branches' children."""
+    """The forward pass of a residual block. A subclass names the layers of its two branches."""
 
     relu: nn.Module
-    # Each child's name, and the class that it is made with.
+    # The name and the original class of each layer of a branch.
     _main: ClassVar[_Branch]
     _shortcut: ClassVar[_Branch]
 
@@ -47,30 +49,28 @@ class _ResidualBlock(nn.Module):
         if self.stride == 2:
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
-        if not torch.compiler.is_compiling():
-            fused = fuse([self._link()], data, octree, depth)
-            if fused is not None:
-                return fused
+        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+            return fused
         main = self._call(self._main, data, octree, depth)
         if self.in_channels != self.out_channels:
             data = self._call(self._shortcut, data, octree, depth)
         return self.relu(main + data)
 
-    def _link(self) -> Link:
-        children = self._modules
-        if not plain_state(children.get("relu"), nn.ReLU):
-            return [None], None
+    def _chains(self) -> list[ChainLayers]:
+        """Lists the layers for fusion. The block's ReLU becomes the last stage's activation."""
+        *leading, (conv, norm, _) = self._stages(self._main)
+        if (relu := self._modules.get("relu")) is None:
+            raise NotFusable("its activation was removed")
+        shortcut = self._stages(self._shortcut) if self.in_channels != self.out_channels else []
+        return [([*leading, (conv, norm, relu)], shortcut)]
 
-        def plain(branch: _Branch) -> list[nn.Module | None]:
-            return [
-                children[name] if plain_state(children.get(name), kind) else None
-                for name, kind in branch
-            ]
-
-        return (
-            plain(self._main),
-            plain(self._shortcut) if self.in_channels != self.out_channels else [],
-        )
+    def _stages(self, branch: _Branch) -> list[StageLayers]:
+        stages = []
+        for name, kind in branch:
+            child: Any = self._modules.get(name)
+            plain_state(child, kind)
+            stages.append(child._stage())
+        return stages
 
     def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:
         for name, kind in branch:
@@ -88,8 +88,21 @@ def _inner_channels(out_channels: int, bottleneck: float) -> int:
     return int(out_channels / bottleneck)
 
 
+@fusable
 class OctreeResBlock(_ResidualBlock):
-    """Convolutions of size 1, 3 and 1 with batch norm, `bottleneck` times narrower inside."""
+    """A bottleneck residual block: convolutions of size 1, 3 and 1, each with batch norm.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        stride: 1 keeps the depth, and 2 first max-pools the input to `depth - 1`.
+        bottleneck: The inner layers have `out_channels / bottleneck` channels, rounded down.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
+    """
 
     _main = ("conv1x1a", Conv1x1BnRelu), ("conv3x3", OctreeConvBnRelu), ("conv1x1b", Conv1x1Bn)
     _shortcut = (("conv1x1c", Conv1x1Bn),)
@@ -113,8 +126,21 @@ class OctreeResBlock(_ResidualBlock):
         self.relu = nn.ReLU(inplace=True)
 
 
+@fusable
 class OctreeResBlock2(_ResidualBlock):
-    """Two convolutions of size 3 with batch norm."""
+    """A basic residual block: two 3x3x3 convolutions, each with batch norm.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        stride: 1 keeps the depth, and 2 first max-pools the input to `depth - 1`.
+        bottleneck: The first convolution has `out_channels / bottleneck` outputs, rounded down.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
+    """
 
     _main = ("conv3x3a", OctreeConvBnRelu), ("conv3x3b", OctreeConvBn)
     _shortcut = (("conv1x1", Conv1x1Bn),)
@@ -137,7 +163,20 @@ class OctreeResBlock2(_ResidualBlock):
 
 
 class OctreeResBlockGn(_ResidualBlock):
-    """Two convolutions of size 3 with group norm."""
+    """A basic residual block: two 3x3x3 convolutions, each with group norm.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        stride: 1 keeps the depth, and 2 first max-pools the input to `depth - 1`.
+        bottleneck: The first convolution has `out_channels / bottleneck` outputs, rounded down.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        group: The number of groups of the norm, as for `OctreeGroupNorm`.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
+    """
 
     _main = ("conv3x3a", OctreeConvGnRelu), ("conv3x3b", OctreeConvGn)
     _shortcut = (("conv1x1", Conv1x1Gn),)
@@ -161,10 +200,20 @@ class OctreeResBlockGn(_ResidualBlock):
 
 
 class OctreeResBlocks(nn.Module):
-    """`resblk_num` residual blocks at one depth; the first changes the channel count.
+    """A sequence of residual blocks at one depth. The first changes the channel count.
 
-    Each is made by `resblk(in_channels, out_channels, 1, bottleneck, nempty)`. With
-    `use_checkpoint`, each is recomputed in the backward pass to save memory.
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        resblk_num: The number of blocks.
+        bottleneck: Passed to each block.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        resblk: The block's class, called as `resblk(in, out, 1, bottleneck, nempty)`.
+        use_checkpoint: If True, each block is recomputed in the backward pass to save memory.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows, out_channels).
     """
 
     def __init__(
@@ -187,10 +236,8 @@ class OctreeResBlocks(nn.Module):
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         """(rows, in_channels) -> (rows, out_channels)."""
-        if not (self.use_checkpoint or torch.compiler.is_compiling()):
-            fused = fuse([_link_of(block) for block in self.resblks], data, octree, depth)
-            if fused is not None:
-                return fused
+        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+            return fused
         for block in self.resblks:
             if self.use_checkpoint:
                 data = ckpt_conv_wrapper(block, data, octree, depth)
@@ -198,7 +245,13 @@ class OctreeResBlocks(nn.Module):
                 data = block(data, octree, depth)
         return data
 
-
-def _link_of(block: Any) -> Link:
-    is_plain = plain_state(block, OctreeResBlock, OctreeResBlock2)
-    return block._link() if is_plain and block.stride == 1 else ([None], None)
+    def _chains(self) -> list[ChainLayers]:
+        """Lists the layers of all blocks for fusion."""
+        chains = []
+        block: Any
+        for block in self.resblks:
+            plain_state(block, OctreeResBlock, OctreeResBlock2)
+            if self.use_checkpoint or block.stride != 1:
+                raise NotFusable("its residual blocks are checkpointed, or pool their input")
+            chains += block._chains()
+        return chains

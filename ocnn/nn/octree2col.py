@@ -1,13 +1,12 @@
-"""The octree's im2col: each node's neighbourhood as a dense block, and the adjoint."""
+"""im2col on an octree, which gathers each node's neighbours, and its transpose col2im."""
 
 from torch import Tensor
 
-from ocnn.nn._arguments import check_tensors, kernel_name
-from ocnn.nn._gather import gather_rows, scatter_rows
+from ocnn._geometry import kernel_name
+from ocnn._support import ShapeError, check_tensors
+from ocnn.nn._ops import gather_rows, scatter_rows
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows, row_count
-from ocnn.octree._neighbors import neighbor_table
+from ocnn.octree._core import check_rows, neighbor_table, row_count
 
 __all__ = ["col2octree", "octree2col"]
 
@@ -20,7 +19,20 @@ def octree2col(
     stride: int = 1,
     nempty: bool = False,
 ) -> Tensor:
-    """(rows, C) -> (M, K, C), laid out like `octree.get_neigh`, with zeros for missing nodes."""
+    """Gathers the features of each node's neighbours, like im2col for images.
+
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        kernel_size: The kernel, as for `Octree.get_neigh`.
+        stride: 1 or 2, as for `Octree.get_neigh`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        A tensor (M, taps, C), where (M, taps) is the shape of the table of `Octree.get_neigh`.
+        Missing neighbours give zeros.
+    """
     check_rows(data, octree, depth, nempty)
     table = neighbor_table(octree, depth, kernel_name(kernel_size), stride, nempty)
     return gather_rows(data, table.flatten()).unflatten(0, table.shape)
@@ -34,7 +46,19 @@ def col2octree(
     stride: int = 1,
     nempty: bool = False,
 ) -> Tensor:
-    """(M, K, C) -> (rows, C): adds each entry to the node that `octree2col` reads it from."""
+    """The transpose of `octree2col`: adds each entry to the node that it would be read from.
+
+    Args:
+        data: A tensor (M, taps, C), in the layout that `octree2col` returns.
+        octree: The octree that the features belong to.
+        depth: The depth of the output features.
+        kernel_size: The kernel, as for `Octree.get_neigh`.
+        stride: 1 or 2, as for `Octree.get_neigh`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (rows, C).
+    """
     table = neighbor_table(octree, depth, kernel_name(kernel_size), stride, nempty)
     check_tensors(data=data)
     if data.dim() != 3 or data.shape[:2] != table.shape:

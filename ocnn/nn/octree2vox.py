@@ -1,15 +1,26 @@
-"""From the nodes of a level to a dense grid."""
+"""Converts the features of a level to a dense voxel grid."""
 
 from torch import Tensor, nn
 
 from ocnn.octree import Octree
-from ocnn.octree._derived import check_rows, derived
+from ocnn.octree._core import check_rows, derived
 
 __all__ = ["Octree2Voxel", "octree2voxel"]
 
 
 def octree2voxel(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
-    """(rows, C) -> (B, S, S, S, C), indexed [b, x, y, z], with S = 2^depth and zeros elsewhere."""
+    """Converts the features of a level to a dense voxel grid.
+
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        A tensor (batch_size, S, S, S, C) with S = 2^depth, indexed as [sample, x, y, z]. Cells
+        without a row are zero.
+    """
     check_rows(data, octree, depth, nempty)
     batch_size, side = int(octree.batch_size), 2 ** int(depth)
 
@@ -18,12 +29,21 @@ def octree2voxel(data: Tensor, octree: Octree, depth: int, nempty: bool = False)
         return ((b * side + x) * side + y) * side + z
 
     voxels = derived(octree, depth, ("voxels", nempty), voxel_of_each_row)
-    grid = data.new_zeros(batch_size * side**3, *data.shape[1:]).index_copy_(0, voxels, data)
-    return grid.unflatten(0, (batch_size, side, side, side))
+    # Rows of padding belong to the first voxel of one more sample.
+    grid = data.new_zeros(batch_size * side**3 + 1, *data.shape[1:]).index_copy_(0, voxels, data)
+    return grid[:-1].unflatten(0, (batch_size, side, side, side))
 
 
 class Octree2Voxel(nn.Module):
-    """`octree2voxel` as a layer."""
+    """Converts the features of a level to a dense voxel grid. See `octree2voxel`.
+
+    Args:
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (batch_size, S, S, S, C), with S = 2^depth.
+    """
 
     def __init__(self, nempty: bool = False) -> None:
         super().__init__()

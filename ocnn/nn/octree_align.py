@@ -2,20 +2,30 @@
 
 from torch import Tensor
 
-from ocnn.nn._arguments import check_tensors
-from ocnn.nn._gather import gather_rows
+from ocnn._support import ShapeError, check_tensors
+from ocnn.nn._ops import gather_rows
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows
-from ocnn.octree._keys import find_keys
+from ocnn.octree._cells import find_keys
+from ocnn.octree._core import check_rows
 
 __all__ = ["octree_align", "search_value"]
 
 
 def search_value(value: Tensor, key: Tensor, query: Tensor) -> Tensor:
-    """The rows of `value` whose key equals each query, and zeros where there is none.
+    """Looks up rows by key.
 
-    `value` is (N, C), `key` is (N,) in ascending order, `query` is (M,); the result is (M, C).
+    Args:
+        value: Rows of shape (N, C).
+        key: The key of each row, of shape (N,), in ascending order.
+        query: The keys to look up, of shape (M,).
+
+    Returns:
+        A tensor (M, C) with the row of each query, or zeros if its key is absent.
+
+    Example:
+        >>> value = torch.tensor([[1.0], [2.0]])
+        >>> ocnn.nn.search_value(value, torch.tensor([3, 7]), torch.tensor([7, 5])).tolist()
+        [[2.0], [0.0]]
     """
     check_tensors(value=value, key=key, query=query)
     if key.is_floating_point() != query.is_floating_point():
@@ -39,6 +49,17 @@ def search_value(value: Tensor, key: Tensor, query: Tensor) -> Tensor:
 def octree_align(
     value: Tensor, octree: Octree, octree_query: Octree, depth: int, nempty: bool = False
 ) -> Tensor:
-    """Features on `octree` -> features on `octree_query`, zero where only that has the node."""
+    """Copies features to the nodes of another octree that have the same keys.
+
+    Args:
+        value: Features of shape (rows of `octree`, C).
+        octree: The octree that the features belong to.
+        octree_query: The octree to copy them to.
+        depth: The depth of the features in both octrees.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (rows of `octree_query`, C), with zeros for nodes that `octree` lacks.
+    """
     check_rows(value, octree, depth, nempty)
     return search_value(value, octree.key(depth, nempty), octree_query.key(depth, nempty))

@@ -1,29 +1,44 @@
 """Convolution and deconvolution on an octree."""
 
-import math
-from typing import ClassVar
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ocnn import _backend
-from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name, positive_int
-from ocnn.nn._octree_maps import check_parents, map_recipe, node_map, padded_map
-from ocnn.nn._ops import composite, registered
-from ocnn.nn._ops.conv import compute_dtype, convolve
-from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
-from ocnn.nn.kernels._kernel_map import KernelMap
+from ocnn._geometry import MAX_SIZE, Geometry, KernelSize, check_stride, layer_geometry, per_axis
+from ocnn._runtime import disable_triton, flag
+from ocnn._support import ShapeError, check_tensors, positive_int
+from ocnn.nn._ops import MapRecipe, check_parents, convolve, octree_map
+from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, ConvOptions
+from ocnn.nn.kernels._core import KernelMap
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows, row_count
-from ocnn.octree._modes import transforming
+from ocnn.octree._cells import MAX_DEPTH
+from ocnn.octree._core import check_rows
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]
 
-DISABLE_TRITON: bool = _backend.flag("OCNN_DISABLE_TRITON")
-"""While this is true, layers and octrees run on PyTorch. Layers made meanwhile stay there."""
-_backend.triton_vetoes.append(lambda: DISABLE_TRITON)
+DISABLE_TRITON: bool = flag("OCNN_DISABLE_TRITON")
+"""While this is True, layers and octrees use PyTorch and not Triton.
+
+An `OctreeConv` that is created meanwhile gets `method="block_gemm"`, and so stays on PyTorch.
+"""
+
+
+class _ModuleWithSwitch(ModuleType):
+    """Passes each assignment to `DISABLE_TRITON` down to the code that chooses the route."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "DISABLE_TRITON":
+            disable_triton(bool(value))
+
+
+sys.modules[__name__].__class__ = _ModuleWithSwitch
+disable_triton(DISABLE_TRITON)
 
 _METHODS = ("triton", "block_gemm", "explicit_gemm")
 
@@ -33,9 +48,10 @@ class OctreeConvBase:
 
     _transposed: ClassVar[bool] = False
     _depthwise: ClassVar[bool] = False
-    # For layers that ocnn 2.x pickled without these attributes.
+    # Defaults for layers that ocnn 2.x pickled without these attributes.
     max_buffer = DEFAULT_MAX_BUFFER
     method = "triton"
+    _dilation: tuple[int, ...] = (1, 1, 1)
 
     def __init__(
         self,
@@ -45,14 +61,16 @@ class OctreeConvBase:
         stride: int = 1,
         nempty: bool = False,
         max_buffer: int = DEFAULT_MAX_BUFFER,
+        *,
+        dilation: int | Sequence[int] = 1,
     ) -> None:
         super().__init__()
         check_stride(stride)
         self.in_channels = positive_int(in_channels, "in_channels")
         self.out_channels = positive_int(out_channels, "out_channels")
-        self.kernel = kernel_name(kernel_size)
-        self.kernel_size = [int(size) for size in self.kernel]
-        self.kdim = math.prod(self.kernel_size)
+        geometry = Geometry(per_axis(kernel_size, "kernel_size", MAX_SIZE))
+        self.kernel, self.kernel_size, self.kdim = geometry.name, list(geometry.size), geometry.taps
+        self._dilation = per_axis(dilation, "dilation", 2**MAX_DEPTH)
         self.stride = int(stride)
         self.nempty = nempty
         self.max_buffer = positive_int(int(min(max_buffer, 2**62)), "max_buffer")
@@ -61,7 +79,7 @@ class OctreeConvBase:
         self.weights_shape = self.kdim, 1 if self._depthwise else self.in_conv, self.out_conv
 
     def is_conv_layer(self) -> bool:
-        """False for a deconvolution."""
+        """Returns True for a convolution, and False for a transposed convolution."""
         return not self._transposed
 
     def _convolve(
@@ -74,72 +92,27 @@ class OctreeConvBase:
         pad_parents: bool,
     ) -> Tensor:
         """With `pad_parents`, the coarse side of a strided layer has rows for empty nodes too."""
-        adjoint, depthwise = self._transposed, self._depthwise
-        if torch.compiler.is_compiling():
-            fine_depth = self._check_call(data, weights, bias, octree, depth, pad_parents)
-            table = self.kernel, self.stride, self.nempty
-            recipe = map_recipe(octree, fine_depth, *table, pad_parents)
-            if pad_parents or fine_depth != depth:
-                check_parents(octree, fine_depth, row_count(octree, fine_depth, False) // 8)
-            x, options = data.to(compute_dtype(data)), (self._wants_triton(), self.max_buffer)
-            out = registered.convolve_levels(x, weights, bias, recipe, adjoint, depthwise, *options)
-        elif transforming():
-            kernel_map = self._checked_map(data, weights, bias, octree, depth, pad_parents)
-            x = data.to(compute_dtype(data))
-            out = composite.convolve(x, weights, bias, kernel_map, adjoint, depthwise)
-        else:
-            out = convolve(
-                data,
-                weights,
-                bias,
-                self._checked_map(data, weights, bias, octree, depth, pad_parents),
-                adjoint=adjoint,
-                depthwise=depthwise,
-                use_triton=self._wants_triton(),
-                max_buffer=self.max_buffer,
-            )
+        upsampling = self.stride == 2 and self._transposed
+        check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
+        self._check_operands(data, weights, bias)
+        out = convolve(data, weights, bias, self._map(octree, depth, pad_parents), self._options())
         if pad_parents and bias is not None and not self._transposed:
             return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
         return out
 
-    def _wants_triton(self) -> bool:
-        return self.method == "triton" and not DISABLE_TRITON
+    # Every route, including the fused one, reads a layer's settings only through these two methods.
 
-    def _checked_map(
-        self,
-        data: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        octree: Octree,
-        depth: int,
-        pad_parents: bool,
-    ) -> KernelMap:
-        self._check_call(data, weights, bias, octree, depth, pad_parents)
-        return self._map(octree, depth, pad_parents)
+    def _map(self, octree: Octree, depth: int, pad_parents: bool) -> KernelMap | MapRecipe:
+        geometry = layer_geometry(self.kernel, self.stride, self._dilation)
+        if self.stride == 2 and self._transposed:
+            # Use the map of the convolution that this is the transpose of, which reads depth + 1.
+            depth = depth + 1
+            check_parents(octree, depth)
+        return octree_map(octree, depth, geometry, self.nempty, pad_parents)
 
-    def _map(self, octree: Octree, depth: int, pad_parents: bool) -> KernelMap:
-        fine_depth = depth + 1 if self.stride == 2 and self._transposed else depth
-        if pad_parents:
-            return padded_map(octree, fine_depth, self.kernel)
-        kernel_map = node_map(octree, fine_depth, self.kernel, self.stride, self.nempty)
-        if fine_depth != depth:
-            check_parents(octree, fine_depth, kernel_map.targets)
-        return kernel_map
-
-    def _check_call(
-        self,
-        data: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        octree: Octree,
-        depth: int,
-        pad_parents: bool,
-    ) -> int:
-        """Returns the depth of the finer side."""
-        upsampling = self.stride == 2 and self._transposed
-        check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
-        self._check_operands(data, weights, bias)
-        return depth + 1 if upsampling else depth
+    def _options(self) -> ConvOptions:
+        use_triton = self.method == "triton"
+        return ConvOptions(self._transposed, self._depthwise, use_triton, self.max_buffer)
 
     def _check_operands(self, data: Tensor, weights: Tensor, bias: Tensor | None) -> None:
         if data.shape[1] != self.in_channels:
@@ -165,7 +138,7 @@ class OctreeConvBase:
 
 
 class _ConvLayer(OctreeConvBase, nn.Module):
-    """Adds the parameters."""
+    """A convolution that owns its weights and bias."""
 
     weights: nn.Parameter
     bias: nn.Parameter | None
@@ -184,36 +157,65 @@ class _ConvLayer(OctreeConvBase, nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        """(rows at `depth`, in_channels) -> (rows at the output depth, out_channels)."""
-        bias = getattr(self, "bias", None)  # Old pickles lack an unused one.
+        """Applies the convolution.
+
+        Args:
+            data: Features of shape (rows, in_channels).
+            octree: The octree that the features belong to.
+            depth: The depth of the input features.
+
+        Returns:
+            Features of shape (rows at the output depth, out_channels).
+        """
+        bias = getattr(self, "bias", None)  # Old pickles have no `bias` if it is unused.
         return self._convolve(data, self.weights, bias, octree, depth, self._pads_parents())
 
     def _pads_parents(self) -> bool:
         return self.stride == 2 and not self.nempty
 
     def extra_repr(self) -> str:
+        dilation = "" if self._dilation == (1, 1, 1) else f", dilation={list(self._dilation)}"
         return (
             f"in_channels={self.in_channels}, out_channels={self.out_channels}, "
             f"kernel_size={self.kernel_size}, stride={self.stride}, nempty={self.nempty}, "
-            f"bias={self.use_bias}, method={self.method}"
+            f"bias={self.use_bias}, method={self.method}{dilation}"
         )
 
 
 class OctreeConv(_ConvLayer):
     """Sparse convolution: `y[i] = bias + sum_k x[neighbour k of i] @ weights[k]`.
 
+    Missing neighbours count as zeros.
+
     Args:
-        in_channels: Columns of the input.
-        out_channels: Columns of the output. The weights have shape (taps, in_channels,
-            out_channels), with the taps in the order of `torch.nn.functional.conv3d`.
-        kernel_size: 3, 2, or sizes along x, y and z such as [3, 1, 1].
-        stride: 2 moves from `depth` to `depth - 1`. Nodes that are empty there get zeros.
-        nempty: Whether the features have rows for the non-empty nodes only.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, each up to 15. A size k has the
+            offsets `-((k - 1) // 2)` to `k // 2`. For 1x1x1, `OctreeConvK1` is faster.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`. Nodes that are empty there get zeros.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
         method: "triton" uses the Triton kernels wherever they can run, and PyTorch elsewhere.
             "block_gemm" and "explicit_gemm" always use PyTorch.
-        use_bias: Whether to add a learnt bias.
-        max_buffer: The most elements that the PyTorch backend gathers at once.
-        direct_method: The older spelling of `method`; True means "explicit_gemm".
+        use_bias: If True, adds a learnable bias.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        direct_method: The older form of `method`. True means "explicit_gemm".
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Attributes:
+        weights: The weights, of shape (taps, in_channels, out_channels). The taps, one for each
+            offset of the kernel, are in the order of `torch.nn.functional.conv3d`.
+        bias: The bias, of shape (out_channels,), or None.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=5)
+        >>> data = octree.get_input_feature("L", nempty=True)
+        >>> conv = ocnn.nn.OctreeConv(3, 16, kernel_size=2, stride=2, nempty=True)
+        >>> conv(data, octree, 5).shape == (octree.nnum_nempty[4], 16)
+        True
     """
 
     _always_triton: ClassVar[bool] = False
@@ -230,8 +232,11 @@ class OctreeConv(_ConvLayer):
         max_buffer: int = DEFAULT_MAX_BUFFER,
         *,
         direct_method: bool = False,
+        dilation: int | Sequence[int] = 1,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
+        )
         if isinstance(method, int):  # direct_method, given by position
             method, direct_method = "triton", bool(method)
         if method not in _METHODS:
@@ -245,9 +250,26 @@ class OctreeConv(_ConvLayer):
 
 
 class OctreeDeconv(OctreeConv):
-    """The adjoint of `OctreeConv`, with weights of shape (taps, out_channels, in_channels).
+    """Sparse transposed convolution: the transpose of `OctreeConv`.
 
-    Stride 2 moves from `depth` to `depth + 1`.
+    The weights have the shape (taps, out_channels, in_channels). With stride 2, the octree must
+    already have the finer level.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth + 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        method: "triton", "block_gemm" or "explicit_gemm", as for `OctreeConv`.
+        use_bias: If True, adds a learnable bias.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        direct_method: The older form of `method`. True means "explicit_gemm".
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
     """
 
     _transposed = True
@@ -268,10 +290,32 @@ def octree_conv(
     stride: int = 1,
     nempty: bool = False,
     max_buffer: int = DEFAULT_MAX_BUFFER,
+    *,
+    dilation: int | Sequence[int] = 1,
 ) -> Tensor:
-    """`OctreeConv` as a function, without bias. Stride 2 gives rows for non-empty nodes only."""
+    """The functional form of `OctreeConv`, without a bias.
+
+    Args:
+        data: Features of shape (rows, in_channels).
+        weights: Weights of shape (taps, in_channels, out_channels).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Returns:
+        Features of shape (rows at the output depth, out_channels). With stride 2, only the
+        non-empty nodes have rows, whatever `nempty` is.
+    """
     check_tensors(weights=weights)
-    shape = OctreeConvBase(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
+    shape = OctreeConvBase(
+        in_channels, out_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
+    )
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)
 
 
@@ -286,8 +330,30 @@ def octree_deconv(
     stride: int = 1,
     nempty: bool = False,
     max_buffer: int = DEFAULT_MAX_BUFFER,
+    *,
+    dilation: int | Sequence[int] = 1,
 ) -> Tensor:
-    """The adjoint of `octree_conv`. Stride 2 takes rows for non-empty nodes only."""
+    """The functional form of `OctreeDeconv`, without a bias.
+
+    Args:
+        data: Features of shape (rows, in_channels). With stride 2, only the non-empty nodes have
+            rows, whatever `nempty` is.
+        weights: Weights of shape (taps, out_channels, in_channels).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth + 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Returns:
+        Features of shape (rows at the output depth, out_channels).
+    """
     check_tensors(weights=weights)
-    shape = _DeconvShape(in_channels, out_channels, kernel_size, stride, nempty, max_buffer)
+    shape = _DeconvShape(
+        in_channels, out_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
+    )
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)

@@ -1,17 +1,28 @@
-"""Convolutions with the two simplest kernels."""
+"""Convolutions of size 1, and of size 2 with stride 2."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from ocnn.nn._arguments import positive_int
+from ocnn._support import positive_int
 from ocnn.nn.octree_conv import OctreeConvBase, _ConvLayer, _DeconvShape
 
 __all__ = ["OctreeConvK1", "OctreeConvK2", "OctreeDeconvK2"]
 
 
 class OctreeConvK1(nn.Module):
-    """A 1x1x1 convolution, which is the linear layer `linear`. Other keywords are ignored."""
+    """A 1x1x1 convolution: the same linear layer, `linear`, applied to every row.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        use_bias: If True, adds a learnable bias.
+        **kwargs: Ignored.
+
+    Shape:
+        - Input: (rows, in_channels).
+        - Output: (rows, out_channels).
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, use_bias: bool = False, **kwargs: Any
@@ -28,7 +39,19 @@ class OctreeConvK1(nn.Module):
 
 
 class OctreeConvK2(_ConvLayer):
-    """`OctreeConv` with kernel size 2 and stride 2. Other keywords are ignored."""
+    """An `OctreeConv` with kernel size 2 and stride 2, which goes to `depth - 1`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        use_bias: If True, adds a learnable bias.
+        **kwargs: Ignored.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at `depth - 1`, out_channels).
+    """
 
     def __init__(
         self,
@@ -49,6 +72,18 @@ class OctreeConvK2(_ConvLayer):
 
 
 class OctreeDeconvK2(OctreeConvK2):
-    """`OctreeDeconv` with kernel size 2 and stride 2."""
+    """An `OctreeDeconv` with kernel size 2 and stride 2, which goes to `depth + 1`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        use_bias: If True, adds a learnable bias.
+        **kwargs: Ignored.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at `depth + 1`, out_channels).
+    """
 
     _transposed = True

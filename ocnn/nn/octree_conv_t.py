@@ -1,17 +1,15 @@
-"""The layer that insists on Triton, and the conversion of existing models."""
+"""A convolution that always asks for Triton, and the conversion of existing models to it."""
 
 import warnings
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from ocnn import _backend
-from ocnn.nn import octree_conv
-from ocnn.nn._ops.conv import convolve
-from ocnn.nn.kernels._neighbor_api import checked_map
+from ocnn._runtime import Route, choose_route, why_not_triton
+from ocnn.nn._ops import convolve
+from ocnn.nn.kernels._backends import ConvOptions
+from ocnn.nn.kernels._core import checked_map
 from ocnn.nn.octree_conv import OctreeConv
-from ocnn.octree import Octree
 
 __all__ = ["OctreeConvT", "OctreeConvTriton", "convert_conv_triton"]
 
@@ -19,21 +17,34 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 class OctreeConvTriton(OctreeConv):
-    """An `OctreeConv` that is meant for the Triton kernels, whatever its `method` argument says.
+    """An `OctreeConv` that uses the Triton kernels wherever they can run.
 
-    On a CPU it runs on PyTorch. Where it has to do so on a GPU, it warns with the reason.
+    On a CPU it runs on PyTorch. If it has to do so on a GPU, it warns with the reason.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        method: Checked as for `OctreeConv`, but always replaced by "triton".
+        use_bias: If True, adds a learnable bias.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        direct_method: Ignored.
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
     """
 
     _always_triton = True
 
-    def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        out = super().forward(data, octree, depth)
-        if out.is_cuda and not torch.compiler.is_compiling():
-            obstacle = _backend.triton_obstacle(out.device, out.dtype)
-            if octree_conv.DISABLE_TRITON:
-                obstacle = "OCNN_DISABLE_TRITON is set"
-            if obstacle:
-                warnings.warn(f"OctreeConvTriton runs on PyTorch: {obstacle}.", stacklevel=1)
+    def _convolve(self, *args: Any, **kwargs: Any) -> Tensor:
+        out = super()._convolve(*args, **kwargs)
+        if out.is_cuda and choose_route(out.device, out.dtype) is Route.PYTORCH:
+            reason = why_not_triton(out.device, out.dtype)
+            warnings.warn(f"OctreeConvTriton runs on PyTorch: {reason}.", stacklevel=1)
         return out
 
 
@@ -41,11 +52,17 @@ OctreeConvT = OctreeConvTriton
 
 
 def convert_conv_triton(module: _Model) -> _Model:
-    """Moves every octree convolution in `module` onto the Triton kernels, and returns `module`.
+    """Switches every `OctreeConv` of a model to the Triton kernels, in place.
 
     Each plain 3x3x3 `OctreeConv` of stride 1 becomes an `OctreeConvTriton`. Other shapes,
     deconvolutions and subclasses keep their class and get `method="triton"`. The layers stay the
     same objects, so parameters, hooks, training mode, sharing and optimisers are unaffected.
+
+    Args:
+        module: A model or a single layer.
+
+    Returns:
+        `module`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(
@@ -60,7 +77,16 @@ def convert_conv_triton(module: _Model) -> _Model:
 
 
 def octree_conv_triton(data: Tensor, weights: Tensor, bias: Tensor | None, neigh: Tensor) -> Tensor:
-    """`kernels.conv_fwd_implicit_gemm` with gradients. `weights` is (out, taps, in)."""
+    """A differentiable form of `ocnn.nn.kernels.conv_fwd_implicit_gemm`.
+
+    Args:
+        data: Features of shape (rows, in).
+        weights: Weights of shape (out, taps, in).
+        bias: A vector of shape (out,), or None.
+        neigh: A table of shape (output rows, taps), with rows of `data` or -1 for no neighbour.
+
+    Returns:
+        Features of shape (output rows, out).
+    """
     kernel_map = checked_map(data, weights, bias, neigh)
-    use_triton = not octree_conv.DISABLE_TRITON
-    return convolve(data, weights.permute(1, 2, 0), bias, kernel_map, use_triton=use_triton)
+    return convolve(data, weights.permute(1, 2, 0), bias, kernel_map, ConvOptions())

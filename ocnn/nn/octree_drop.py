@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn._dtypes import sum_dtype
-from ocnn.nn._arguments import check_tensors
-from ocnn.nn._gather import check_floating
-from ocnn.nn._samples import check_one_id_per_row
+from ocnn._support import check_floating, check_tensors, sum_dtype
+from ocnn.nn._ops import check_one_id_per_row
 from ocnn.octree import Octree
 
 __all__ = ["DropPath", "OctreeDropPath"]
@@ -38,9 +36,13 @@ class _Drop(nn.Module):
 
 
 class OctreeDropPath(_Drop):
-    """In training, zeroes all rows of a sample with probability `drop_prob`.
+    """Stochastic depth: during training, zeroes all the rows of randomly chosen samples.
 
-    `scale_by_keep` divides the other samples by 1 - drop_prob, which keeps the expected value.
+    Args:
+        drop_prob: The probability that a sample is zeroed.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        scale_by_keep: If True, divides the other samples by `1 - drop_prob`, which preserves the
+            expected value.
     """
 
     def __init__(
@@ -52,7 +54,17 @@ class OctreeDropPath(_Drop):
     def forward(
         self, data: Tensor, octree: Octree, depth: int, batch_id: Tensor | None = None
     ) -> Tensor:
-        """(rows, C) -> (rows, C). `batch_id` (rows,) replaces the octree's own."""
+        """Drops samples in training mode, and returns `data` unchanged in evaluation mode.
+
+        Args:
+            data: Features of shape (rows, C).
+            octree: The octree that the features belong to.
+            depth: The depth of the input features.
+            batch_id: The sample index of each row, of shape (rows,). By default, the octree's.
+
+        Returns:
+            Features of shape (rows, C).
+        """
         if not self.training or self.drop_prob == 0:
             return data
         if batch_id is None:
@@ -60,6 +72,7 @@ class OctreeDropPath(_Drop):
         check_tensors(batch_id=batch_id)
         check_one_id_per_row(data, batch_id, depth, self.nempty)
         factors = self._draw(int(octree.batch_size), data)
+        factors = torch.cat([factors, factors[:1]])  # Rows of padding belong to one more sample.
         return data * factors.index_select(0, batch_id.flatten().long())
 
     def extra_repr(self) -> str:
@@ -67,7 +80,17 @@ class OctreeDropPath(_Drop):
 
 
 class DropPath(_Drop):
-    """Like OctreeDropPath, with one draw for each row. Extra keywords are ignored."""
+    """Stochastic depth for single rows: during training, zeroes randomly chosen rows.
+
+    Args:
+        drop_prob: The probability that a row is zeroed.
+        scale_by_keep: If True, divides the other rows by `1 - drop_prob`.
+        **kwargs: Ignored.
+
+    Shape:
+        - Input: (rows, ...). Keyword arguments of the call are ignored.
+        - Output: The same shape.
+    """
 
     def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True, **kwargs: Any) -> None:
         super().__init__(drop_prob, scale_by_keep)

@@ -1,8 +1,11 @@
 """Depthwise convolution on an octree."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from ocnn.nn._arguments import KernelSize, check_tensors
+from ocnn._geometry import KernelSize
+from ocnn._support import check_tensors
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
 from ocnn.nn.octree_conv import OctreeConvBase, _ConvLayer
 from ocnn.octree import Octree
@@ -11,9 +14,20 @@ __all__ = ["OctreeDWConv"]
 
 
 class OctreeDWConv(_ConvLayer):
-    """Convolves each channel alone: `y[i, c] = sum_k x[neighbour k of i, c] * weights[k, 0, c]`.
+    """Depthwise convolution: `y[i, c] = sum_k x[neighbour k of i, c] * weights[k, 0, c]`.
 
-    The arguments are those of `OctreeConv`.
+    Args:
+        in_channels: The number of channels, of both the input and the output.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        use_bias: If True, adds a learnable bias.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, in_channels).
     """
 
     _depthwise = True
@@ -26,8 +40,12 @@ class OctreeDWConv(_ConvLayer):
         nempty: bool = False,
         use_bias: bool = False,
         max_buffer: int = DEFAULT_MAX_BUFFER,
+        *,
+        dilation: int | Sequence[int] = 1,
     ) -> None:
-        super().__init__(in_channels, in_channels, kernel_size, stride, nempty, max_buffer)
+        super().__init__(
+            in_channels, in_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
+        )
         self._create_parameters(use_bias)
 
 
@@ -45,8 +63,29 @@ def octree_dwconv(
     stride: int = 1,
     nempty: bool = False,
     max_buffer: int = DEFAULT_MAX_BUFFER,
+    *,
+    dilation: int | Sequence[int] = 1,
 ) -> Tensor:
-    """`OctreeDWConv` as a function, without bias. Stride 2 gives rows for non-empty nodes only."""
+    """The functional form of `OctreeDWConv`, without a bias.
+
+    Args:
+        data: Features of shape (rows, in_channels).
+        weights: Weights of shape (taps, 1, in_channels).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        in_channels: The number of channels, of both the input and the output.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        max_buffer: The largest number of elements that the PyTorch backend gathers at once.
+        dilation: The factor on the kernel's offsets: one, or one for each of x, y and z.
+
+    Returns:
+        Features of shape (rows at the output depth, in_channels). With stride 2, only the non-empty
+        nodes have rows, whatever `nempty` is.
+    """
     check_tensors(weights=weights)
-    shape = _DepthwiseShape(in_channels, in_channels, kernel_size, stride, nempty, max_buffer)
+    shape = _DepthwiseShape(
+        in_channels, in_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
+    )
     return shape._convolve(data, weights, None, octree, depth, pad_parents=False)

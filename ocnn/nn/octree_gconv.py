@@ -3,16 +3,30 @@
 import torch
 from torch import Tensor, nn
 
-from ocnn.nn._arguments import KernelSize, positive_int
+from ocnn._geometry import KernelSize
+from ocnn._support import ShapeError, positive_int
 from ocnn.nn.octree_conv import OctreeConv
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
 
 __all__ = ["OctreeGroupConv"]
 
 
 class OctreeGroupConv(nn.Module):
-    """One `OctreeConv`, in `convs`, for each of `group` consecutive slices of the channels."""
+    """Grouped convolution: each group of consecutive channels has its own `OctreeConv` in `convs`.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        use_bias: If True, adds a learnable bias.
+        group: The number of groups. It must divide both channel counts.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, in_channels).
+        - Output: (rows at the output depth, out_channels).
+    """
 
     def __init__(
         self,

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ocnn._dtypes import sum_dtype
-from ocnn.nn._gather import blend_rows, check_floating, gather_rows
-from ocnn.nn._locate import as_query, trilinear_stencil
+from ocnn._support import check_floating, sum_dtype
+from ocnn.nn._ops import as_query, blend_rows, gather_rows, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
-from ocnn.octree._derived import check_rows, derived, level_record
-from ocnn.octree._grid import CELL_UNITS, Grid, as_box, grid_of, in_cells
-from ocnn.octree._search import rows_of_points
+from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
+from ocnn.octree._core import check_rows, derived, level_record, rows_of_points
 
 __all__ = [
     "OctreeInterp",
@@ -32,9 +30,19 @@ def octree_nearest_pts(
     nempty: bool = False,
     bound_check: bool = False,
 ) -> Tensor:
-    """The features of the node that holds each query, or zeros. (rows, C) -> (N, C).
+    """Reads the features of the node that contains each query point.
 
-    `pts` is as for `OctreeInterp`, with coordinates in cells, from 0 to 2^depth.
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
+            index.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        bound_check: If False, a query outside the octree's cube is first moved to its boundary.
+
+    Returns:
+        Features of shape (N, C), with zeros where no node contains the query.
     """
     return _interpolate("nearest", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
@@ -47,11 +55,22 @@ def octree_linear_pts(
     nempty: bool = False,
     bound_check: bool = False,
 ) -> Tensor:
-    """Trilinear interpolation between the centres of the nodes that exist. (rows, C) -> (N, C).
+    """Interpolates features trilinearly between the centres of the nodes around each query point.
 
-    `pts` is as for `OctreeInterp`, with coordinates in cells, from 0 to 2^depth. The weights of the
-    corners that exist are scaled to sum to one; a query with none gets zeros. Differentiable in
-    `data` and `pts`.
+    The weights of the nodes that exist are scaled to sum to one. The result is differentiable with
+    respect to both `data` and `pts`.
+
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
+            index.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        bound_check: If False, a query outside the octree's cube is first moved to its boundary.
+
+    Returns:
+        Features of shape (N, C), with zeros where none of the eight surrounding nodes exists.
     """
     return _interpolate("linear", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
@@ -59,7 +78,17 @@ def octree_linear_pts(
 def octree_nearest_upsample(
     data: Tensor, octree: Octree, depth: int, nempty: bool = False
 ) -> Tensor:
-    """Copies each node's features to its children: rows of `depth` -> rows of `depth + 1`."""
+    """Copies each node's features to its children.
+
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (rows at `depth + 1`, C).
+    """
     check_rows(data, octree, depth, nempty)
     _check_children(octree, depth)
     if nempty:
@@ -74,16 +103,27 @@ def octree_nearest_upsample(
 
 
 class OctreeInterp(nn.Module):
-    """`octree_linear_pts` or `octree_nearest_pts` as a layer, by `method`: 'linear' or 'nearest'.
+    """Reads the features of a level at arbitrary query points.
 
-    Queries are (N, 4): x, y, z and the index of the sample. With `rescale_pts` they are in the
-    coordinates of the cloud, and otherwise in cells.
+    Coordinates do not wrap around the boundary of the octree's cube, and a query on an upper face
+    belongs to the last cell. A NaN or infinite coordinate raises a ValueError on the CPU. A GPU
+    skips that check, which would synchronise with the host, and a NaN query finds no node.
 
-    Nothing is read across a wall of the box, and a query on the upper wall belongs to the last
-    cell. One outside the box is moved to the wall, as `Octree.build_octree` moves such a point,
-    unless `bound_check` is set: then it is left where it is, and finds nothing out there. A NaN
-    coordinate is a ValueError on the CPU; on a GPU, where the check would make the host wait, it
-    finds nothing.
+    Args:
+        method: 'linear' for `octree_linear_pts`, or 'nearest' for `octree_nearest_pts`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        bound_check: If False, a query outside the cube is moved to the boundary, as
+            `Octree.build_octree` moves such a point. If True, it stays where it is, and cells
+            outside the cube count as missing.
+        rescale_pts: If True, queries are in the coordinates of the box that is passed to `forward`.
+            If False, they are in cell units.
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=5)
+        >>> data = octree.get_input_feature("P", nempty=True)
+        >>> interp = ocnn.nn.OctreeInterp("nearest", nempty=True)
+        >>> interp(data, octree, 5, octree.query_points).shape
+        torch.Size([100, 3])
     """
 
     def __init__(
@@ -109,7 +149,20 @@ class OctreeInterp(nn.Module):
         bbmin: float | Sequence[float] | Tensor = -1,
         bbmax: float | Sequence[float] | Tensor = 1,
     ) -> Tensor:
-        """(rows, C) -> (N, C). `bbmin` and `bbmax` are the box that the octree was built in."""
+        """Interpolates the features at the query points.
+
+        Args:
+            data: Features of shape (rows, C).
+            octree: The octree that the features belong to.
+            depth: The depth of the input features.
+            pts: Queries of shape (N, 4): x, y, z and the sample index.
+            bbmin: The lower corner of the box that was given to `Octree.build_octree`. Keep the
+                default for `Octree.query_points`.
+            bbmax: The upper corner of that box.
+
+        Returns:
+            Features of shape (N, C), with zeros where a query finds no node.
+        """
         grid = grid_of(as_box(bbmin, bbmax), int(depth)) if self.rescale_pts else CELL_UNITS
         return _interpolate(
             self.method, data, octree, depth, pts, grid, self.nempty, self.bound_check
@@ -123,7 +176,12 @@ class OctreeInterp(nn.Module):
 
 
 class OctreeUpsample(nn.Module):
-    """Interpolates at the centres of a finer level's nodes. `method` is 'linear' or 'nearest'."""
+    """Upsamples features by interpolating them at the centres of a finer level's nodes.
+
+    Args:
+        method: 'linear' for trilinear interpolation, or 'nearest' to copy each ancestor's features.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+    """
 
     def __init__(self, method: str = "linear", nempty: bool = False) -> None:
         super().__init__()
@@ -134,7 +192,17 @@ class OctreeUpsample(nn.Module):
     def forward(
         self, data: Tensor, octree: Octree, depth: int, target_depth: int | None = None
     ) -> Tensor:
-        """Rows of `depth` -> rows of `target_depth`, by default `depth + 1`."""
+        """Upsamples the features.
+
+        Args:
+            data: Features of shape (rows, C).
+            octree: The octree that the features belong to.
+            depth: The depth of the input features.
+            target_depth: The depth of the output, at least `depth`. By default, `depth + 1`.
+
+        Returns:
+            Features of shape (rows at `target_depth`, C).
+        """
         check_rows(data, octree, depth, self.nempty)
         depth = int(depth)
         target = depth + 1 if target_depth is None else operator.index(target_depth)
@@ -173,7 +241,8 @@ def _interpolate(
     bound_check: bool,
 ) -> Tensor:
     check_rows(data, octree, depth, nempty)
-    pts, depth = as_query(pts, data.device), int(depth)
+    depth = int(depth)
+    pts = as_query(pts, data.device, depth)
     if method == "nearest":
         rows = rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp=not bound_check)
         return gather_rows(data, rows)

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ocnn._dtypes import sum_dtype
-from ocnn.nn._gather import check_floating
-from ocnn.nn._samples import samples_of
+from ocnn._support import ShapeError, check_floating, sum_dtype
+from ocnn.nn._ops import samples_of
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
 
 __all__ = ["OctreeBatchNorm", "OctreeGroupNorm", "OctreeInstanceNorm", "OctreeNorm"]
 
@@ -15,12 +13,25 @@ OctreeBatchNorm = nn.BatchNorm1d
 
 
 class OctreeGroupNorm(nn.Module):
-    """Normalises each group of consecutive channels over the rows of each sample.
+    """Group norm: normalises each group of consecutive channels over the rows of each sample.
 
-    (rows, C) -> (rows, C) in the dtype of the input; the statistics are at least float32.
-    `group` is lowered if a group would have fewer than `min_group_channels` channels. The rows
-    are those of `octree.batch_id(depth, nempty)`, which a subclass of Octree may redefine;
-    `nempty=None` accepts both kinds of rows. `weights` and `bias` have shape (1, C).
+    The statistics are computed in at least float32, and the output has the dtype of the input. Rows
+    are assigned to samples by `octree.batch_id`, which a subclass of `Octree` may override.
+
+    Args:
+        in_channels: The number of channels, C.
+        group: The number of groups. It is lowered if a group would have fewer than
+            `min_group_channels` channels, and must then divide C.
+        nempty: If True, features have a row for each non-empty node only. None accepts both kinds.
+        min_group_channels: The smallest number of channels in a group.
+
+    Attributes:
+        weights: The learnable scale, of shape (1, C).
+        bias: The learnable shift, of shape (1, C).
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (rows, C).
     """
 
     def __init__(
@@ -53,6 +64,7 @@ class OctreeGroupNorm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets the weights to one and the bias to zero."""
         nn.init.ones_(self.weights)
         nn.init.zeros_(self.bias)
 
@@ -67,7 +79,7 @@ class OctreeGroupNorm(nn.Module):
         wide = data.to(sum_dtype(data.dtype))
         count = samples.sizes.to(wide.dtype) * self.channels_per_group + self.eps
 
-        # Two passes: the mean of squares less the squared mean cancels when the mean is large.
+        # Subtract the mean first, since E[x^2] - E[x]^2 loses precision when the mean is large.
         centred = wide - samples.spread(self._group_total(samples.sum(wide)) / count)
         variance = self._group_total(samples.sum(centred * centred)) / count
         scale = torch.rsqrt(variance + self.eps) * self.weights
@@ -88,7 +100,16 @@ class OctreeGroupNorm(nn.Module):
 
 
 class OctreeInstanceNorm(OctreeGroupNorm):
-    """Group norm with one channel in each group."""
+    """Instance norm: normalises each channel over the rows of each sample.
+
+    Args:
+        in_channels: The number of channels, C.
+        nempty: If True, features have a row for each non-empty node only. None accepts both kinds.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (rows, C).
+    """
 
     def __init__(self, in_channels: int, nempty: bool | None = False) -> None:
         super().__init__(in_channels, in_channels, nempty, min_group_channels=1)
@@ -98,9 +119,19 @@ class OctreeInstanceNorm(OctreeGroupNorm):
 
 
 class OctreeNorm(nn.Module):
-    """The norm that `norm_type` names: 'batch_norm', 'group_norm' or 'instance_norm'.
+    """Batch norm, group norm or instance norm, chosen by name.
 
-    It takes the rows of all nodes or of the non-empty ones. Only batch norm needs no octree.
+    The features may have a row for every node, or for each non-empty node only.
+
+    Args:
+        in_channels: The number of channels, C.
+        norm_type: 'batch_norm', 'group_norm' or 'instance_norm'.
+        group: The number of groups, for group norm only. See `OctreeGroupNorm`.
+        min_group_channels: The smallest number of channels in a group, for group norm only.
+
+    Shape:
+        - Input: `(x, octree, depth)`, with `x` of shape (rows, C). Batch norm needs only `x`.
+        - Output: (rows, C).
     """
 
     def __init__(

@@ -3,19 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from ocnn._dtypes import sum_dtype
-from ocnn.nn._arguments import KernelSize, check_stride, check_tensors, kernel_name
-from ocnn.nn._gather import blend_rows, check_floating, has_row_kernels
-from ocnn.nn._octree_maps import check_parents
-from ocnn.nn._samples import samples_of, sorted_keys
+from ocnn._geometry import KernelSize, check_stride, kernel_name
+from ocnn._runtime import savable
+from ocnn._support import ShapeError, check_floating, check_tensors, float_dtype, sum_dtype
+from ocnn.nn._ops import (
+    TritonMaxPool,
+    TritonRunMeans,
+    blend_rows,
+    check_parents,
+    samples_of,
+    sorted_keys,
+    suits_row_kernels,
+)
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
-from ocnn.octree._checks import ShapeError
-from ocnn.octree._derived import check_rows, derived, level_record, row_count
-from ocnn.octree._keys import BATCH_SHIFT
-from ocnn.octree._modes import savable
-from ocnn.octree._neighbors import neighbor_table
-from ocnn.octree._tensors import float_dtype
+from ocnn.octree._cells import BATCH_SHIFT
+from ocnn.octree._core import check_rows, derived, level_record, neighbor_table, row_count
 
 __all__ = [
     "OctreeAvgPool",
@@ -32,21 +35,29 @@ __all__ = [
 def octree_max_pool(
     data: Tensor, octree: Octree, depth: int, nempty: bool = False, return_indices: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The maximum over each group of eight siblings: rows of `depth` -> rows of `depth - 1`.
+    """Takes the maximum over each group of eight siblings, which gives their parent's features.
 
-    With `nempty`, empty siblings take no part. A parent with nothing to pool gets zeros.
-    `return_indices` adds the winning slots, 0 to 7, as int64 (nnum_nempty[depth - 1], C).
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        nempty: If True, features have a row for each non-empty node only, and empty siblings are
+            left out of the maximum.
+        return_indices: If True, also returns which sibling held each maximum.
+
+    Returns:
+        Features of shape (rows at `depth - 1`, C), with zeros for a parent with nothing to pool.
+        With `return_indices`, a tuple of these and the siblings' indices, from 0 to 7, as int64
+        (nnum_nempty[depth - 1], C).
     """
     check_rows(data, octree, depth, nempty)
     if depth < 1:
         raise ValueError("Depth 0 is the root and cannot be pooled. Start from a greater depth.")
-    if not return_indices and has_row_kernels(data):
-        from ocnn.nn._ops.rows import MaxPool  # imports Triton
-
+    if not return_indices and suits_row_kernels(data):
         if nempty:
-            return MaxPool.apply(data, neighbor_table(octree, depth, "222", 2, True))
-        check_parents(octree, depth, data.shape[0] // 8)
-        return MaxPool.apply(
+            return TritonMaxPool.apply(data, neighbor_table(octree, depth, "222", 2, True))
+        check_parents(octree, depth)
+        return TritonMaxPool.apply(
             data, savable(level_record(octree, depth - 1).ranks().int().contiguous())
         )
     out, indices = _max_pool(data, octree, depth, nempty)
@@ -71,9 +82,17 @@ def _max_pool(data: Tensor, octree: Octree, depth: int, nempty: bool) -> tuple[T
 def octree_max_unpool(
     data: Tensor, indices: Tensor, octree: Octree, depth: int, nempty: bool = False
 ) -> Tensor:
-    """Puts each value into the child that won the pooling, and zeros into the others.
+    """Puts each value into the child that held the maximum, and zeros into the other children.
 
-    Rows of `depth` -> rows of `depth + 1`. `indices` is what `octree_max_pool` returned there.
+    Args:
+        data: Features of shape (rows, C).
+        indices: The indices that `octree_max_pool` returned when it pooled from `depth + 1`.
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (rows at `depth + 1`, C).
     """
     check_rows(data, octree, depth, nempty)
     _check_children(octree, depth)
@@ -102,9 +121,19 @@ def _check_children(octree: Octree, depth: int) -> None:
 def octree_avg_pool(
     data: Tensor, octree: Octree, depth: int, kernel: str, stride: int = 2, nempty: bool = False
 ) -> Tensor:
-    """The mean over the neighbours that exist, under a `kernel` such as '222' or '333'.
+    """Averages the features under a kernel. Missing neighbours are left out of the mean.
 
-    Stride 1 keeps the rows. Stride 2 gives (nnum_nempty[depth - 1], C), even without `nempty`.
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        kernel: The kernel, such as '222' or '333', as for `Octree.get_neigh`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (rows, C) for stride 1. For stride 2 the shape is (nnum_nempty[depth - 1],
+        C), whatever `nempty` is.
     """
     check_rows(data, octree, depth, nempty)
     check_floating(data, "Average pooling")
@@ -114,11 +143,19 @@ def octree_avg_pool(
 
 
 def octree_global_pool(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
-    """The mean of each sample: (rows, C) -> (B, C). A sample without rows gets zeros."""
-    if (keys := sorted_keys(data, octree, depth, nempty)) is not None:
-        from ocnn.nn._ops.rows import RunMeans  # imports Triton
+    """Averages the features of each sample.
 
-        return RunMeans.apply(data, savable(keys), BATCH_SHIFT, int(octree.batch_size), False)
+    Args:
+        data: Features of shape (rows, C).
+        octree: The octree that the features belong to.
+        depth: The depth of the input features.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Returns:
+        Features of shape (batch_size, C), with zeros for a sample that has no rows.
+    """
+    if (keys := sorted_keys(data, octree, depth, nempty)) is not None:
+        return TritonRunMeans.apply(data, savable(keys), BATCH_SHIFT, int(octree.batch_size), False)
     samples = samples_of(data, octree, depth, nempty)
     total = samples.sum(data.to(sum_dtype(data.dtype)))
     return (total / samples.sizes.clamp(min=1)).to(float_dtype(data))
@@ -138,7 +175,16 @@ class _Pool(nn.Module):
 
 
 class OctreeMaxPool(_Pool):
-    """`octree_max_pool` as a layer."""
+    """Max pooling over each group of eight siblings. See `octree_max_pool`.
+
+    Args:
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+        return_indices: If True, also returns the indices that `OctreeMaxUnpool` needs.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (rows at `depth - 1`, C), and the indices (nnum_nempty[depth - 1], C) if asked.
+    """
 
     def __init__(self, nempty: bool = False, return_indices: bool = False) -> None:
         super().__init__(2, 2, nempty)
@@ -149,7 +195,23 @@ class OctreeMaxPool(_Pool):
 
 
 class OctreeMaxUnpool(_Pool):
-    """`octree_max_unpool` as a layer."""
+    """Puts pooled values back where the maxima were. See `octree_max_unpool`.
+
+    Args:
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, indices, octree, depth)`, with `data` of shape (rows, C) and `indices` of
+          shape (nnum_nempty[depth], C).
+        - Output: (rows at `depth + 1`, C).
+
+    Example:
+        >>> octree = ocnn.octree.Octree.from_points(torch.rand(100, 3), depth=5)
+        >>> data = octree.get_input_feature("P")
+        >>> pooled, indices = ocnn.nn.OctreeMaxPool(return_indices=True)(data, octree, 5)
+        >>> ocnn.nn.OctreeMaxUnpool()(pooled, indices, octree, 4).shape == data.shape
+        True
+    """
 
     def __init__(self, nempty: bool = False) -> None:
         super().__init__(2, 2, nempty)
@@ -159,7 +221,17 @@ class OctreeMaxUnpool(_Pool):
 
 
 class OctreeAvgPool(_Pool):
-    """`octree_avg_pool` as a layer, with a `kernel_size` such as 2, [3] or [3, 3, 1]."""
+    """Average pooling over the neighbours that exist. See `octree_avg_pool`.
+
+    Args:
+        kernel_size: 3, 2, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 keeps the depth, and 2 goes to `depth - 1`.
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (rows, C) for stride 1, and (nnum_nempty[depth - 1], C) for stride 2.
+    """
 
     def __init__(self, kernel_size: KernelSize, stride: int, nempty: bool = False) -> None:
         super().__init__(kernel_size, stride, nempty)
@@ -169,7 +241,15 @@ class OctreeAvgPool(_Pool):
 
 
 class OctreeGlobalPool(nn.Module):
-    """`octree_global_pool` as a layer."""
+    """Averages the features of each sample. See `octree_global_pool`.
+
+    Args:
+        nempty: If True, features have a row for each non-empty node only, not for every node.
+
+    Shape:
+        - Input: `(data, octree, depth)`, with `data` of shape (rows, C).
+        - Output: (batch_size, C).
+    """
 
     def __init__(self, nempty: bool = False) -> None:
         super().__init__()

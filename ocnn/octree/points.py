@@ -14,20 +14,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ocnn.octree._checks import (
+from ocnn._support import ShapeError, as_tensor, float_dtype, resolve_device, upload, widened
+from ocnn.octree._cells import (
     FORMAT_VERSION,
-    ShapeError,
     as_batch_size,
-    as_tensor,
     batch_id_error,
     check_format,
     invalid_batch_ids,
 )
-from ocnn.octree._tensors import float_dtype, resolve_device, upload, widened
 
 __all__ = ["Points", "merge_points"]
 
-# The tensors with one row a point, by their letter in `Points.save`.
+# The tensors that have one row per point, keyed by their letter in `Points.save`.
 _FIELDS = {"P": "points", "N": "normals", "F": "features", "L": "labels", "B": "batch_id"}
 _COLUMNS = {"points": 3, "normals": 3, "batch_id": 1}
 
@@ -37,20 +35,27 @@ _Vector = Tensor | np.ndarray | Sequence[float] | float
 class Points:
     """A point cloud, or a batch of them.
 
-    Tensors are stored as they are, and numpy arrays are converted. Methods that move points bind
-    new tensors to the attributes; they never write into the ones that were passed in.
+    Tensors are stored without a copy, and NumPy arrays are converted. Methods that move the points
+    assign new tensors to the attributes, and never write into those that were passed in. Indexing
+    with a mask, a slice or indices gives a new cloud with the selected points and their fields.
 
     Args:
-        points: (N, 3) coordinates.
-        normals: (N, 3).
-        features: (N, C), or (N,) for one channel.
-        labels: (N, K), or (N,), which is stored as (N, 1).
-        batch_id: (N, 1) or (N,), the sample of each point, in any order.
-        batch_size: the number of samples, of which any may be empty.
+        points: Coordinates of shape (N, 3).
+        normals: Normals of shape (N, 3).
+        features: Features of shape (N, C), or (N,) for one channel.
+        labels: Labels of shape (N, K), or (N,), which is stored as (N, 1).
+        batch_id: The sample index of each point, of shape (N, 1) or (N,). It need not be sorted.
+        batch_size: The number of samples. A sample may have no points.
 
     Attributes:
-        device: the device of the tensors.
-        batch_npt: CPU int64 (batch_size,), the points in each sample; None until merged.
+        device: The device of the tensors.
+        batch_npt: The number of points in each sample, as CPU int64 (batch_size,). It is set by
+            `merge_points`, and is otherwise None.
+
+    Example:
+        >>> cloud = ocnn.octree.Points(torch.eye(3), labels=torch.tensor([4, 5, 6]))
+        >>> cloud[cloud.points[:, 0] == 0].labels.tolist()
+        [[5], [6]]
     """
 
     def __init__(
@@ -62,7 +67,7 @@ class Points:
         batch_id: Tensor | np.ndarray | None = None,
         batch_size: int = 1,
     ) -> None:
-        if isinstance(points, list | tuple):  # Python floats are float64, and may be on a map.
+        if isinstance(points, list | tuple):  # Keep float64, which georeferenced coordinates need.
             points = np.array(points)
         self.points = as_tensor(points, "points")
         self.device = self.points.device
@@ -72,7 +77,8 @@ class Points:
         self.batch_id = _as_field(batch_id, "batch_id", self.device)
         self.batch_size = as_batch_size(batch_size)
         self.batch_npt: Tensor | None = None
-        # Reading the ids would stall a GPU; build_octree checks them when it has to wait anyway.
+        # Checking the batch ids on a GPU would synchronise with the host. `build_octree` checks
+        # them later, when it has to synchronise anyway.
         if self.points.is_cpu:
             self.check_input()
         else:
@@ -84,7 +90,7 @@ class Points:
         return self.points.shape[0]
 
     def check_input(self) -> None:
-        """Raises a ValueError if the shapes, devices or batch ids do not fit together."""
+        """Raises a ValueError if the fields' shapes, devices or batch ids are inconsistent."""
         self._check_shapes()
         if self.batch_id is not None:
             invalid = int(invalid_batch_ids(self.batch_id, self.batch_size))
@@ -92,7 +98,12 @@ class Points:
                 raise batch_id_error(invalid, self.batch_size)
 
     def orient_normal(self, axis: str = "x") -> None:
-        """Turns the normals toward the positive end of 'x', 'y' or 'z'; 'xyz' takes `abs`."""
+        """Gives the normals a consistent sign. Does nothing if the cloud has none.
+
+        Args:
+            axis: 'x', 'y' or 'z' negates each normal whose component along that axis is not
+                positive. 'xyz' takes the absolute value of every component.
+        """
         if axis not in ("x", "y", "z", "xyz"):
             raise ValueError(f"axis must be 'x', 'y', 'z' or 'xyz', got {axis!r}")
         if self.normals is None:
@@ -104,19 +115,27 @@ class Points:
             self.normals = torch.where(forward, self.normals, -self.normals)
 
     def scale(self, factor: _Vector) -> None:
-        """Multiplies the axes by `factor`, (3,) or a number. Normals stay perpendicular."""
+        """Scales the points about the origin, and keeps the normals perpendicular to the surface.
+
+        Args:
+            factor: One non-zero number, or one for each axis.
+        """
         factor = self._vector(factor, "factor")
         factors = factor.expand(3).tolist()
         if 0 in factors:
             raise ValueError(f"factor must not contain 0, got {factors}")
-        self.points = self._result(self._unwrapping() * factor)
+        self.points = self._result(self._overflow_safe_points() * factor)
         if self.normals is not None and len(set(factors)) > 1:
             self.normals = normalize(widened(self.normals) / factor).to(float_dtype(self.normals))
         elif self.normals is not None and factors[0] < 0:
             self.normals = -self.normals
 
     def rotate(self, angle: _Vector) -> None:
-        """Rotates about x, then y, then z, by `angle` (3,) in radians, right-handed."""
+        """Rotates the points and normals about the x axis, then about y, then about z.
+
+        Args:
+            angle: The three angles in radians, by the right-hand rule.
+        """
         angle = self._vector(angle, "angle")
         if angle.numel() != 3:
             raise ValueError("angle must be three numbers, the radians about x, y and z")
@@ -125,11 +144,21 @@ class Points:
             self.normals = _rotated(self.normals, angle)
 
     def translate(self, dis: _Vector) -> None:
-        """Adds `dis`: a number, (3,), or (N, 3) to move each point on its own."""
-        self.points = self._result(self._unwrapping() + self._vector(dis, "dis", per_point=True))
+        """Moves the points.
+
+        Args:
+            dis: The displacement: a number, a vector (3,), or (N, 3) for one vector per point.
+        """
+        self.points = self._result(
+            self._overflow_safe_points() + self._vector(dis, "dis", per_point=True)
+        )
 
     def flip(self, axis: str) -> None:
-        """Mirrors points and normals along each axis in a string such as 'xz'."""
+        """Mirrors the points and normals.
+
+        Args:
+            axis: The axes whose coordinates are negated, as a string such as 'xz'.
+        """
         if not set(axis) <= set("xyz"):
             raise ValueError(f"axis must be made of the letters x, y and z, got {axis!r}")
         if axis:
@@ -140,13 +169,27 @@ class Points:
                 self.normals = self.normals * sign
 
     def inbox_mask(self, bbmin: _Vector = -1.0, bbmax: _Vector = 1.0) -> Tensor:
-        """Bool (N,): which points are strictly inside the box."""
+        """Returns which points are strictly inside a box, as bool (N,).
+
+        Args:
+            bbmin: The lower corner of the box: one number or three.
+            bbmax: The upper corner of the box.
+        """
         low, high = self._box(bbmin, bbmax)
         points = self.points.to(self._working_dtype())
         return ((points > low) & (points < high)).all(1)
 
     def clip(self, min: float = -1.0, max: float = 1.0, esp: float = 0.01) -> Tensor:
-        """Keeps the points strictly between `min + esp` and `max - esp`, and returns their mask."""
+        """Keeps the points whose coordinates are strictly between `min + esp` and `max - esp`.
+
+        Args:
+            min: The lower bound.
+            max: The upper bound.
+            esp: The margin inside both bounds.
+
+        Returns:
+            A bool mask over the original points, True for those that were kept.
+        """
         mask = self.inbox_mask(_shifted(min, esp), _shifted(max, -esp))
         was_counted = self.batch_npt is not None
         self.copy_from(self[mask])
@@ -155,13 +198,26 @@ class Points:
         return mask
 
     def bbox(self) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest corner of the bounding box, each (3,)."""
+        """Returns the lower and the upper corner of the bounding box, each of shape (3,)."""
         if not self.npt:
             raise ValueError("an empty point cloud has no bounding box; check npt first")
         return self.points.amin(0), self.points.amax(0)
 
     def centralize_scale(self, bbmin: _Vector, bbmax: _Vector, scale: float = 1.0) -> None:
-        """Centres the box on the origin, and fits its longest side to [-scale, scale]."""
+        """Moves a box's centre to the origin, and scales its longest side to [-scale, scale].
+
+        Args:
+            bbmin: The lower corner of the box: one number or three.
+            bbmax: The upper corner of the box.
+            scale: Half the length of the longest side afterwards.
+
+        Example:
+            >>> cloud = ocnn.octree.Points(torch.tensor([[0.0, 0.0, 0.0], [4.0, 2.0, 2.0]]))
+            >>> cloud.centralize_scale(*cloud.bbox())
+            >>> cloud.points
+            tensor([[-1.0000, -0.5000, -0.5000],
+                    [ 1.0000,  0.5000,  0.5000]])
+        """
         low, high = self._box(bbmin, bbmax)
         factor = 2 * scale / ((high - low).max() + 1e-6)
         self.points = self._rescaled((low + high) / 2, factor)
@@ -173,11 +229,19 @@ class Points:
         scale: float | None = None,
         inplace: bool | None = None,
     ) -> Tensor:
-        """Returns the points (N, 3) with the box's longest side mapped to [0, scale].
+        """Moves a box's lower corner to the origin, and scales its longest side to [0, scale].
 
-        The cloud keeps the result only if `inplace`. Up to ocnn 2.3.1 this name meant
-        `centralize_scale`, so a call without `inplace` could mean either, and warns. A call
-        without `scale` as well can only have the old meaning, and gets it.
+        Up to ocnn 2.3.1, this method did what `centralize_scale` does. A call without `inplace`
+        could mean either, so it warns. If `scale` is omitted too, it calls `centralize_scale`.
+
+        Args:
+            bbmin: The lower corner of the box: one number or three.
+            bbmax: The upper corner of the box.
+            scale: The length of the longest side afterwards.
+            inplace: If True, the result also replaces the cloud's points.
+
+        Returns:
+            The new coordinates, of shape (N, 3).
         """
         if inplace is None:
             done = "centred the cloud" if scale is None else "leaves the cloud unchanged"
@@ -205,39 +269,58 @@ class Points:
             idx = [int(idx)]
         if isinstance(idx, tuple) and len(idx) > 1:
             raise TypeError("Points is indexed by point only; for columns, index its `points`")
-        selection = self._map(lambda field: field[idx])
+        if isinstance(idx, Tensor) and idx.dtype == torch.bool and idx.shape == (self.npt,):
+            # The mask is searched once for all fields, and selecting rows is faster than indexing.
+            rows = idx.nonzero().squeeze(1).to(self.points.device)
+            selection = self._map(lambda field: field.index_select(0, rows))
+        else:
+            selection = self._map(lambda field: field[idx])
         selection.batch_npt = None
         return selection
 
     def copy_from(self, points: Points) -> None:
-        """Makes this cloud share every field of `points`."""
+        """Replaces every field of this cloud with that of another. The tensors are shared.
+
+        Args:
+            points: The cloud to take the fields from.
+        """
         for name in (*_FIELDS.values(), "batch_size", "batch_npt", "device"):
             setattr(self, name, getattr(points, name))
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """This cloud if it is on `device` already, else a copy there."""
+        """Returns this cloud if it is already on a device, and otherwise a copy on that device.
+
+        Args:
+            device: The target device.
+            non_blocking: Passed to `torch.Tensor.to`.
+        """
         if resolve_device(device) == self.points.device:
             return self
         return self._map(lambda field: field.to(device, non_blocking=non_blocking))
 
     def cuda(self, non_blocking: bool = False) -> Self:
-        """`to('cuda')`."""
+        """Returns `self.to("cuda")`.
+
+        Args:
+            non_blocking: Passed to `torch.Tensor.to`.
+        """
         return self.to("cuda", non_blocking)
 
     def cpu(self) -> Self:
-        """`to('cpu')`."""
+        """Returns `self.to("cpu")`."""
         return self.to("cpu")
 
     def pin_memory(self) -> Self:
-        """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        """Returns a copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
         return self._map(lambda field: field.pin_memory())
 
     def save(self, filename: str | os.PathLike, info: str = "PNFL") -> None:
         """Writes an `.npz` archive, or an `.xyz` text file with a line for each point.
 
         Args:
-            info: the fields to write, in order: P points, N normals, F features, L labels and
-                B batch_id. Those that the cloud lacks are skipped.
+            filename: The path, whose suffix selects the format.
+            info: The fields to write, in order: P for points, N for normals, F for features, L for
+                labels and B for batch_id. Those that the cloud lacks are skipped.
         """
         path, fields = Path(filename), self._fields()
         if path.suffix not in (".npz", ".xyz"):
@@ -254,10 +337,15 @@ class Points:
             np.savetxt(path, np.column_stack(list(arrays.values())), fmt="%.6f")
 
     def merge_points(self, points: Iterable[Points], update_batch_info: bool = True) -> Self:
-        """Replaces this cloud with the concatenation of `points`, and returns it.
+        """Replaces this cloud with the concatenation of several clouds.
 
-        With `update_batch_info`, each cloud becomes one sample. Without, `batch_size` stays, and
-        `batch_id` is left for the caller to assign.
+        Args:
+            points: The clouds. Those that have any points must all have the same fields.
+            update_batch_info: If True, each cloud becomes one sample. If False, `batch_size` is
+                unchanged, and the caller has to assign `batch_id`.
+
+        Returns:
+            This cloud.
         """
         clouds = _as_clouds(points)
         sizes = [cloud.npt for cloud in clouds]
@@ -281,7 +369,7 @@ class Points:
         return self
 
     def split_points(self) -> list[Points]:
-        """One cloud for each sample, with its points in their present order."""
+        """Returns one cloud for each sample. The points of a sample keep their order."""
         self.check_input()
         ids = self._sample_ids()
         sizes = ids.bincount(minlength=self.batch_size).tolist()
@@ -292,7 +380,12 @@ class Points:
 
     @classmethod
     def init_points(cls, device: torch.device | str | None = None, batch_size: int = 1) -> Self:
-        """A batch with one point at the origin in each sample."""
+        """Returns a batch with one point at the origin in each sample.
+
+        Args:
+            device: The device of the tensors.
+            batch_size: The number of samples.
+        """
         batch_size = as_batch_size(batch_size)
         ids = torch.arange(batch_size, device=device) if batch_size > 1 else None
         return cls(torch.zeros(batch_size, 3, device=device), batch_id=ids, batch_size=batch_size)
@@ -311,13 +404,13 @@ class Points:
         state = {"batch_npt": None} | state
         check_format(state.pop("_format", 0), "point cloud")
         vars(self).update(state)
-        # torch.load's map_location moves every tensor, and nothing else.
+        # The `map_location` of torch.load moves all tensors, even `batch_npt`, but not `device`.
         self.device = self.points.device
         if self.batch_npt is not None:
             self.batch_npt = self.batch_npt.cpu()
 
     def _fields(self) -> dict[str, Tensor]:
-        """The fields that are present, in their stored form even if they were assigned later."""
+        """The fields that are not None, converted as in the constructor even if assigned later."""
         device = as_tensor(self.points, "points").device
         fields = {name: _as_field(getattr(self, name), name, device) for name in _FIELDS.values()}
         return {name: field for name, field in fields.items() if field is not None}
@@ -335,7 +428,7 @@ class Points:
             columns = _COLUMNS.get(name)
             if (
                 field.dim() != 2
-                or len(field) != len(points)
+                or field.shape[0] != points.shape[0]
                 or columns not in (None, field.size(1))
             ):
                 rows = "N" if name == "points" else len(points)
@@ -365,7 +458,7 @@ class Points:
         return self.batch_id.flatten().long()
 
     def _vector(self, value: _Vector, name: str, per_point: bool = False) -> Tensor:
-        """An argument as a tensor, of shape () or (3,), that combines with the points."""
+        """Converts an argument to a tensor of shape () or (3,) on the points' device."""
         if not isinstance(value, Tensor):
             value = torch.tensor(np.array(value, dtype=np.float64), dtype=self._working_dtype())
         elif not self.points.is_floating_point():
@@ -383,12 +476,15 @@ class Points:
         return low.to(dtype), high.to(dtype)
 
     def _working_dtype(self) -> torch.dtype:
-        """The raw integers of a LiDAR file have more digits than float32 holds."""
+        """The dtype for arithmetic. Integers get float64, as raw LiDAR coordinates need it."""
         is_narrow = self.points.is_floating_point() and self.points.dtype != torch.float64
         return torch.float32 if is_narrow else torch.float64
 
-    def _unwrapping(self) -> Tensor:
-        """The points in a type whose sums do not wrap. A 0-dim operand would not widen them."""
+    def _overflow_safe_points(self) -> Tensor:
+        """The points, with integers as int64 so that arithmetic does not overflow.
+
+        Type promotion would not do this when the other operand is a 0-dim tensor.
+        """
         return self.points if self.points.is_floating_point() else self.points.long()
 
     def _rescaled(self, origin: Tensor, factor: Tensor) -> Tensor:
@@ -397,13 +493,27 @@ class Points:
         return self._result(points.to(torch.result_type(self.points, origin)))
 
     def _result(self, points: Tensor) -> Tensor:
-        """New coordinates. Integer points that became fractions get torch's usual float32."""
+        """Casts new coordinates to float32 if integer points have become floating point."""
         was_integer = points.is_floating_point() and not self.points.is_floating_point()
         return points.float() if was_integer else points
 
 
 def merge_points(points: Iterable[Points], update_batch_info: bool = True) -> Points:
-    """A new batch with one sample for each cloud. See `Points.merge_points`."""
+    """Merges point clouds into a batch.
+
+    Args:
+        points: The clouds. Those that have any points must all have the same fields.
+        update_batch_info: If True, sets `batch_id` and `batch_npt` so that each cloud is one
+            sample. If False, leaves both as None.
+
+    Returns:
+        A new cloud whose `batch_size` is the number of clouds.
+
+    Example:
+        >>> clouds = [ocnn.octree.Points(torch.rand(n, 3)) for n in (2, 5)]
+        >>> ocnn.octree.merge_points(clouds).batch_npt
+        tensor([2, 5])
+    """
     clouds = _as_clouds(points)
     batch = Points(torch.zeros(0, 3), batch_size=len(clouds))
     return batch.merge_points(clouds, update_batch_info)
@@ -434,7 +544,7 @@ def _concatenate(name: str, parts: Sequence[Tensor | None], rows: Sequence[int])
     present = [part for part in parts if part is not None]
     if not present:
         return None
-    # An empty placeholder has no say in the type or the width of the result.
+    # Ignore empty tensors, so that they do not affect the dtype or the width of the result.
     present = [part for part in present if len(part)] or present[:1]
     for i, (part, count) in enumerate(zip(parts, rows, strict=True)):
         if part is None and count:
@@ -448,14 +558,14 @@ def _concatenate(name: str, parts: Sequence[Tensor | None], rows: Sequence[int])
 
 
 def _batch_id_dtype(coordinates: torch.dtype, batch_size: int) -> torch.dtype:
-    """The coordinates' type, so that the two concatenate, unless it cannot count that far."""
+    """The coordinates' dtype, so that `torch.cat` joins the two, if it holds every id exactly."""
     if coordinates.is_floating_point:
         return coordinates if batch_size <= 2 / torch.finfo(coordinates).eps else torch.float32
     return coordinates if batch_size <= torch.iinfo(coordinates).max else torch.int64
 
 
 def _rotated(vectors: Tensor, angle: Tensor) -> Tensor:
-    # No matrix product, which autocast and TF32 would round to a few digits.
+    # Avoid a matrix product, which autocast or TF32 would reduce to a few significant digits.
     axes = list(widened(vectors).unbind(1))
     angle = angle.to(axes[0].dtype)
     for about, (cos, sin) in enumerate(zip(angle.cos(), angle.sin(), strict=True)):

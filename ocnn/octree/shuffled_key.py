@@ -6,8 +6,8 @@ sample starts at bit 48.
 
 from torch import Tensor
 
-from ocnn.octree import _keys
-from ocnn.octree._checks import MAX_BATCH_SIZE, as_depth, as_int, as_tensor
+from ocnn._support import as_tensor, is_exporting
+from ocnn.octree._cells import BATCH_SHIFT, MAX_BATCH_SIZE, as_depth, as_int, decode, spread
 
 __all__ = ["key2xyz", "xyz2key"]
 
@@ -15,30 +15,46 @@ __all__ = ["key2xyz", "xyz2key"]
 def xyz2key(
     x: Tensor, y: Tensor, z: Tensor, b: Tensor | int | None = None, depth: int = 16
 ) -> Tensor:
-    """Encodes cell coordinates as int64 keys of the same shape.
+    """Encodes cell coordinates as keys.
 
     Args:
-        x: coordinates of any type. They are truncated toward zero and taken modulo 2^depth.
-        y: likewise.
-        z: likewise.
-        b: the sample of each cell, or one for all, below 32768. The range of a GPU tensor is not
-            checked, because that would make the host wait.
-        depth: the level of the cells, at most 16.
+        x: The x coordinates, of any dtype. They are truncated toward zero and taken modulo 2^depth.
+        y: The y coordinates, treated in the same way.
+        z: The z coordinates, treated in the same way.
+        b: The sample index of each cell, or one for all, below 32768. The range of a GPU tensor is
+            not checked, because that would synchronise with the host.
+        depth: The depth of the cells, at most 16.
+
+    Returns:
+        Int64 keys in the shape of the coordinates.
+
+    Example:
+        >>> x, y, z = torch.eye(3)
+        >>> ocnn.octree.xyz2key(x, y, z)
+        tensor([4, 2, 1])
     """
     last_cell = (1 << as_depth(depth)) - 1
     x, y, z = (as_tensor(axis, "a coordinate").long() & last_cell for axis in (x, y, z))
-    key = _keys.spread(x) << 2 | _keys.spread(y) << 1 | _keys.spread(z)
+    key = spread(x) << 2 | spread(y) << 1 | spread(z)
     if b is None:
         return key
     sample = as_tensor(b, "b").long()
-    if sample.is_cpu and sample.numel():
+    if sample.is_cpu and not is_exporting() and sample.numel():
         for extreme in sample.aminmax():
             as_int(extreme, "the batch index b", 0, MAX_BATCH_SIZE - 1)
     if sample.dim():
         sample = sample.to(key.device)
-    return key | sample << _keys.BATCH_SHIFT
+    return key | sample << BATCH_SHIFT
 
 
 def key2xyz(key: Tensor, depth: int = 16) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Decodes the keys of level `depth` into int64 `(x, y, z, b)`, each shaped like `key`."""
-    return _keys.decode(as_tensor(key, "key").long(), as_depth(depth))
+    """Decodes keys into cell coordinates. This is the inverse of `xyz2key`.
+
+    Args:
+        key: Keys of any shape.
+        depth: The depth of the cells, at most 16.
+
+    Returns:
+        The int64 tensors `(x, y, z, b)`, each in the shape of `key`. `b` is the sample index.
+    """
+    return decode(as_tensor(key, "key").long(), as_depth(depth))

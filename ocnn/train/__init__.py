@@ -1,30 +1,35 @@
 """Training and prediction from point files. Needs the `train` extra."""
 # ruff: noqa: E402
 
-from ocnn._extras import require as _require
+import sys as _sys
+
+from ocnn._support import require as _require
 
 for _module in ("lightning", "torchmetrics", "omegaconf", "tensorboard", "tqdm"):
     _require(_module, "train")
 
-from ocnn.train._builtin import load_task
-from ocnn.train._classification import Classification
-from ocnn.train._config import Config
-from ocnn.train._config_file import load_config
-from ocnn.train._datasets import Clouds, prepare
-from ocnn.train._files import find_files
-from ocnn.train._loop import train
-from ocnn.train._predict import predict
-from ocnn.train._script import main
-from ocnn.train._segmentation import Segmentation
-from ocnn.train._task import Task
+from ocnn.train import _data, _prediction, _reports, _tasks
+from ocnn.train._config import Config, load_config
+from ocnn.train._data import Clouds, find_files, prepare
+from ocnn.train._export import export
+from ocnn.train._inspection import Inspection, inspect_data
+from ocnn.train._prediction import evaluate, predict
+from ocnn.train._reports import Evaluation
+from ocnn.train._run import main, train
+from ocnn.train._tasks import Classification, Segmentation, Task, load_task
 
 __all__ = [
     "Classification",
     "Clouds",
     "Config",
+    "Evaluation",
+    "Inspection",
     "Segmentation",
     "Task",
+    "evaluate",
+    "export",
     "find_files",
+    "inspect_data",
     "load_config",
     "load_task",
     "main",
@@ -32,3 +37,14 @@ __all__ = [
     "prepare",
     "train",
 ]
+
+# A pickle names the module of each class, and older ones name these.
+for _module, _home in {
+    "_classification": _tasks,
+    "_datasets": _data,
+    "_predict": _prediction,
+    "_scores": _reports,
+    "_segmentation": _tasks,
+    "_task": _tasks,
+}.items():
+    _sys.modules[f"{__name__}.{_module}"] = _home

@@ -25,7 +25,10 @@ def find_list(name: str, *folders: Path) -> Path:
 
 def listed_names(path: Path) -> list[str]:
     """The first word of each line, which may be followed by a label."""
-    lines = path.read_text("utf-8-sig").splitlines()
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as such.") from error
     return [checked_name(line.split()[0], path) for line in lines if line.strip()]
 
 

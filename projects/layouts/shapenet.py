@@ -1,5 +1,6 @@
 """Points with normals on ShapeNet models (Chang et al.), sorted by their lists into splits."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -24,9 +25,9 @@ def completion_jobs(raw: Path, output: Path) -> Iterator[Job]:
 
 
 def _listed(listing: Path, folder: Path, output: Path, normals: bool) -> Iterator[Job]:
-    """`folder` ends in the suffix of its files. The list may give any suffix, or none."""
+    """`folder` ends in the suffix of its files. The list may give another suffix, or none."""
     for name in listed_names(listing):
-        stem = name.removesuffix(".npz").removesuffix(".ply")
+        stem = re.sub(r"(?i)(\.(points|npz|ply))+$", "", name)
         source = folder / f"{stem}{folder.suffix}"
         yield Job(partial(convert, normals=normals), source, output / f"{stem}.ply")
 

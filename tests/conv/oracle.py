@@ -27,7 +27,7 @@ def features(layer, octree, depth, dtype=torch.float32):
     return torch.randn(rows, layer.in_channels).to(octree.device, dtype).requires_grad_()
 
 
-def dense(layer, octree, depth, x, weights, bias=None):
+def dense(layer, octree, depth, x, weights, bias=None, dilation=(1, 1, 1)):
     """`layer`'s output for these operands, on the CPU in float64."""
     octree, nempty, stride = octree.cpu(), layer.nempty, layer.stride
     x, weights = x.cpu().double(), weights.cpu().double()
@@ -39,14 +39,19 @@ def dense(layer, octree, depth, x, weights, bias=None):
     grid = x.new_zeros(octree.batch_size, *[2**depth] * 3, x.shape[1])
     grid = grid.index_put((sample, *xyz), x).permute(0, 4, 1, 2, 3)
     kernel = weights.reshape(*layer.kernel_size, *weights.shape[1:]).permute(4, 3, 0, 1, 2)
-    padding = [int(size == 3) for size in layer.kernel_size]
+    # How many cells each axis reaches down, and up.
+    axes = list(zip(layer.kernel_size, dilation, strict=True))
+    before = [(size - 1) // 2 * step for size, step in axes]
+    after = [size // 2 * step for size, step in axes]
     if transposed:
         depth += stride - 1
-        grid = F.conv_transpose3d(grid, kernel, bias, stride, padding, stride - 1)
+        grid = F.conv_transpose3d(F.pad(grid, (0, 1) * 3), kernel, bias, stride, dilation=dilation)
+        grid = grid[:, :, before[0] :, before[1] :, before[2] :]
     else:
         depth -= stride - 1
         groups = x.shape[1] if isinstance(layer, OctreeDWConv) else 1
-        grid = F.conv3d(F.pad(grid, (0, 1) * 3), kernel, bias, stride, padding, 1, groups)
+        padding = [side for axis in (2, 1, 0) for side in (before[axis], after[axis])]
+        grid = F.conv3d(F.pad(grid, padding), kernel, bias, stride, 0, dilation, groups)
     *xyz, sample = octree.xyzb(depth, nempty)
     out = grid.permute(0, 2, 3, 4, 1)[(sample, *xyz)]
     if stride == 2 and not nempty and not transposed:
@@ -54,7 +59,7 @@ def dense(layer, octree, depth, x, weights, bias=None):
     return out
 
 
-def check_layer(layer, octree, depth, precision=torch.float32, x=None):
+def check_layer(layer, octree, depth, precision=torch.float32, x=None, dilation=(1, 1, 1)):
     """Compares the output and every gradient with the dense operator."""
     layer.to(octree.device)
     if layer.bias is not None:
@@ -62,7 +67,7 @@ def check_layer(layer, octree, depth, precision=torch.float32, x=None):
     x = features(layer, octree, depth, dtype_of(precision)) if x is None else x
     operands = [x, *layer.parameters()]
     exact = [t.detach().cpu().double().requires_grad_() for t in operands]
-    got, want = layer(x, octree, depth), dense(layer, octree, depth, *exact)
+    got, want = layer(x, octree, depth), dense(layer, octree, depth, *exact, dilation=dilation)
     assert got.dtype == dtype_of(precision)
     assert_close(got, want, precision)
 

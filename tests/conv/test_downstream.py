@@ -113,7 +113,7 @@ def test_fused_blocks_follow_an_edited_octree(edit, nempty, triton_device, monke
     octree = edit(octree)
     x = torch.randn(len(octree.key(DEPTH, nempty)), 7)
     got, got_grads = step(blocks, octree, x.to(triton_device))
-    assert type(got.grad_fn).__name__ == "_ConvNormBackward"
+    assert type(got.grad_fn).__name__ == "_FusedBackward"
     monkeypatch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
     want, want_grads = step(exact, pristine(octree), x.double())
     for a, b in zip([got, *got_grads], [want, *want_grads], strict=True):
@@ -151,7 +151,9 @@ def test_weights_of_a_tensor_subclass_compute_in_their_own_way(triton_device):
 
 def test_disable_triton_holds_for_a_callers_own_table(triton_device, monkeypatch):
     monkeypatch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
-    monkeypatch.setattr("ocnn._backend.triton_obstacle", lambda *_: pytest.fail("asked for Triton"))
+    monkeypatch.setattr(
+        "ocnn._runtime.route._probe_triton", lambda *_: pytest.fail("asked for Triton")
+    )
     octree, layer = make_octree((6, 3), DEPTH, triton_device), OctreeConv(3, 3).to(triton_device)
     table, weights = octree.get_neigh(DEPTH), layer.weights.permute(2, 0, 1)
     x = torch.randn(len(table), 3, device=triton_device, requires_grad=True)

@@ -1,6 +1,7 @@
 """Fused blocks equal their children run in turn, in float64 on the CPU."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ocnn import modules
 from ocnn.nn import OctreeConv
+from ocnn.nn.kernels._backends import ConvOptions
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of, make_octree
-from tests.tolerances import assert_close
+from tests.relu_masks import record_relus, replay_relus
+from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.triton
 
@@ -85,7 +88,7 @@ def assert_same_buffers(ours, exact, precision=torch.float32):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_training_agrees_in_outputs_gradients_and_statistics(name, octree):
     ours, exact = pair(BLOCKS[name](), octree)
-    assert node_name(assert_same_step(ours, exact)) == "_ConvNormBackward"
+    assert node_name(assert_same_step(ours, exact)) == "_FusedBackward"
     assert_same_buffers(ours, exact)
 
 
@@ -102,10 +105,10 @@ def test_gradients_reach_all_that_is_not_frozen(frozen, octree):
     for block, x, *_ in (ours, exact):
         parts = {"input": x, "all but input": block, **dict(block.named_children())}
         parts[frozen].requires_grad_(False)
-    assert node_name(assert_same_step(ours, exact)) == "_ConvNormBackward"
+    assert node_name(assert_same_step(ours, exact)) == "_FusedBackward"
 
 
-@pytest.mark.parametrize("name", ["pointwise", "run"])
+@pytest.mark.parametrize("name", ["pointwise", "bottleneck", "run"])
 def test_a_backward_pass_can_be_repeated_and_leaves_its_input_alone(name, octree):
     block, x, _, depth = pair(BLOCKS[name](), octree)[0]
     out, inputs = call(block, x, octree, depth), [x, *block.parameters()]
@@ -126,11 +129,39 @@ def test_bad_input_gets_the_layers_own_errors(name, octree):
         block(x, None, depth)
 
 
-def test_training_in_every_precision(octree, precision):
-    # With no ReLU, whose sign near zero would make the gradient jump with the rounding.
-    ours, exact = pair(BLOCKS["down"](), octree, dtype_of(precision))
-    assert_same_step(ours, exact, precision)
+def assert_same_step_with_shared_relus(ours, exact, precision):
+    with record_relus() as masks:
+        got = call(*ours)
+    with replay_relus(masks):
+        want = call(*exact)
+    assert node_name(got) == "_FusedBackward"
+    grad = torch.randn(got.shape).to(got.dtype)
+    got_grads = torch.autograd.grad(got, [ours[1], *ours[0].parameters()], grad.to(got.device))
+    want_grads = torch.autograd.grad(want, [exact[1], *exact[0].parameters()], grad.double())
+    assert_each_close([got, *got_grads], [want, *want_grads], ("layers", precision))
     assert_same_buffers(ours, exact, precision)
+
+
+@pytest.mark.parametrize("name", ["up", "run"] if INTERPRETED else BLOCKS)
+def test_every_gradient_in_every_precision(name, octree, precision):
+    if INTERPRETED and precision == "tf32":
+        pytest.skip("Triton's interpreter computes TF32 in float32")
+    assert_same_step_with_shared_relus(
+        *pair(BLOCKS[name](), octree, dtype_of(precision)), precision
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [torch.float32, torch.float16], indirect=True, ids=str)
+def test_a_matrix_large_enough_for_two_launches(precision):
+    from ocnn.nn.kernels._triton.common import passes
+
+    octree, block = make_octree((125_000, 15_000), 7, "cuda"), modules.OctreeResBlock2(7, 96)
+    block.conv3x3a.conv = OctreeConv(7, 96, "311", nempty=True)
+    block.conv3x3b.conv = OctreeConv(96, 96, "311", nempty=True)
+    ours, exact = pair(block, octree, precision)
+    assert len(ours[1]) * 96 > passes._MAX_ELEMENTS_FOR_ONE_LAUNCH
+    assert_same_step_with_shared_relus(ours, exact, precision)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -230,7 +261,9 @@ def test_one_launch_equals_two_time_after_time(rows, channels, triton_device, mo
     block = randomized(modules.Conv1x1BnRelu(5, channels)).to(triton_device)
 
     def step(x, limit):
-        monkeypatch.setattr("ocnn.nn.kernels._triton.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit)
+        monkeypatch.setattr(
+            "ocnn.nn.kernels._triton.common.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit
+        )
         out = block(x)
         return out, *torch.autograd.grad(out.sin().sum(), list(block.parameters()))
 
@@ -253,14 +286,14 @@ def test_checkpointing_gives_the_same_gradients(octree):
     assert_same_step(ours, exact, run=lambda *args: checkpoint(*args, use_reentrant=False))
 
 
-def test_second_derivatives_through_a_shortcut(octree):
+@pytest.mark.parametrize("name", ["bottleneck", "run"])
+def test_second_derivatives_through_a_shortcut(name, octree):
     def penalty_gradient(block, x, *where):
         (first,) = torch.autograd.grad(block(x, *where).sin().sum(), x, create_graph=True)
-        second = torch.autograd.grad(first.square().sum(), [x, *block.parameters()])
-        return torch.cat([g.flatten() for g in second])
+        return torch.autograd.grad(first.square().sum(), [x, *block.parameters()])
 
-    ours, exact = pair(BLOCKS["run"](), octree)
-    assert_close(penalty_gradient(*ours), penalty_gradient(*exact))
+    ours, exact = pair(BLOCKS[name](), octree)
+    assert_each_close(penalty_gradient(*ours), penalty_gradient(*exact), ("layers", torch.float32))
 
 
 @pytest.mark.parametrize("name", ["pointwise", "residual"])
@@ -273,8 +306,74 @@ def test_second_derivatives_of_a_block_used_twice(name, octree):
         inputs = [x, *block.parameters()]
         out = call(block, call(block, x, *where), *where)
         first = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
-        second = torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
-        return torch.cat([g.flatten() for g in second])
+        return torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
 
     ours, exact = pair(block, octree)
-    assert_close(penalty_gradients(*ours), penalty_gradients(*exact))
+    got, want = penalty_gradients(*ours), penalty_gradients(*exact)
+    assert_each_close(got, want, ("layers", torch.float32))
+
+
+@pytest.mark.parametrize("name", ["conv.weights", "bn.weight"])
+def test_a_parameter_that_is_edited_before_the_backward_pass_is_noticed(name, octree):
+    block = modules.OctreeConvBnRelu(4, 4, nempty=True).to(octree.device)
+    out = block(
+        torch.randn(int(octree.nnum_nempty[-1]), 4, device=octree.device), octree, octree.depth
+    )
+    with torch.no_grad():
+        block.get_parameter(name).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("size, dilation, is_fused", [(3, 2, True), (5, 1, False), (1, 1, False)])
+def test_a_block_follows_the_geometry_of_its_convolution(size, dilation, is_fused, octree):
+    block = modules.OctreeConvBnRelu(4, 4, nempty=True)
+    block.conv = OctreeConv(4, 4, size, nempty=True, dilation=dilation)
+    block.to(octree.device)
+    x = torch.randn(int(octree.nnum_nempty[-1]), 4, device=octree.device)
+    got = block(x, octree, octree.depth)
+    assert (type(got.grad_fn).__name__ == "_FusedBackward") == is_fused
+    assert_close(got, block.bn(block.conv(x, octree, octree.depth)).relu())
+
+
+def test_a_frozen_convolution_lets_its_input_be_edited_in_place(octree):
+    def gradient(block, x, *where):
+        block.conv3x3a.conv.requires_grad_(False)
+        hidden = x * 1
+        hidden += block(hidden, *where)
+        return torch.autograd.grad(hidden.sin().sum(), x)[0]
+
+    ours, exact = pair(BLOCKS["residual"](), octree)
+    assert_close(gradient(*ours), gradient(*exact))
+
+
+@pytest.mark.parametrize("name", ["pointwise", "up", "bottleneck"])
+@pytest.mark.parametrize("batching", ["is_grads_batched", "vmap"])
+def test_batched_gradients_equal_one_at_a_time(name, batching, octree):
+    ours, _ = pair(BLOCKS[name](), octree)
+    out, inputs = call(*ours), [ours[1], *ours[0].parameters()]
+    upstream = torch.randn(2, *out.shape, device=out.device)
+
+    def gradients(grad, **options):
+        return torch.autograd.grad(out, inputs, grad, retain_graph=True, **options)
+
+    if batching == "vmap":
+        got = torch.func.vmap(gradients)(upstream)
+    else:
+        got = gradients(upstream, is_grads_batched=True)
+    want = [torch.stack(both) for both in zip(*map(gradients, upstream), strict=True)]
+    assert_each_close(got, want, ("layers", torch.float32))
+
+
+def test_a_patch_of_a_layers_class_is_not_fused_away(octree, monkeypatch):
+    plain = OctreeConv.forward
+    monkeypatch.setattr(OctreeConv, "forward", lambda *args: plain(*args).sin(), raising=False)
+    assert node_name(assert_same_step(*pair(BLOCKS["conv"](), octree))) == "ReluBackward0"
+
+
+def test_an_option_that_fusion_does_not_know_turns_it_off(octree, monkeypatch, caplog):
+    block, *args = pair(BLOCKS["conv"](), octree)[0]
+    monkeypatch.setattr(block.conv, "_options", lambda: ConvOptions(use_triton=False))
+    with caplog.at_level(logging.DEBUG, "ocnn.fusion"):
+        assert node_name(block(*args)) == "ReluBackward0"
+    assert "not fused" in caplog.text and "use_triton=False" in caplog.text

@@ -10,7 +10,6 @@ import torch
 
 import ocnn
 from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv, convert_conv_triton
-from ocnn.nn.kernels import _backends
 from ocnn.nn.octree_conv import octree_conv, octree_deconv
 from ocnn.nn.octree_dwconv import octree_dwconv
 from tests.conv.oracle import check_layer, dense, features, make_octree
@@ -26,7 +25,10 @@ def test_spellings_of_a_kernel_size(size):
 @pytest.mark.parametrize(
     "arguments, words",
     [
-        ({"kernel_size": 5}, "kernel_size 5"),
+        ({"kernel_size": 333}, "kernel_size 333"),
+        ({"kernel_size": [3, 3, 3, 3]}, "kernel_size"),
+        ({"dilation": 0}, "dilation 0"),
+        ({"dilation": 1.5}, "dilation 1.5"),
         ({"kernel_size": []}, "kernel_size"),
         ({"kernel_size": [3.0]}, "kernel_size"),
         ({"stride": 3}, "stride must be 1 or 2"),
@@ -151,14 +153,16 @@ def test_a_lone_layer_is_converted_too():
 def test_disable_triton_is_read_at_run_time(monkeypatch):
     octree, layer = make_octree(), OctreeConv(3, 3)
     monkeypatch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
-    monkeypatch.setattr("ocnn._backend.triton_obstacle", lambda *_: pytest.fail("asked for Triton"))
+    monkeypatch.setattr(
+        "ocnn._runtime.route._probe_triton", lambda *_: pytest.fail("asked for Triton")
+    )
     check_layer(layer, octree, 4)
     assert OctreeConv(3, 3).method == "block_gemm"
 
 
 @pytest.mark.gpu
 def test_a_gpu_that_falls_back_says_so_once(monkeypatch):
-    monkeypatch.setattr(_backends, "_reported", set())
+    monkeypatch.setattr("ocnn.nn.kernels._backends.choice._reported", set())
     octree = make_octree(device="cuda")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -167,3 +171,14 @@ def test_a_gpu_that_falls_back_says_so_once(monkeypatch):
     assert sum("float64" in str(warning.message) for warning in seen) == 1
     with pytest.warns(UserWarning, match="OctreeConvTriton runs on PyTorch.*float64"):
         check_layer(OctreeConvTriton(3, 3).double(), octree, 4, torch.float64)
+
+
+@pytest.mark.parametrize("make", [OctreeConv, OctreeDeconv, lambda a, _: ocnn.nn.OctreeDWConv(a)])
+def test_batched_gradients_equal_one_at_a_time(make, device):
+    layer, octree = make(3, 2).to(device), make_octree(device=device)
+    inputs = [features(layer, octree, 3), layer.weights]
+    out = layer(inputs[0], octree, 3)
+    upstream = torch.randn(2, *out.shape, device=device)
+    got = torch.autograd.grad(out, inputs, upstream, retain_graph=True, is_grads_batched=True)
+    for a, b in zip(got, torch.autograd.grad(out, inputs, upstream[1]), strict=True):
+        assert_close(a[1], b)

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import ocnn
 from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv, OctreeDWConv
+from ocnn.nn.octree_conv import octree_conv, octree_deconv
+from ocnn.nn.octree_dwconv import octree_dwconv
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import check_layer, dense, features, make_octree
 from tests.tolerances import assert_close
@@ -38,7 +40,7 @@ def check_at_leaves(layer, octree, *args, **kwargs):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("kind", ["conv", "deconv", "depthwise"])
 def test_every_variant_matches_dense(kind, kernel, stride, nempty, octree, precision):
-    if INTERPRETED and (precision != torch.float32 or kernel not in ("333", "222", "131")):
+    if INTERPRETED and (precision != torch.float32 or kernel not in ("333", "222")):
         pytest.skip("a sample of the variants is enough for the slow interpreter")
     if kind == "depthwise":
         layer = OctreeDWConv(7, kernel, stride, nempty, use_bias=True)
@@ -46,6 +48,55 @@ def test_every_variant_matches_dense(kind, kernel, stride, nempty, octree, preci
         layer_type = OctreeConv if kind == "conv" else OctreeDeconv
         layer = layer_type(7, 7, kernel, stride, nempty, use_bias=True)
     check_at_leaves(layer, octree, precision)
+
+
+def test_the_functions_take_a_dilation_too():
+    octree, options = make_octree(), {"nempty": True, "dilation": 2}
+    for layer, function, channels in [
+        (OctreeConv(3, 2, **options), octree_conv, (3, 2)),
+        (OctreeDeconv(3, 2, **options), octree_deconv, (3, 2)),
+        (OctreeDWConv(3, **options), octree_dwconv, (3,)),
+    ]:
+        x = features(layer, octree, 4)
+        got = function(x, layer.weights, octree, 4, *channels, **options)
+        assert_close(got, dense(layer, octree, 4, x, layer.weights, dilation=(2, 2, 2)))
+
+
+def make_layer(kind, size, stride, nempty, dilation):
+    if kind is OctreeDWConv:
+        return kind(3, size, stride, nempty, use_bias=True, dilation=dilation)
+    return kind(3, 2, size, stride, nempty, use_bias=True, dilation=dilation)
+
+
+@given(
+    kind=st.sampled_from([OctreeConv, OctreeDeconv, OctreeDWConv]),
+    size=st.tuples(*[st.integers(1, 5)] * 2, st.sampled_from([1, 2, 3, 4, 5, 11])),
+    stride=st.sampled_from([1, 2]),
+    nempty=st.booleans(),
+    dilation=st.just((1, 1, 1)) | st.tuples(*[st.integers(1, 3)] * 3),
+)
+def test_any_size_and_dilation(kind, size, stride, nempty, dilation):
+    layer = make_layer(kind, size, stride, nempty, dilation).double()
+    check_at_leaves(layer, make_octree((60, 20), 3), torch.float64, dilation=dilation)
+
+
+@pytest.mark.filterwarnings("error:.*runs on PyTorch")
+@pytest.mark.parametrize(
+    "kind, size, stride, nempty, dilation",
+    [
+        (OctreeConv, 3, 1, True, (2, 1, 3)),
+        (OctreeConv, (2, 1, 3), 1, False, (1, 1, 1)),
+        (OctreeDeconv, (1, 2, 1), 2, True, (1, 1, 1)),
+        (OctreeDeconv, 2, 2, False, (2, 2, 2)),
+        (OctreeDWConv, (5, 5, 1), 1, True, (1, 1, 1)),
+        (OctreeConv, 5, 1, True, (1, 1, 1)),
+        (OctreeDeconv, (4, 3, 3), 2, False, (1, 1, 1)),
+        (OctreeDWConv, (2, 4, 4), 1, True, (1, 1, 1)),
+        (OctreeConv, 1, 2, True, (1, 1, 1)),
+    ],
+)
+def test_other_geometries_on_each_backend(kind, size, stride, nempty, dilation, octree):
+    check_at_leaves(make_layer(kind, size, stride, nempty, dilation), octree, dilation=dilation)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ WORDS = [b"", b"0", b"-1", b"4294967295", b"99999999999999", b"1e999", b"nan", b
 # These formats state no count, so a file cut between two rows is a valid shorter one.
 UNCOUNTED = ("csv", "xyz", "obj", "bin")
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Our own warnings start with the file's path. Any other is NumPy's, and tells the user nothing.
+pytestmark = pytest.mark.filterwarnings("error", r"ignore:.+\.\w+\x3a :UserWarning")
 
 
 def mutated(data, rng):
@@ -55,9 +56,9 @@ def outcome(function, path, *args, **kwargs):
 @pytest.mark.parametrize("name", FILES)
 def test_mutated_files(file, tmp_path, name):
     rng = random.Random(name)
-    refused = 0
-    for _ in range(MUTATIONS):
-        path = file(name, mutated(FILES[name], rng))
+    refused = copied = 0
+    for attempt in range(MUTATIONS):
+        path = file(name, mutated(FILES[name], rng) if attempt else FILES[name])
         cloud = outcome(read_points, path)
         if cloud is None:
             refused += 1
@@ -68,9 +69,12 @@ def test_mutated_files(file, tmp_path, name):
             outcome(read_points, path, samples=3)
         labels = np.arange(cloud.npt) % 30
         copy = outcome(write_labels, path, tmp_path / "out" / name, labels, "label")
-        if copy and (labelled := outcome(read_points, copy, labels="label")):
+        if copy:  # No error is excused from here on, since the file is our own.
+            copied += 1
+            labelled = read_points(copy, labels="label")
             assert labelled.labels.ravel().tolist() == labels.tolist()
-    assert refused
+            np.testing.assert_array_equal(labelled.points, cloud.points)
+    assert refused and copied
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if not name.endswith(UNCOUNTED)])
@@ -109,9 +113,10 @@ OVERSIZED = {
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_a_count_in_a_header_is_not_trusted(file, name):
     path = file(name, OVERSIZED[name])
+    count = "NumPy cannot load" if name.endswith("npy") else r"4,000,000,00\d"
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match=rf"{name}: .*4,000,000,00\d.*truncated or damaged"):
+        with pytest.raises(ValueError, match=rf"{name}: .*{count}.*truncated or damaged"):
             read_points(path)
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:

@@ -127,7 +127,7 @@ def test_numpy_layouts(file):
     assert_array_equal(read_points(fortran, columns=["i", "z", "y", "x"]).points, XYZ)
 
 
-@pytest.mark.parametrize("labels", ["velodyne/0.label", "labels/0.label"])
+@pytest.mark.parametrize("labels", ["velodyne/0.label", "velodyne/0.LABEL", "labels/0.label"])
 def test_a_scan_finds_its_labels(file, labels):
     scan = file("velodyne/0.bin", FILES["kitti.bin"])
     with pytest.raises(ValueError, match=r"no labels: .*0\.label"):
@@ -151,7 +151,8 @@ def test_a_renamed_nuscenes_scan_is_not_read_as_kitti(file):
     ("name", "content", "cause"),
     [
         ("a.ply", b"", "empty"),
-        ("a.e57", b"ASTM", "suffix '.e57'"),
+        ("a.rcp", b"PK", "suffix '.rcp'"),
+        ("a.e57", FILES["old.las"], "not an E57 file"),
         ("a.ply", FILES["old.las"], "not a PLY file"),
         ("a.las", FILES["ascii.ply"], "not a LAS or LAZ file"),
         ("a.pcd", FILES["ascii.ply"], "not a whole PCD file"),

@@ -3,10 +3,13 @@ import warnings
 import hypothesis
 import numpy as np
 import pytest
+import torch
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from ocnn.io import _text, read_fields, read_points, write_labels
+from ocnn.io import read_fields, read_points, write_labels, write_points
+from ocnn.io._formats.text import rows as text_rows
+from ocnn.octree import Points
 from tests.io.samples import FILES, vertices
 
 POINTS = [[289814.15, 4320978.61, 170.76], [1.5, -2.25, 3], [4, 5, 6.125]]
@@ -38,6 +41,9 @@ VARIANTS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "code page": f"Relevé d'été\n{CLEAN}".encode("cp1252"),
+    "another code page": f"点群データ\n{CLEAN}".encode("shift_jis"),
+    "code page after a BOM": CLEAN.encode("utf-8-sig") + "# été\n".encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "blank rows": each_line("\n{}\n,,\n"),
     "trailing separators": each_line("{},,"),
     "empty first column": each_line(",{}"),
@@ -80,7 +86,7 @@ def test_a_table_reads_as_people_save_it_and_takes_labels(file, tmp_path, varian
         ("0,1,2\n" + ROWS, "a point or the numbers of the columns"),
         ("id,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3.*summary"),
         ("4\n" + SPACED, "promises 4 points, not 3"),
-        ("x,y,z\n", "no rows of three or more numbers"),
+        ("a,b,c\n", "no rows of three or more numbers"),
         (CLEAN + '"7,8,9\n', "line 5 opens a quote"),
         ("1 " * 40_000, "line 1 is over"),
     ],
@@ -119,11 +125,11 @@ def test_point_numbers_in_the_first_column_are_pointed_out(file):
 
 
 def test_text_in_a_late_batch_matters_only_if_its_column_is_asked_for(file, monkeypatch):
-    monkeypatch.setattr(_text, "_BATCH_LINES", 2)
+    monkeypatch.setattr(text_rows, "_BATCH_LINES", 2)
     path = file("a.csv", "x,y,z,id,t\n1,2,3,007,1\n1,2,3,8,2\n1,2,3,9b,\n")
     assert read_fields(path)["id"].tolist() == ["007", "8", "9b"]
     assert_array_equal(read_points(path, features="t").features, [[1], [2], [np.nan]])
-    with pytest.raises(ValueError, match=r"'id' must hold numbers.*'9b' at point 3"):
+    with pytest.raises(ValueError, match=r"'id' must hold numbers.*'9b' in line 4"):
         read_points(path, labels="id")
 
 
@@ -163,3 +169,61 @@ def test_any_numbers_in_any_dialect(tmp_path_factory, rows, marks, digits, heade
     path = tmp_path_factory.mktemp("dialect") / "a.txt"
     path.write_text(newline.join(lines), newline="")
     assert_array_equal(read_points(path).points, np.array(cells, dtype=float))
+
+
+@pytest.mark.parametrize("header", ["id a b c", "Pt Rechts Hoch Hoehe", "Pt,Rechts,Hoch,Hoehe"])
+def test_under_an_unknown_header_an_id_is_not_taken_for_x(file, header):
+    rows = "".join(f"{1000 + 10 * i} {i}.25 {i}.5 100.1\n" for i in range(12))
+    path = file("a.txt", f"{header}\n{rows.replace(' ', ',') if ',' in header else rows}")
+    with pytest.raises(ValueError, match=r"columns=.*data\.columns"):
+        read_points(path)
+
+
+def test_the_header_of_a_surveyor_names_the_coordinates(file):
+    assert read_points(file("a.txt", "id N E H\n7 2.5 1.5 3\n")).points.tolist() == [[1.5, 2.5, 3]]
+
+
+@pytest.mark.parametrize("row", range(3))
+@pytest.mark.filterwarnings("error")
+def test_a_point_whose_name_starts_like_a_comment_is_read(file, row):
+    names = ["#2" if i == row else "P" for i in range(3)]
+    lines = map("{},{}\n".format, names, ROWS.splitlines())
+    assert read_points(file("a.csv", "name,x,y,z\n" + "".join(lines))).points.tolist() == POINTS
+
+
+@pytest.mark.parametrize("sign", ["#", "// ", "%"])
+def test_a_row_that_is_commented_out_is_mentioned(file, sign):
+    with pytest.warns(UserWarning, match="line 3, .* skipped as a comment"):
+        assert read_points(file("a.csv", CLEAN.replace("1.5,", f"{sign}1.5,"))).npt == 2
+
+
+@pytest.mark.parametrize("row", ["NA,NA,NA,7", ",,,7", "1,2,x3,7"])
+def test_a_faulty_first_row_is_not_taken_for_a_title(file, row):
+    with pytest.raises(ValueError, match="line 2"):
+        read_points(file("a.csv", f"x,y,z,i\n{row}\n1,2,3,8\n4,5,6,9\n"))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_cells_of_text_are_decoded_and_unquoted(file, encoding):
+    table = 'x,y,z,name\n1,2,3,été\n4,5,6,"a, ""b"""\n7,8,9,"#3"\n'
+    assert read_fields(file("a.csv", table.encode(encoding)))["name"].tolist() == [
+        "été",
+        'a, "b"',
+        "#3",
+    ]
+
+
+def test_a_name_that_joins_quoted_names_is_quoted(file, tmp_path):
+    copy = write_labels(file("a.csv", '"X","Y","Z"\n1.5,2,3\n'), tmp_path / "b.csv", [6])
+    assert copy.read_text() == '"X","Y","Z","label"\n1.5,2,3,6\n'
+
+
+def test_a_copy_has_the_separator_that_its_suffix_promises(file, tmp_path):
+    copy = write_labels(file("a.csv", "x,y,z\n1.5,2,3\n"), tmp_path / "b.tsv", [6])
+    assert np.loadtxt(copy, delimiter="\t", skiprows=1).tolist() == [1.5, 2, 3, 6]
+
+
+def test_float32_map_coordinates_do_not_move_when_printed(tmp_path):
+    xyz = torch.tensor([[512700.0625, 5403547.5, 295.25]])
+    write_points(tmp_path / "a.xyz", Points(xyz))
+    assert np.loadtxt(tmp_path / "a.xyz").tolist() == xyz[0].tolist()

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ocnn.io import _las, read_fields, read_points, write_labels, write_points
+from ocnn.io import read_fields, read_points, write_labels, write_points
+from ocnn.io._formats import las
 from ocnn.octree import Points, merge_points
 from tests.io import samples
 from tests.io.samples import FILES, MAP_ORIGIN, MESHES, XYZ, saved
@@ -52,7 +53,7 @@ def test_las_rounds_to_a_tiny_part_of_the_extent(tmp_path_factory, extent, origi
     assert_allclose(read_points(path).points, xyz, rtol=0, atol=1e-8 * max(extent, 1))
 
 
-@pytest.mark.parametrize("suffix", [".ply", ".pcd", ".npy", ".npz", ".las", ".laz"])
+@pytest.mark.parametrize("suffix", [*LOSSLESS, ".las", ".laz"])
 def test_a_cloud_without_points(tmp_path, suffix):
     write_points(tmp_path / f"a{suffix}", Points(torch.zeros(0, 3)))
     copy = write_labels(tmp_path / f"a{suffix}", tmp_path / f"b{suffix}", [], "label")
@@ -140,7 +141,7 @@ def test_a_labelled_copy_keeps_the_header(file, tmp_path, name, kept):
 @pytest.mark.parametrize("point_format", [1, 3, 6, 8])
 @pytest.mark.parametrize("field", [None, "predicted"])
 def test_las_keeps_everything_else(file, tmp_path, monkeypatch, suffix, point_format, field):
-    monkeypatch.setattr(_las, "_BATCH_POINTS", 2)
+    monkeypatch.setattr(las.reading, "BATCH_POINTS", 2)
     source = file("a.laz", samples.las(point_format, True, origin=MAP_ORIGIN))
     old = laspy.read(source)
     new = laspy.read(write_labels(source, tmp_path / f"b{suffix}", LABELS, field))

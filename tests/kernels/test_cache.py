@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,9 @@ import filelock
 import pytest
 
 from ocnn.cli import main
-from ocnn.nn.kernels import _cache_file, autotuner
-from ocnn.nn.kernels._results import UserCache
+from ocnn.nn.kernels import autotuner
+from ocnn.nn.kernels._tuner import cache_file, results
+from ocnn.nn.kernels._tuner.results import UserCache
 from ocnn.nn.kernels.autotuner import get_autotune_cache, load_autotune_cache, save_autotune_cache
 
 
@@ -98,7 +100,7 @@ def test_an_unusable_file_costs_one_warning(obstacle, path, monkeypatch):
         path.write_text(newer)
     if obstacle == "under a file":
         monkeypatch.setenv("OCNN_AUTOTUNE_CACHE_PATH", str(path / "cache.json"))
-    monkeypatch.setattr(_cache_file, "LOCK_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(cache_file, "LOCK_WAIT_SECONDS", 0.01)
     lock = filelock.FileLock(f"{path}.{'lock' if obstacle == 'locked' else 'unrelated'}")
     with lock, warnings.catch_warnings(record=True) as seen, ThreadPoolExecutor(1) as other:
         warnings.simplefilter("always")
@@ -184,3 +186,24 @@ def test_info_shows_backend_settings_and_cache(path, capsys):
     path.write_text("{")
     main(["info"])
     assert "cannot be read" in capsys.readouterr().out
+
+
+def test_the_key_covers_all_kernel_code_that_is_timed_and_no_other():
+    hashed = {file for folder in results.TIMED_FOLDERS for file in folder.rglob("*.py")}
+    root = results.TIMED_FOLDERS[0].parent
+    reached, waiting = set(), [root / "conv" / "launchers.py"]
+    while waiting:
+        reached.add(file := waiting.pop())
+        for module in re.findall(r"kernels\._triton\.([\w.]+) import", file.read_text()):
+            waiting += {root / f"{module.replace('.', '/')}.py"} - reached
+    assert reached == {file for file in hashed if file.name != "__init__.py"}
+
+
+def test_the_key_follows_code_and_not_comments(tmp_path):
+    def digest(source):
+        (tmp_path / "kernel.py").write_text(source)
+        return results.source_digest([tmp_path / "kernel.py"])
+
+    assert (
+        digest('"""One."""\nx = 1\n') == digest('"""Two."""\n\nx=1  # why\n') != digest('""\nx = 2')
+    )

@@ -5,10 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ocnn._backend import Gpu
-from ocnn.nn.kernels import _presets
-from ocnn.nn.kernels._candidates import candidates, default_config, is_feasible, smallest_config
-from ocnn.nn.kernels._problem import OPS, PRECISION_DTYPES, Config, Problem
+from ocnn._runtime import Gpu
+from ocnn.nn.kernels._core import OPS, PRECISION_DTYPES, Config, Problem
+from ocnn.nn.kernels._tuner import presets
+from ocnn.nn.kernels._tuner.candidates import (
+    default_config,
+    is_feasible,
+    list_candidates,
+    smallest_config,
+)
 
 GPUS = {
     "sm_80": Gpu("A100", "nvidia", "sm_80", 166_912, 108),
@@ -29,26 +34,33 @@ def assert_fits(kernels, gpu):
         assert kernel.compile(gpu).metadata.shared <= gpu.shared_memory
 
 
-@pytest.mark.parametrize("op", ["forward", "weight_grad"])
-@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
-@pytest.mark.parametrize("architecture", GPUS)
+# Compiling is slow, so each card takes both ops and both precisions, but not every pair of them.
+@pytest.mark.parametrize(
+    "architecture, precision, op",
+    [
+        (architecture, precision, ("forward", "weight_grad")[(card + row) % 2])
+        for card, architecture in enumerate(GPUS)
+        for row, precision in enumerate(["bfloat16", "tf32"])
+    ],
+)
 def test_quick_candidates_compile_within_shared_memory(architecture, precision, op):
-    launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
+    launchers = pytest.importorskip("ocnn.nn.kernels._triton")
     gpu, problem = GPUS[architecture], Problem(op, precision, 27, 256, 256)
-    configs = candidates(problem, gpu, "quick")
+    configs = list_candidates(problem, gpu, "quick")
     assert configs[0] == default_config(problem, gpu) and len(configs) > 1
     assert_fits({launchers.launcher_for(problem, c, gpu).kernels[0] for c in configs}, gpu)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
-    launchers = pytest.importorskip("ocnn.nn.kernels._triton.launchers")
-    from ocnn._launch import probe_kernel
-    from ocnn.nn.kernels._triton import plan, rows, segments
-    from ocnn.nn.kernels._triton.norm import BatchNorm
+    launchers = pytest.importorskip("ocnn.nn.kernels._triton")
+    from ocnn._runtime.probe import probe_kernel
+    from ocnn.nn.kernels._triton import rows, segments
+    from ocnn.nn.kernels._triton.conv import plan
+    from ocnn.nn.kernels._triton.norm import NormLauncher
 
     gpu = GPUS[architecture]
-    kernels = set(BatchNorm(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
+    kernels = set(NormLauncher(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
     kernels.update([plan.invert_kernel(8), probe_kernel()])
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
@@ -83,7 +95,7 @@ def test_every_problem_has_candidates_and_the_full_set_holds_the_quick(
     gpu, op, precision, channels
 ):
     problem = Problem(op, precision, 27, *channels)
-    quick, full = (candidates(problem, gpu, search) for search in ("quick", "full"))
+    quick, full = (list_candidates(problem, gpu, search) for search in ("quick", "full"))
     assert quick[0] == default_config(problem, gpu)
     assert set(quick) <= set(full)
     assert is_feasible(smallest_config(problem, gpu), problem, gpu)
@@ -100,7 +112,9 @@ def test_blocks_are_fitted_to_the_channels():
 
 def test_less_shared_memory_prunes_candidates():
     small = HOPPER._replace(shared_memory=64 * 1024)
-    assert set(candidates(FORWARD, small, "full")) < set(candidates(FORWARD, HOPPER, "full"))
+    assert set(list_candidates(FORWARD, small, "full")) < set(
+        list_candidates(FORWARD, HOPPER, "full")
+    )
 
 
 @pytest.fixture
@@ -115,9 +129,12 @@ def test_a_users_file_comes_first_and_expands_ranges(own_file):
         "quick = [{ stages = { min = 2, max = 3 }, warps = [4, 8] }]\r\n",
         encoding="utf-8-sig",
     )
-    default, *others = candidates(FORWARD, HOPPER, "quick")
+    default, *others = list_candidates(FORWARD, HOPPER, "quick")
     assert [(c.stages, c.warps) for c in others] == [(2, 4), (2, 8), (3, 4), (3, 8)]
-    assert candidates(FORWARD, HOPPER._replace(name="H200"), "quick")[:2] != [default, others[0]]
+    assert list_candidates(FORWARD, HOPPER._replace(name="H200"), "quick")[:2] != [
+        default,
+        others[0],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,15 +152,15 @@ def test_a_users_file_comes_first_and_expands_ranges(own_file):
 def test_a_bad_file_is_named_with_the_cause(text, words, own_file):
     own_file.write_text(text)
     with pytest.raises(ValueError, match=rf"own\.toml.*{words}"):
-        candidates(FORWARD, HOPPER, "quick")
+        list_candidates(FORWARD, HOPPER, "quick")
 
 
 def test_shipped_presets_are_valid_and_found_at_any_row_count():
-    entries = _presets._presets()["sm_90"]
+    entries = presets._presets()["sm_90"]
     for key, entry in entries.items():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
-        found = _presets.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
+        found = presets.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
         assert found == Config(**entry["config"])
-    assert _presets.find_preset(FORWARD, 11, HOPPER)
-    assert not _presets.find_preset(FORWARD, 9, GPUS["sm_80"])
+    assert presets.find_preset(FORWARD, 11, HOPPER)
+    assert not presets.find_preset(FORWARD, 9, GPUS["sm_80"])

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn import _cuda_driver
-from ocnn._backend import Gpu
+from ocnn._runtime import Gpu, cuda_driver
 
 SIGNATURE = "*fp16", "i32", ("*i32", "fp32"), "i64"
 LAYOUT = [(0, 8), (8, 4), (16, 8), (24, 4), (32, 8), (40, 8)]  # with a scratch pointer
@@ -31,8 +30,8 @@ def launcher(monkeypatch, signature, layout):
         return config.raw[:56], ctypes.string_at(extra[1], size)
 
     driver = SimpleNamespace(cuFuncGetParamInfo=parameter_info, cuLaunchKernelEx=launch)
-    monkeypatch.setattr(_cuda_driver, "_driver", lambda: driver)
-    return _cuda_driver.direct_launcher(5, signature, 128, 4096)
+    monkeypatch.setattr(cuda_driver, "_driver", lambda: driver)
+    return cuda_driver.direct_launcher(5, signature, 128, 4096)
 
 
 def test_the_driver_gets_the_grid_and_each_argument_aligned(monkeypatch):
@@ -53,7 +52,7 @@ def test_any_other_layout_is_left_to_triton(layout, monkeypatch):
 
 def test_the_installed_triton_lays_parameters_out_as_we_do(monkeypatch):
     pytest.importorskip("triton")
-    from ocnn.nn.kernels._triton.split_k import SumPartials
+    from ocnn.nn.kernels._triton.conv.split_k import SumPartials
 
     kernel = SumPartials(torch.float16, 8, norm_dtype=torch.float32).kernel
     compiled = kernel.compile(Gpu("H100", "nvidia", "sm_90", 227 * 1024, 132))
@@ -72,7 +71,7 @@ def test_the_installed_triton_lays_parameters_out_as_we_do(monkeypatch):
 def test_launches_go_straight_to_the_driver_and_work_from_new_threads():
     import triton
 
-    from ocnn._launch import probe_kernel
+    from ocnn._runtime.probe import probe_kernel
 
     outs, through_triton = torch.zeros(9, 4, dtype=torch.int32, device="cuda").unbind(), []
     triton.knobs.runtime.launch_enter_hook.add(through_triton.append)

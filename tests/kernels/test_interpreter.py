@@ -18,7 +18,15 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "tests", ["tests/kernels", "tests/conv", "tests/octree", "tests/test_compile.py"]
+    "tests",
+    [
+        "tests/kernels",
+        "tests/conv",
+        "tests/octree",
+        "tests/graphs",
+        "tests/spconv",
+        "tests/test_compile.py",
+    ],
 )
 def test_kernels_in_the_interpreter(tests):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}

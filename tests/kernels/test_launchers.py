@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn._backend import gpu_of
-from ocnn.nn.kernels._kernel_map import Identity, KernelMap
-from ocnn.nn.kernels._problem import TILE, Config, Problem
+from ocnn._runtime import gpu_of
+from ocnn.nn.kernels._core import RELU, TILE, Config, Epilogue, KernelMap, MapSpec, Problem
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.kernels.tables import brute_force, random_table
@@ -16,9 +15,9 @@ from tests.tolerances import assert_close
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from ocnn.nn.kernels._triton import implicit_gemm, partition_plan, plan, weight_grad
-from ocnn.nn.kernels._triton.launchers import launcher_for
-from ocnn.nn.kernels._triton_backend import TritonBackend
+from ocnn.nn.kernels._backends import TritonBackend
+from ocnn.nn.kernels._triton.conv import implicit_gemm, partition_plan, plan, weight_grad
+from ocnn.nn.kernels._triton.conv.launchers import launcher_for
 
 DENSE = TritonBackend(depthwise=False)
 
@@ -27,8 +26,12 @@ def launch(job, config):
     return launcher_for(job.problem, config, gpu_of(job.device))(*job.args)
 
 
+def map_of(table, sources, **flags):
+    return KernelMap(table, MapSpec(sources, *table.shape, **flags))
+
+
 def operands(device, dtype, targets, sources, taps, c_in, c_out):
-    kernel_map = KernelMap(random_table(targets, sources, taps).to(device), sources, False)
+    kernel_map = map_of(random_table(targets, sources, taps).to(device), sources)
     shapes = (sources, c_in), (taps, c_in, c_out), (targets, c_out)
     return kernel_map, *(torch.randn(shape).to(device, dtype) for shape in shapes)
 
@@ -69,12 +72,31 @@ def test_weight_gradient(c_in, c_out, config, precision, triton_device):
     assert torch.equal(got, launch(job, config))
 
 
+@pytest.mark.parametrize("split_k", [0, 8])
+def test_an_epilogue_on_capped_registers(split_k, precision, triton_device):
+    """Tiles of 128 x 96 on four warps are the ones for which an NVIDIA card gets `maxnreg`."""
+    kernel_map, x, w, residual = operands(triton_device, dtype_of(precision), 300, 250, 8, 96, 96)
+    gamma, beta, mean, variance = torch.rand(4, 96, device=triton_device) + 0.5
+    job = DENSE.convolve_job(x, w, None, kernel_map, False)
+    config = Config(128, 32, 96, warps=4, stages=3, split_k=split_k)
+    launcher = launcher_for(job.problem, config, gpu_of(job.device))
+    got = launcher(*job.args, Epilogue(gamma, beta, mean, variance, residual, 1e-5, True, RELU))
+    out = brute_force(kernel_map.table, x, w, residual)[0].to(triton_device)
+    want = (out - mean) / (variance.double() + 1e-5).sqrt() * gamma + beta + residual
+    assert_close(got, want.relu(), precision)
+    if gpu_of(job.device).vendor == "nvidia":
+        compiled = launcher.variant(precision == "tf32", torch.float32)[0].compile(
+            gpu_of(job.device)
+        )
+        assert compiled.metadata.maxnreg == 168
+
+
 @pytest.mark.parametrize("rows, c_in, c_out", [(5, 7, 20), (1300, 200, 96)])
 def test_pointwise_products(rows, c_in, c_out, precision, triton_device, monkeypatch):
     setting = SimpleNamespace(fp32_precision="tf32" if precision == "tf32" else "none")
     monkeypatch.setattr(torch.backends.cuda, "matmul", setting)
     _, x, w, grad = operands(triton_device, dtype_of(precision), rows, rows, 2, c_in, c_out)
-    identity, w = Identity(rows, rows), w[0]
+    identity, w = KernelMap.identity(rows), w[0]
     assert_close(DENSE.convolve(x, w, None, identity, False), x.double() @ w.double(), precision)
     assert_close(
         DENSE.convolve(grad, w, None, identity, True), grad.double() @ w.double().T, precision
@@ -88,7 +110,9 @@ def test_tf32_weights_are_turned_by_the_kernel_or_by_a_copy(rows, triton_device,
     problem = Problem("forward", "tf32", 1, 24, 40)
     launcher = implicit_gemm.ImplicitGemm(problem, Config(), gpu_of(triton_device))
     x, w = torch.randn(rows, 24, device=triton_device), torch.randn(24, 40, device=triton_device)
-    assert_close(launcher(x, w, None, Identity(rows, rows), False), x.double() @ w.double(), "tf32")
+    assert_close(
+        launcher(x, w, None, KernelMap.identity(rows), False), x.double() @ w.double(), "tf32"
+    )
 
 
 @pytest.mark.parametrize("precision", ["tf32"], indirect=True)
@@ -110,11 +134,11 @@ def test_scaled_half_keeps_every_channel(precision, triton_device):
 @pytest.mark.parametrize("rows, taps", [(1, 27), (TILE, 8), (1100, 27), (1024, 31)])
 def test_plans_hold_exactly_the_table(rows, taps, triton_device):
     table = random_table(rows, rows, taps, density=0.02)
-    kernel_map = KernelMap(table.to(triton_device), rows, False)
+    kernel_map = map_of(table.to(triton_device), rows)
 
     rebuilt = torch.full_like(table, -2)
-    for tile in plan.tile_plan(kernel_map).cpu():
-        targets, (*live, count), sources = tile.split([TILE, 32, taps * TILE])
+    for tile in kernel_map.plan(plan.tile_plan).cpu():
+        targets, (*live, count), sources = tile.split([TILE, plan.LANES.value, taps * TILE])
         assert (rebuilt[targets[targets >= 0]] == -2).all()
         rebuilt[targets[targets >= 0]] = -1
         for tap, column in zip(live[:count], sources.view(taps, TILE), strict=False):
@@ -122,7 +146,7 @@ def test_plans_hold_exactly_the_table(rows, taps, triton_device):
             rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
     assert torch.equal(rebuilt, table)
 
-    pairs, ends = (t.cpu() for t in plan.pair_plan(kernel_map))
+    pairs, ends = (t.cpu() for t in kernel_map.plan(plan.pair_plan))
     for column, listed, count in zip(table.t(), pairs, ends[:, -1].tolist(), strict=True):
         targets = (column >= 0).nonzero()[:, 0]
         assert listed[:, :count].tolist() == [column[targets].tolist(), targets.tolist()]
@@ -134,14 +158,14 @@ def test_a_partition_plan_holds_each_row_once_with_its_parent(parents, density, 
     present = torch.rand(parents * 8) < density
     present[3] = True
     table = torch.where(present, present.cumsum(0) - 1, -1).int().view(-1, 8)
-    kernel_map = KernelMap(table.to(triton_device), int(present.sum()), False, partition=True)
+    kernel_map = map_of(table.to(triton_device), int(present.sum()), partition=True)
     rebuilt, seen = torch.full_like(table, -1), 0
-    for tile in partition_plan.partition_plan(kernel_map).cpu():
-        rows, (tap, *_, count), parent = tile.split([TILE, 32, TILE])
+    for tile in kernel_map.plan(partition_plan.partition_plan).cpu():
+        rows, (tap, *_, count), parent = tile.split([TILE, plan.LANES.value, TILE])
         assert count == (rows >= 0).any() and torch.equal(rows >= 0, parent >= 0)
         rebuilt[parent[rows >= 0], tap] = rows[rows >= 0]
         seen += (rows >= 0).sum()
-    assert torch.equal(rebuilt, table) and seen == kernel_map.sources
+    assert torch.equal(rebuilt, table) and seen == kernel_map.spec.sources
 
 
 def test_a_long_weight_gradient_is_summed_over_windows(triton_device, monkeypatch):
@@ -157,14 +181,14 @@ def test_sorting_leaves_fewer_live_taps(triton_device):
     rows = 8 * TILE
     table = torch.full((rows, 8), -1, dtype=torch.int32)
     table[torch.arange(rows), torch.arange(rows) % 8] = 0
-    tiles = plan.tile_plan(KernelMap(table.to(triton_device), 1, False))
-    assert tiles[:, TILE + 31].tolist() == [1] * 8
+    tiles = map_of(table.to(triton_device), 1).plan(plan.tile_plan)
+    assert tiles[:, TILE + plan.LANES.value - 1].tolist() == [1] * 8
 
 
 def test_long_tables_are_sorted_in_windows(triton_device, monkeypatch):
     monkeypatch.setattr(plan, "_WINDOW_BITS", 8)
     table = random_table(1024, 1024, 31).to(triton_device)
-    order = plan.tile_plan(KernelMap(table, 1024, False))[:, :TILE].reshape(4, 256).cpu()
+    order = map_of(table, 1024).plan(plan.tile_plan)[:, :TILE].reshape(4, 256).cpu()
     assert torch.equal(order.sort().values, torch.arange(1024).view(4, 256).flip(0))
 
 
@@ -183,7 +207,7 @@ def test_offsets_beyond_int32(rows, taps, channels):
     x, grad = (torch.randn(rows, channels, dtype=torch.half, device="cuda") for _ in range(2))
     w = torch.randn(taps, channels, channels, dtype=torch.half, device="cuda")
     grad[:-900] = 0
-    kernel_map = KernelMap(table, rows, symmetric=True)
+    kernel_map = map_of(table, rows, symmetric=True)
     tail = (table[-1000:] - (rows - 1000)).clamp(min=-1)
     out, grad_x, grad_w = brute_force(tail, x[-1000:], w, grad[-1000:])
     assert_close(DENSE.convolve(x, w, None, kernel_map, False)[-900:], out[-900:])

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from ocnn.nn import octree_global_pool, octree_max_pool
-from ocnn.nn._gather import gather_rows
+from ocnn.nn._ops import gather_rows
 from tests.conv.oracle import dtype_of, make_octree
+from tests.layers.catalogue import OPERATORS
 from tests.tolerances import assert_close
 
 pytestmark = pytest.mark.triton
@@ -33,7 +34,7 @@ def assert_same(function, x, node, precision):
 def test_gather_with_missing_and_repeated_rows(channels, index_type, precision, triton_device):
     x = torch.randn(channels, 50).to(triton_device, dtype_of(precision)).t()
     index = torch.randint(-1, 50, (301,), dtype=index_type)[1:]
-    assert_same(lambda x: gather_rows(x, index.to(x.device)), x, "GatherBackward", precision)
+    assert_same(lambda x: gather_rows(x, index.to(x.device)), x, "_TritonGatherBackward", precision)
 
 
 @pytest.mark.parametrize("channels, nempty", [(7, True), (40, False), (40, True)])
@@ -44,7 +45,7 @@ def test_max_pool_with_ties_and_negative_values(channels, nempty, precision, tri
     assert_same(
         lambda x: octree_max_pool(x, octree.to(x.device), 3, nempty),
         x,
-        "MaxPoolBackward",
+        "TritonMaxPoolBackward",
         precision,
     )
 
@@ -56,7 +57,7 @@ def test_global_pool_with_an_empty_sample(channels, nempty, precision, triton_de
     assert_same(
         lambda x: octree_global_pool(x, octree.to(x.device), 4, nempty),
         x,
-        "RunMeansBackward",
+        "TritonRunMeansBackward",
         precision,
     )
 
@@ -70,3 +71,15 @@ def test_max_pool_keeps_nan_and_gives_zero_for_a_childless_parent(triton_device)
     assert pooled.tolist() == [[-1.0]]
     full = make_octree((1,), 4, triton_device)
     assert sorted(octree_max_pool(x[:1], full, 2, True)[:, 0].tolist()) == [-1.0] + [0.0] * 7
+
+
+@pytest.mark.parametrize("name", ["max_pool", "global_pool", "nearest_upsample"])
+def test_batched_gradients_equal_one_at_a_time(name, triton_device):
+    octree = make_octree((25, 9), 3, triton_device)
+    data = torch.randn(int(octree.nnum_nempty[2]), 8, device=triton_device, requires_grad=True)
+    out = OPERATORS[name](data, octree, 2, True)
+    assert "Triton" in type(out.grad_fn).__name__
+    upstream = torch.randn(2, *out.shape, device=triton_device)
+    (got,) = torch.autograd.grad(out, data, upstream, retain_graph=True, is_grads_batched=True)
+    want = [torch.autograd.grad(out, data, grad, retain_graph=True)[0] for grad in upstream]
+    assert_close(got, torch.stack(want))

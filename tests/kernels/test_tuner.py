@@ -9,23 +9,22 @@ import torch
 
 import ocnn
 from ocnn.cli import main
-from ocnn.nn.kernels import _presets
-from ocnn.nn.kernels._candidates import candidates, default_config, smallest_config
-from ocnn.nn.kernels._presets import preset_key
-from ocnn.nn.kernels._problem import Config, Job, Problem
-from ocnn.nn.kernels._results import UserCache, cache_key
-from ocnn.tuning._workloads import surface_octree
+from ocnn.nn.kernels._core import Config, Job, Problem
+from ocnn.nn.kernels._tuner import presets, search, tuner
+from ocnn.nn.kernels._tuner.candidates import default_config, list_candidates, smallest_config
+from ocnn.nn.kernels._tuner.presets import preset_key
+from ocnn.nn.kernels._tuner.results import UserCache, cache_key
+from ocnn.tuning._search import full_search, surface_octree, workloads
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.test_candidates import HOPPER
 
 pytest.importorskip("triton")
 
-from ocnn.nn.kernels import _search, _tuner
-from ocnn.nn.kernels._triton import launchers
+from ocnn.nn.kernels import _triton
 
 PROBLEM = Problem("forward", "float16", 27, 64, 64)
 DEFAULT = default_config(PROBLEM, HOPPER)
-QUICK, FULL = (candidates(PROBLEM, HOPPER, search)[-1] for search in ("quick", "full"))
+QUICK, FULL = (list_candidates(PROBLEM, HOPPER, mode)[-1] for mode in ("quick", "full"))
 MINE, PRESET, ANY = (Config(stages=stages) for stages in (2, 3, 4))
 
 
@@ -52,23 +51,23 @@ def world(own_cache, monkeypatch):
         world.timed.append(call())
         if call() in world.too_big:
             raise torch.OutOfMemoryError
-        return 1 / (1 + candidates(PROBLEM, HOPPER, "full").index(call()))
+        return 1 / (1 + list_candidates(PROBLEM, HOPPER, "full").index(call()))
 
     def load(wanted, device):
         return {one: OSError("does not fit") for one in wanted if one.config in world.broken}
 
     def restart():
         world.cache = UserCache()
-        world.tuner = _tuner.Tuner(world.cache)
+        world.tuner = tuner.Tuner(world.cache)
         world.timed.clear()
 
-    for module in (_tuner, _search):
+    for module in (tuner, search):
         monkeypatch.setattr(module, "gpu_of", lambda device: HOPPER)
-    monkeypatch.setattr(_search, "gpu_ms", gpu_ms)
-    monkeypatch.setattr(_search, "is_recording", lambda device: world.recording)
-    monkeypatch.setattr(launchers, "launcher_for", lambda problem, config, gpu: Launcher(config))
-    monkeypatch.setattr(launchers, "load", load)
-    monkeypatch.setattr(_presets, "_presets", lambda: {"sm_90": world.presets})
+    monkeypatch.setattr(search, "gpu_ms", gpu_ms)
+    monkeypatch.setattr(tuner, "is_recording", lambda device: world.recording)
+    monkeypatch.setattr(_triton, "launcher_for", lambda problem, config, gpu: Launcher(config))
+    monkeypatch.setattr(_triton, "load_launchers", load)
+    monkeypatch.setattr(presets, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
     restart()
@@ -92,7 +91,7 @@ def test_lookup_order_is_own_device_any_device_preset_search(world):
 def test_a_search_is_saved_and_the_next_process_times_nothing(world, monkeypatch, capsys):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     assert world.choose() == QUICK
-    assert set(world.timed) == set(candidates(PROBLEM, HOPPER, "quick"))
+    assert set(world.timed) == set(list_candidates(PROBLEM, HOPPER, "quick"))
     assert str(QUICK) in capsys.readouterr().out
     world.restart()
     assert [world.choose(rows) for rows in (200_000, 50_000, 9_000)] == [QUICK] * 3
@@ -150,10 +149,10 @@ def test_other_versions_types_and_bad_entries_are_misses(world, monkeypatch):
 
 def test_failing_configs_are_skipped_cached_ones_too(world):
     world.cache.load({HOPPER.name: entry(MINE)})
-    *_, third, second, first = candidates(PROBLEM, HOPPER, "quick")
+    *_, third, second, first = list_candidates(PROBLEM, HOPPER, "quick")
     world.broken, world.too_big = {MINE, first}, {second}
     assert world.choose() == third
-    world.too_big = set(candidates(PROBLEM, HOPPER, "quick"))
+    world.too_big = set(list_candidates(PROBLEM, HOPPER, "quick"))
     assert world.choose(10) == DEFAULT
     world.broken |= {DEFAULT}
     assert world.choose(5_000_000) == smallest_config(PROBLEM, HOPPER)
@@ -166,8 +165,8 @@ def test_failing_configs_are_skipped_cached_ones_too(world):
 def test_a_wrong_winner_is_passed_over(world):
     job = Job(PROBLEM, 100, (torch.ones(1),))
     with pytest.warns(UserWarning, match="wrongly"):
-        result = _search.search(job, "quick", is_right=lambda config: config != QUICK)
-    assert result.config == candidates(PROBLEM, HOPPER, "quick")[-2]
+        result = search.search_configs(job, "quick", is_right=lambda config: config != QUICK)
+    assert result.config == list_candidates(PROBLEM, HOPPER, "quick")[-2]
     assert result.ms < result.default_ms == 1
 
 
@@ -184,6 +183,18 @@ def test_the_generated_surface_has_about_the_rows_asked_for():
     table = octree.get_neigh(octree.depth, nempty=True)
     assert 18_000 < len(table) < 22_000
     assert 11 < (table >= 0).sum() / len(table) < 15
+
+
+def test_a_wide_kernel_is_tuned_as_its_groups_of_taps(monkeypatch):
+    monkeypatch.setattr(workloads, "check_gpu", lambda *args: None)
+    octree, layer = make_octree(), ocnn.nn.OctreeConv(3, 4, 5)
+    (call,) = workloads.calls_of_model(layer, features(layer, octree, 4), octree, 4)
+    problems = [str(task.problem) for task in full_search._tasks_of(call)]
+    assert problems == [
+        "forward float32 27x3x4",
+        "adjoint float32 27x4x3",
+        "weight_grad float32 27x3x4",
+    ]
 
 
 def test_tuning_names_what_is_missing():
@@ -223,6 +234,6 @@ def test_the_full_search_keeps_its_budget_and_resumes(own_cache, monkeypatch):
     results = ocnn.tuning.tune_model(*arguments)
     assert all(0 < r.best_ms <= r.default_ms for r in results)
     assert "Geometric mean" in ocnn.tuning.format_table(results)
-    monkeypatch.setattr(_search, "gpu_ms", None)
+    monkeypatch.setattr(search, "gpu_ms", None)
     assert ocnn.tuning.tune_model(*arguments, progress=False) == results
     check_layer(layer, octree, 4)

@@ -187,3 +187,18 @@ def test_a_nan_query_on_a_gpu_finds_nothing(method):
     octree, pts = build().cuda(), queries(clouds()).cuda()
     pts[:, 1] = torch.nan
     assert not nn.OctreeInterp(method)(features(octree, 4, False), octree, 4, pts).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", ["nearest", "linear"])
+def test_queries_too_coarse_for_the_depth_get_a_warning(method):
+    def interpolate(depth, dtype):
+        octree = build(clouds((9,)), depth)
+        data = features(octree, depth, True)
+        nn.OctreeInterp(method, True)(data, octree, depth, queries(clouds((9,))).to(dtype))
+
+    interpolate(4, torch.float16)
+    interpolate(16, torch.float32)
+    for depth, dtype in (8, torch.float16), (4, torch.bfloat16):
+        with pytest.warns(UserWarning, match=f"{dtype} have too little precision"):
+            interpolate(depth, dtype)

@@ -9,7 +9,7 @@ from tools.compare_with_2x.signatures import accepts_every_call
 
 @pytest.mark.skipif(
     not os.environ.get("OCNN_2X_FOLDER"),
-    reason="set OCNN_2X_FOLDER to a folder with ocnn 2.3.3 installed in it",
+    reason="needs ocnn 2.3.3 in OCNN_2X_FOLDER, which `make test` provides",
 )
 def test_every_public_name_layer_and_model_agrees_with_2x(pytestconfig):
     folder = os.environ["OCNN_2X_FOLDER"]

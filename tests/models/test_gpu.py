@@ -1,9 +1,9 @@
 """Every layer, block and model on the GPU, in each precision, against the CPU in float64.
 
-Layers meet the ordinary tolerances. Blocks and models meet them in their outputs, and the
-"switching" ones in their gradients. Models are compared in eval mode: with batch statistics, a
-freshly initialised deep network amplifies rounding until, on the CPU too, its bfloat16 gradient is
-unrelated to the float64 one. Blocks, which are shallow, are compared in training mode.
+Layers meet the ordinary tolerances. Blocks and models meet them in their outputs, and wider ones in
+each gradient, with the oracle's ReLUs following the GPU's. Models are compared in eval mode: with
+batch statistics, a freshly initialised deep network amplifies rounding until, on the CPU too, its
+bfloat16 gradient is unrelated to the float64 one. Blocks are shallow, and are compared in training.
 """
 
 import copy
@@ -16,7 +16,8 @@ import torch
 from ocnn import models, modules, nn
 from tests.layers.catalogue import CHANNELS, every_operator
 from tests.layers.support import both_modes, build, clouds, features, queries
-from tests.tolerances import assert_close
+from tests.relu_masks import record_relus, replay_relus
+from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda"
@@ -57,7 +58,7 @@ def at_points(layer, s):
 
 
 def run(layer, call, inputs, device, dtype):
-    """The output, the gradient of the input and that of all parameters, for a fixed cotangent."""
+    """The output, and the gradients of the input and of each parameter for a fixed cotangent."""
     stored = torch.promote_types(dtype, torch.float32)
     layer, s = copy.deepcopy(layer).to(device, stored), copy.deepcopy(inputs)
     s.octree.normals[-1] = s.octree.normals[-1].to(stored)
@@ -73,19 +74,21 @@ def run(layer, call, inputs, device, dtype):
     gradients = [] if s.data.grad is None else [s.data.grad]
     if parameters := list(layer.parameters()):
         assert {parameter.grad.dtype for parameter in parameters} == {stored}
-        gradients.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
+        gradients += [parameter.grad for parameter in parameters]
     return out, gradients
 
 
-def assert_agrees(layer, call, inputs, dtype, switching=False):
+def assert_agrees(layer, call, inputs, dtype, gradients=None):
+    """`gradients` names wider tolerances for them."""
     with torch.no_grad():
         for parameter in layer.parameters():
             parameter.copy_(parameter.to(dtype))
-    want, want_gradients = run(layer, call, inputs, "cpu", torch.float64)
-    got, got_gradients = run(layer, call, inputs, GPU, dtype)
+    with record_relus() as masks:
+        got, got_gradients = run(layer, call, inputs, GPU, dtype)
+    with replay_relus(masks):
+        want, want_gradients = run(layer, call, inputs, "cpu", torch.float64)
     assert_close(got, want, dtype)
-    for got_gradient, want_gradient in zip(got_gradients, want_gradients, strict=True):
-        assert_close(got_gradient, want_gradient, ("switching", dtype) if switching else dtype)
+    assert_each_close(got_gradients, want_gradients, (gradients, dtype) if gradients else dtype)
 
 
 def table(*rows):
@@ -147,7 +150,7 @@ def test_layers_on_rows(make, dtype):
 
 @table((modules.Conv1x1BnRelu, C, C), (modules.FcBnRelu, C, C))
 def test_blocks_on_rows(make, dtype):
-    assert_agrees(make(), on_rows, scene(False, C, dtype), dtype, switching=True)
+    assert_agrees(make(), on_rows, scene(False, C, dtype), dtype, "layers")
 
 
 @both_modes
@@ -167,7 +170,7 @@ def test_blocks_on_rows(make, dtype):
 )
 def test_blocks(make, nempty, dtype):
     inputs = scene(nempty, C, dtype)
-    assert_agrees(make(nempty=nempty), on_nodes, inputs, dtype, switching=True)
+    assert_agrees(make(nempty=nempty), on_nodes, inputs, dtype, "layers")
 
 
 @both_modes
@@ -178,7 +181,7 @@ def test_input_feature(nempty):
 
 def assert_model_works(model, call, inputs, dtype):
     inputs.data = inputs.data.float()
-    assert_agrees(model.eval(), call, inputs, dtype, switching=True)
+    assert_agrees(model.eval(), call, inputs, dtype, "switching")
     out, gradients = run(model.train(), call, inputs, GPU, dtype)
     assert all(x.isfinite().all() and x.any() for x in (out, *gradients))
 
@@ -192,7 +195,7 @@ def test_classifiers(make, nempty, dtype):
 @both_modes
 def test_segnet(nempty, dtype):
     # When rounding lets another sibling win, unpooling moves a whole value and the output jumps.
-    # So the winners of the first run, which is the CPU's, are used for unpooling in the others.
+    # So the winners of the first run, which is the GPU's, are used for unpooling in the others.
     model, winners = models.SegNet(C, 5, 2, nempty=nempty), {}
 
     def keep_first_winners(pool, arguments, result):

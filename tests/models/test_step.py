@@ -8,7 +8,8 @@ import torch
 
 from ocnn.models import ResNet, UNet
 from ocnn.octree import Octree, Points
-from tests.tolerances import assert_close
+from tests.relu_masks import record_relus, replay_relus
+from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +31,8 @@ def batch(points=20_000, nempty=True):
     return octree.get_input_feature("F", nempty), octree, 7, torch.cat([xyz, ids[:, None]], 1)
 
 
-def gradients(model, *inputs, half=True):
-    with torch.autocast("cuda", torch.float16, enabled=half):
+def gradients(model, *inputs):
+    with torch.autocast("cuda", torch.float16):
         loss = model(*inputs).float().sin().sum()
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
 
@@ -77,14 +78,28 @@ def test_a_step_replays_as_a_cuda_graph_and_runs_on_a_side_stream():
         assert_close(got, want, torch.float32)
 
 
+def node_names(tensor):
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        seen.add(node := waiting.pop())
+        waiting += [before for before, _ in node.next_functions if before and before not in seen]
+    return {type(node).__name__ for node in seen}
+
+
 def test_a_fused_model_equals_an_unfused_one():
     fused, inputs = SmallUNet(16, 4, "nearest", True).cuda(), batch(3000)
     unfused = copy.deepcopy(fused)
     for layer in unfused.modules():
         layer.register_forward_hook(lambda *_: None)
-    assert_close(fused(*inputs), unfused(*inputs))
-    got, want = (gradients(model, *inputs, half=False) for model in (fused, unfused))
-    assert_close(got, want, ("switching", torch.float32))
+    with record_relus() as masks:
+        got = fused(*inputs)
+    with replay_relus(masks):
+        want = unfused(*inputs)
+    assert_close(got, want)
+    assert "_FusedBackward" in node_names(got) and "_FusedBackward" not in node_names(want)
+    got = torch.autograd.grad(got.sin().sum(), list(fused.parameters()))
+    want = torch.autograd.grad(want.sin().sum(), list(unfused.parameters()))
+    assert_each_close(got, want, ("layers", torch.float32))
     for got, want in zip(fused.buffers(), unfused.buffers(), strict=True):
         assert_close(got, want, torch.float32)
 

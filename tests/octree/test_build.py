@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ocnn._support.tensors import find_true_by_rank
 from ocnn.octree import Octree, Points, merge_octrees, merge_points
-from ocnn.octree._tensors import find_true_by_rank
 from tests.octree import oracle
 from tests.octree.oracle import build, cells_of, nodes_of, random_batch, random_cloud
 from tests.tolerances import assert_close

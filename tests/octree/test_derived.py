@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+import ocnn
 from ocnn.octree import init_octree, merge_octrees
-from ocnn.octree._derived import check_rows, derived, row_count
-from ocnn.octree._neighbors import neighbor_table
+from ocnn.octree._core.neighbors import neighbor_table
+from ocnn.octree._core.store import check_rows, derived, row_count
 from tests.octree.oracle import assert_tables_right, build, random_batch, random_cloud
 
 
@@ -149,3 +150,19 @@ def test_check_rows_says_which_level_the_data_fits():
         check_rows(data.to("meta"), octree, 4, False)
     with pytest.raises(TypeError, match="must be a tensor"):
         check_rows(data.numpy(), octree, 4, False)
+
+
+@pytest.mark.parametrize("name", ["keys", "children"])
+def test_an_edit_of_an_assigned_inference_tensor_is_noticed(name):
+    with torch.inference_mode():
+        octree = ocnn.octree.Octree.from_points(torch.rand(50, 3), depth=3)
+        level = getattr(octree, name)
+        level[3] = level[3].clone()
+        before = octree.get_neigh(3, nempty=True)
+        assert octree.get_neigh(3, nempty=True) is before
+        if name == "keys":
+            level[3][-8:] += 1 << 48  # The last siblings move to another sample.
+        else:
+            level[3][octree.nempty_index(3)[0]] = -1
+        got = octree.get_neigh(3, nempty=True)
+        assert got is not before and torch.equal(got, octree.nempty_neigh(3, reset=True))

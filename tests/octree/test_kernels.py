@@ -7,9 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from ocnn.octree import Octree, Points, _search, merge_points
-from ocnn.octree._derived import level_record
-from ocnn.octree._grid import UNIT_BOX, grid_of
+from ocnn.octree import Octree, Points, merge_points
+from ocnn.octree._cells import UNIT_BOX, grid_of
+from ocnn.octree._core import level_record, rows_of_points
 from tests.octree import oracle
 from tests.tolerances import assert_close
 
@@ -28,7 +28,7 @@ def pytorch_path():
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """Lists the launches, and poisons fresh memory, so that an element left unwritten shows."""
-    from ocnn._launch import Kernel
+    from ocnn._runtime import Kernel
 
     names, launch, new_empty = [], Kernel.__call__, torch.Tensor.new_empty
 
@@ -155,7 +155,7 @@ def test_levels_that_share_a_buffer_are_edited_and_saved_apart(triton_device):
 
 @pytest.mark.parametrize("limit", [0, 2**16], ids=["from the parent", "by search"])
 def test_tables_are_those_of_brute_force(triton_device, monkeypatch, limit):
-    monkeypatch.setattr("ocnn.octree._neighbors._MAX_NODES_TO_SEARCH", limit)
+    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_NODES_TO_SEARCH", limit)
     octree = oracle.build(lattice_batch(triton_device, (12, 0, 4)), depth=2, full_depth=0)
     oracle.assert_tables_right(octree, 0, 1, 2)
     cases = [("333", 2, True), ("333", 2, False), ("222", 1, True), ("311", 1, False)]
@@ -165,7 +165,7 @@ def test_tables_are_those_of_brute_force(triton_device, monkeypatch, limit):
 
 def test_a_sparse_table_from_the_parent_equals_that_of_pytorch(triton_device, monkeypatch):
     """Several programs, each with several turns, and with more empty nodes than non-empty ones."""
-    monkeypatch.setattr("ocnn.octree._neighbors._MAX_NODES_TO_SEARCH", 0)
+    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_NODES_TO_SEARCH", 0)
     points, depth = (150, 3) if triton_device.type == "cpu" else (300_000, 7)
     octree = oracle.build((torch.rand(points, 3) * 2 - 1).to(triton_device), depth=depth)
     got = octree.get_neigh(depth, nempty=True)
@@ -197,19 +197,19 @@ def test_searches_find_what_the_pytorch_path_finds(triton_device, nempty):
     query = torch.cat([own, own * 1.5, own * 9, own.new_tensor(odd), torch.randn(150, 4).to(own)])
     keys = torch.cat([octree.keys[3], octree.keys[2], -octree.keys[3]]).view(2, -1).t()
 
-    def search():
+    def search_all():
         return [
             octree.search_key(keys, 3, nempty),
             octree.search_xyzb(query, 3, nempty),
             octree.search_xyzb((own * 9).long(), 3, nempty),
-            *(_search.rows_of_points(level, query, grid, nempty, c) for c in (False, True)),
+            *(rows_of_points(level, query, grid, nempty, c) for c in (False, True)),
         ]
 
     with pytorch_path():
-        expected = search()
-    for got, want in zip(search(), expected, strict=True):
+        expected = search_all()
+    for got, want in zip(search_all(), expected, strict=True):
         assert got.dtype == want.dtype and torch.equal(got, want)
-    assert torch.equal(_search.rows_of_points(level, own, grid, True, False), leaves)
+    assert torch.equal(rows_of_points(level, own, grid, True, False), leaves)
 
 
 def test_input_features_are_those_of_the_pytorch_path(triton_device, launches):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ocnn._backend import Gpu
+from ocnn._runtime import Gpu
 
 pytest.importorskip("triton")
 

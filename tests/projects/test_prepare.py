@@ -68,6 +68,13 @@ def test_shapes_are_sorted_by_their_lists(raw, out):
     assert run("completion", raw, out) == [f"{name}.ply" for name in expected]
 
 
+@pytest.mark.parametrize("suffix", ["", ".points", ".ply", ".points.ply"])
+def test_a_list_may_name_its_files_with_any_suffix_of_the_data_set(raw, out, suffix):
+    raw_layouts.completion(raw)
+    (raw / "filelist_test.txt").write_text(f"chair/m2{suffix} 0\n")
+    assert "test/chair/m2.ply" in run("completion", raw, out)
+
+
 def test_a_bad_file_spares_the_others_and_a_second_run_finishes(raw, out):
     raw_layouts.shapenet_part(raw)
     mug, bag = raw / "03797390/shape0.txt", raw / "02773838/shape0.txt"

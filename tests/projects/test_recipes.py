@@ -160,6 +160,15 @@ def test_the_loss_of_a_perfect_and_of_an_undecided_decoder():
     assert decoding_loss(undecided, target) == pytest.approx(3 * math.log(2) + 1)
 
 
+def test_scores_that_are_not_finite_make_no_surface():
+    overrides = ["octree.depth=4", "octree.voxel_size=null"]
+    config = load_config(PROJECTS / "configs/autoencoder.yaml", overrides)
+    task = reconstruct.TASKS["autoencoder"](config).eval()
+    next(task.parameters()).data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="scores are not finite"):
+        task.reconstruct(Points(*raw_layouts.ball(0)))
+
+
 def test_leaf_iou_is_taken_sample_by_sample():
     a, b, c = (torch.full((1, 3), value) for value in (-0.5, 0.1, 0.7))
     grown = built(Points(torch.cat([a, b])), Points(c), Points(a))

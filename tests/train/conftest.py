@@ -15,6 +15,14 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(scope="package", autouse=True)
+def no_curves():
+    """Drawing them would take longer than most of these runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ocnn.train._run.curves.save_curves", lambda *args: None)
+        yield
+
+
 @pytest.fixture(scope="package")
 def scenes(tmp_path_factory):
     return write_scenes(tmp_path_factory.mktemp("scenes"))

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import laspy
 import numpy as np
+import torch
 
 from ocnn.train import load_config
 
 REPOSITORY = Path(__file__).parents[2]
 ORIGIN = np.array([770_500.0, 6_277_500.0, 20.0])
 GROUND, ROOF, NOISE = 2, 6, 64
+ONE_STEP = ("train.epochs=1", "train.samples_per_epoch=1")
 
 SEGMENTATION = """\
 task: segmentation
@@ -49,13 +51,15 @@ def scene(seed, count=600):
     return xyz + ORIGIN, labels
 
 
-def write_las(path, xyz, labels):
+def write_las(path, xyz, labels, withheld=None):
     header = laspy.LasHeader(version="1.4", point_format=6)
     header.scales, header.offsets = np.full(3, 0.01), ORIGIN
     header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('LOCAL_CS["site"]'))
     las = laspy.LasData(header)
     las.x, las.y, las.z = xyz.T
     las.classification = labels
+    if withheld is not None:
+        las.withheld = withheld
     las.intensity = np.arange(len(xyz)) % 97
     las.gps_time = np.arange(len(xyz)) / 8
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,6 +85,31 @@ def write_objects(root, layout="{name}/{split}", names=("pole", "slab")):
                 np.save(folder / f"{number}.npy", rng.uniform(0, size, (60, 3)) + ORIGIN)
     (root / "config.yaml").write_text(CLASSIFICATION)
     return root
+
+
+def write_table(path, header="", **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savetxt(path, np.column_stack(list(columns.values())), "%.10g", header=header, comments="")
+    return path
+
+
+def intensity(count=600):
+    return np.arange(count) % 97.0
+
+
+def write_arrays(path, xyz, **fields):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, points=xyz, **{"intensity": intensity(len(xyz))} | fields)
+    return path
+
+
+def as_version_1(checkpoint, path):
+    """Saves a checkpoint again, without what version 2 added."""
+    stored = torch.load(checkpoint)
+    stored["ocnn"]["version"] = 1
+    del stored["ocnn"]["inputs"], stored["ocnn"]["config"]["data"]["robust_heights"]
+    torch.save(stored, path)
+    return path
 
 
 def arguments(root, output, *overrides):

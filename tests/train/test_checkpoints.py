@@ -1,3 +1,4 @@
+import pickle
 import signal
 import subprocess
 import sys
@@ -6,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from ocnn.train import Segmentation, load_task, train
-from ocnn.train._checkpoint import AtomicCheckpointIO
-from ocnn.train._run_folder import claim
+from ocnn.train import Classification, Clouds, Config, Segmentation, load_task, train
+from ocnn.train._config import OptimizerConfig
+from ocnn.train._run.checkpoints import AtomicCheckpointIO
+from ocnn.train._run.lock import lock_folder
+from ocnn.train._tasks.optimizer import build_optimizer
 from tests.train.support import arguments, child_environment, configure
 
 
@@ -60,7 +63,7 @@ def test_other_settings_do_not_take_over_a_run(scenes, checkpoint, override, mes
 
 
 def test_two_runs_cannot_share_a_folder(scenes, tmp_path):
-    with claim(tmp_path), pytest.raises(OSError, match="Another run is writing"):
+    with lock_folder(tmp_path), pytest.raises(OSError, match="Another run is writing"):
         train(configure(scenes, tmp_path))
 
 
@@ -90,7 +93,7 @@ def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     ("content", "message"),
     [
         ({"weights": torch.ones(1)}, "is not a checkpoint written by"),
-        ({"ocnn": {"version": 2}}, "version 2, and this ocnn reads version 1"),
+        ({"ocnn": {"version": 3}}, "version 3, and this ocnn reads versions up to 2"),
         ({"ocnn": {"version": 1}, "object": Path()}, "is not a checkpoint written by"),
     ],
 )
@@ -104,3 +107,42 @@ def test_a_truncated_checkpoint_is_refused(checkpoint, tmp_path):
     (tmp_path / "cut.ckpt").write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(ValueError, match=r"cut\.ckpt is damaged"):
         load_task(tmp_path / "cut.ckpt")
+
+
+def test_pickles_may_name_the_modules_that_classes_once_had(segmenter):
+    for module, kind in {
+        "_config": Config,
+        "_classification": Classification,
+        "_datasets": Clouds,
+        "_scores": type(segmenter.confusion),
+        "_segmentation": Segmentation,
+    }.items():
+        assert pickle.loads(f"cocnn.train.{module}\n{kind.__name__}\n.".encode()) is kind
+
+
+def test_a_task_with_its_own_channels_can_be_pickled(scenes):
+    task = Segmentation(configure(scenes, "unused"))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(task)).state_dict(), task.state_dict())
+
+
+def test_adamw_keeps_the_implementation_that_suits_its_device():
+    model = torch.nn.Linear(2, 2)
+    optimizer = build_optimizer(model, OptimizerConfig())
+    optimizer.load_state_dict(torch.optim.AdamW(model.parameters(), 0.5, fused=True).state_dict())
+    assert (optimizer.param_groups[0]["fused"], optimizer.param_groups[0]["lr"]) == (None, 0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_run_resumes_on_another_device_in_float16(scenes, tmp_path, first, second):
+    class Interrupted(Segmentation):
+        def loss(self, batch):
+            if self.current_epoch:
+                raise InterruptedError
+            return super().loss(batch)
+
+    half = "train.precision=float16"
+    with pytest.raises(InterruptedError):
+        train(configure(scenes, tmp_path, half, f"train.device={first}"), Interrupted)
+    task = train(configure(scenes, tmp_path, half, f"train.device={second}"))
+    assert task.last_scores["miou"] > 80

@@ -3,10 +3,12 @@ import re
 import runpy
 import subprocess
 import sys
+import warnings
 
 import pytest
 from matplotlib.image import imread
 
+from ocnn._support import exit_on_error
 from ocnn.cli import main
 from ocnn.train import load_task
 from tests.train.support import REPOSITORY, arguments, child_environment
@@ -48,6 +50,13 @@ def test_class_names_that_the_locale_lacks_do_not_stop_a_run(scenes, tmp_path):
     )
     assert rb"iou/\u5c4b\u6839" in output
     assert "屋根" in load_task(tmp_path / "last.ckpt").config.data.classes
+
+
+def test_a_command_shows_a_warning_as_one_line_without_source():
+    with exit_on_error("ocnn"):
+        shown = warnings.formatwarning("a\x1b.las is odd.", UserWarning, __file__, 1)
+    assert shown == "ocnn: warning: a\\x1b.las is odd.\n"
+    assert __file__ in warnings.formatwarning("odd", UserWarning, __file__, 1)
 
 
 def test_without_lightning_the_command_says_what_to_install():

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ocnn.train import load_config
-from ocnn.train._config_file import config_to_yaml
+from ocnn.train._config.file import config_to_yaml
 from tests.train.support import REPOSITORY, SEGMENTATION
 
 

@@ -5,11 +5,15 @@ import sys
 import pytest
 import torch
 
-from ocnn.train import train
+from ocnn.train import evaluate, predict, train
+from ocnn.train._reports import format_scores
 from tests.train.support import arguments, child_environment, configure
 
+FEW_OBJECTS = "train.batch_size=8", "train.epochs=2", "train.samples_per_epoch=16"
+LAUNCHED = {"TORCHELASTIC_RUN_ID": "1", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
 
-def torchrun(*script_arguments):
+
+def torchrun(*script_arguments, script="replica"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -17,32 +21,73 @@ def torchrun(*script_arguments):
         f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
     )
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    subprocess.run(
-        [sys.executable, *launcher.split(), "-m", "tests.train.replica", *script_arguments],
+    return subprocess.check_output(
+        [sys.executable, *launcher.split(), "-m", f"tests.train.{script}", *script_arguments],
         env={**child_environment(), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
-        check=True,
+        text=True,
         timeout=600,
     )
 
 
 def test_two_processes_agree_with_each_other_and_with_one(scenes, tmp_path):
-    torchrun(*arguments(scenes, tmp_path))
+    averaged = "train.ema_decay=0.5"
+    torchrun(*arguments(scenes, tmp_path, averaged))
     first, second = (torch.load(tmp_path / f"replica{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert 80 < first["scores"]["miou"] < 100
 
-    alone = train(configure(scenes, tmp_path))
+    alone = train(configure(scenes, tmp_path, averaged))
     torch.testing.assert_close(alone.state_dict(), first["weights"], rtol=0, atol=0)
     assert alone.last_scores == first["scores"]
     assert len(list(tmp_path.glob("logs/*"))) == 1
 
 
-def test_a_process_may_be_dealt_no_validation_sample(objects, tmp_path):
-    overrides = "train.batch_size=8", "train.epochs=2", "train.samples_per_epoch=16"
-    torchrun(*arguments(objects, tmp_path, *overrides))
-    scores = train(configure(objects, tmp_path, *overrides)).last_scores
+@pytest.fixture(scope="module")
+def shared_job(scenes, objects, segmenter, tmp_path_factory):
+    """The results, the classifier's run and the output of one torchrun, which is slow to start."""
+    results, run = tmp_path_factory.mktemp("two"), tmp_path_factory.mktemp("run")
+    places = segmenter.config.output, scenes / "val", objects / "pole", results
+    return (
+        results,
+        run,
+        torchrun(*places, *arguments(objects, run, *FEW_OBJECTS), script="shared_job"),
+    )
+
+
+def test_a_process_may_be_dealt_no_validation_sample(objects, shared_job):
+    results, run, _ = shared_job
+    scores = train(configure(objects, run, *FEW_OBJECTS)).last_scores
     assert "iou/slab" in scores
-    assert torch.load(tmp_path / "replica1.pt")["scores"] == scores
+    assert torch.load(results / "replica1.pt")["scores"] == scores
+
+
+def test_two_processes_give_the_files_and_scores_of_one(
+    scenes, objects, segmenter, shared_job, tmp_path
+):
+    (two, run, said), one, model = shared_job, tmp_path, segmenter.config.output
+    evaluate(model, scenes / "val", one / "report", maps=False)
+    copies = predict(model, scenes / "val", one / "copies", confidence=True, preview=False)
+    table = predict(run, objects / "pole", one / "table")
+
+    shared, alone = (
+        {p.relative_to(folder): p.read_bytes() for p in folder.glob("*/*")} for folder in (two, one)
+    )
+    assert len(alone) == 6
+    assert shared == alone
+    assert said.count(format_scores(copies.scores)) == said.count("Scored 3 of 3 files") == 1
+    assert [torch.load(path)["table"] for path in two.glob("replica?.pt")] == [table.scores] * 2
+    first, second = ((two / f"read{rank}.txt").read_text().splitlines() for rank in range(2))
+    files = [*2 * list((scenes / "val").iterdir()), *table.written]
+    assert sorted(first + second) == sorted(map(str, files))
+    assert abs(len(first) - len(second)) <= 3
+
+
+def test_a_script_under_torchrun_predicts_alone_unless_it_asks(
+    scenes, checkpoint, tmp_path, monkeypatch
+):
+    for name, value in LAUNCHED.items():
+        monkeypatch.setenv(name, value)
+    assert len(predict(checkpoint, scenes / "val", tmp_path, preview=False).written) == 3
 
 
 @pytest.mark.gpu
@@ -63,8 +108,7 @@ def test_synchronised_batch_norm_leaves_a_checkpoint_for_one_process(scenes, tmp
 def test_settings_that_two_processes_cannot_follow_are_refused(
     scenes, tmp_path, monkeypatch, override, message
 ):
-    launched = {"TORCHELASTIC_RUN_ID": "1", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    for name, value in launched.items():
+    for name, value in LAUNCHED.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=message):
         train(configure(scenes, tmp_path, override))

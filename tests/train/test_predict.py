@@ -12,7 +12,7 @@ from ocnn.cli import main
 from ocnn.io import read_fields, write_points
 from ocnn.octree import Points
 from ocnn.train import load_task, predict, train
-from ocnn.train._preview import save_preview
+from ocnn.train._reports.preview import save_preview
 from tests.train.support import GROUND, NOISE, ROOF, configure, scene, write_las, write_objects
 
 
@@ -54,19 +54,21 @@ def test_every_row_of_an_unlabelled_scattered_cloud_gets_its_label(checkpoint, t
     xyz, truth = xyz[order], truth[order]
     xyz[7] = np.nan
     np.savez(tmp_path / "far.npz", points=xyz, intensity=np.full(len(xyz), 50))
-    report = predict(checkpoint, [tmp_path / "far.npz"], tmp_path / "out")
+    with pytest.warns(match="far.npz: 1 of 1,200 rows have no value in 'x'.*label 0"):
+        report = predict(checkpoint, [tmp_path / "far.npz"], tmp_path / "out")
     labels = read_fields(tmp_path / "out" / "far.npz")["label"]
     assert report.scores == {}
     assert labels[7] == 0
     assert (labels == truth).mean() > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:.*apart")
 def test_the_network_sees_no_more_at_once_of_a_larger_cloud(checkpoint):
     task, sizes = load_task(checkpoint, "cpu"), []
     task.config.tiles.max_points = 500
     task.register_forward_hook(lambda module, inputs, logits: sizes.append(len(logits)))
     xyz = torch.from_numpy(scene(0, count=6000)[0])
-    assert len(task.predict(Points(xyz, features=torch.zeros(6000, 1)))) == 6000
+    assert len(task.predict(Points(xyz, features=torch.full((6000, 1), 50.0)))) == 6000
     assert max(sizes) <= 500
 
 
@@ -75,7 +77,7 @@ def test_votes_are_different_views_and_repeat(checkpoint):
     task.config.tiles.size = 20
     task.register_forward_pre_hook(lambda module, inputs: views.append(inputs[0].points[0, 0]))
     xyz, truth = map(torch.from_numpy, scene(0))
-    cloud = Points(xyz, features=torch.zeros(600, 1))
+    cloud = Points(xyz, features=torch.full((600, 1), 50.0))
     voted = task.predict(cloud, votes=3)
     assert len(torch.stack(views).unique()) == len(views) == 3
     assert torch.equal(task.predict(cloud, votes=3), voted)
@@ -140,7 +142,7 @@ def test_equal_names_do_not_replace_each_other(checkpoint, tmp_path):
 def test_the_copy_of_a_read_only_format_does_not_replace_another(checkpoint, tmp_path):
     first, second = tmp_path / "in" / "a.pts", tmp_path / "in" / "a.pts.ply"
     write_points(second, Points(torch.rand(9, 3), features=torch.ones(9, 1)), features="intensity")
-    np.savetxt(first, np.column_stack([scene(0)[0], np.ones(600)]))
+    np.savetxt(first, np.column_stack([scene(0)[0], np.full(600, 50)]))
     report = predict(checkpoint, [tmp_path / "in"], tmp_path / "out", preview=False)
     assert report.written == {first: tmp_path / "out" / "a.pts.ply"}
     assert f"would replace that of {first}" in report.failed[second]

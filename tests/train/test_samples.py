@@ -7,9 +7,9 @@ import torch
 from ocnn.octree import Points
 from ocnn.train import Config, prepare
 from ocnn.train._config import AugmentConfig, DataConfig, OctreeConfig, TrainConfig
-from ocnn.train._labels import to_indices, to_labels
-from ocnn.train._loaders import train_loader, val_loader
-from ocnn.train._processes import Processes
+from ocnn.train._config.processes import Processes
+from ocnn.train._data.labels import to_indices, to_labels
+from ocnn.train._data.loaders import train_loader, val_loader
 from tests.train.support import ORIGIN
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn.train._config import Config, OctreeConfig, TilesConfig
-from ocnn.train._tiles import random_crop, tiles
+from ocnn.train._data.tiling import random_crop, tiles
 from tests.train.support import ORIGIN
 
 

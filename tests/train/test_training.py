@@ -11,11 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ocnn.octree import Points, merge_points
 from ocnn.train import Classification, Config, Segmentation, Task, load_task, main, prepare, train
 from ocnn.train._config import OptimizerConfig, TrainConfig
-from ocnn.train._optimizer import build_schedule
-from ocnn.train._scores import Confusion, format_scores
-from tests.train.support import NOISE, configure, scene, write_las, write_objects
-
-ONE_STEP = ("train.epochs=1", "train.samples_per_epoch=1")
+from ocnn.train._reports.scores import Confusion, format_scores
+from ocnn.train._tasks.optimizer import build_schedule
+from tests.train.support import NOISE, ONE_STEP, configure, scene, write_las, write_objects
 
 
 def test_segmentation_learns(segmenter):
@@ -219,3 +217,18 @@ def test_a_script_can_bring_its_own_task_and_keys(tmp_path, capsys):
 def test_the_labels_are_refused_as_input_in_any_spelling(scenes, tmp_path, overrides):
     with pytest.raises(ValueError, match="would give the network the answer"):
         train(configure(scenes, tmp_path, *overrides))
+
+
+def test_a_batch_that_no_octree_holds_is_refused(scenes, objects, tmp_path):
+    for root in (scenes, objects):
+        with pytest.raises(ValueError, match=r"train\.batch_size must be at most 32,768"):
+            train(configure(root, tmp_path, "train.batch_size=32769"))
+
+
+def test_a_lone_process_writes_logs_whatever_rank_a_scheduler_gave_it(
+    scenes, tmp_path, monkeypatch
+):
+    # Lightning sets this from SLURM_PROCID when it is imported.
+    monkeypatch.setattr("lightning.pytorch.utilities.rank_zero_only.rank", 1)
+    train(configure(scenes, tmp_path, *ONE_STEP, "data.val=[]"))
+    assert (tmp_path / "logs" / "version_0" / "metrics.csv").exists()

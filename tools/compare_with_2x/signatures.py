@@ -20,7 +20,7 @@ _NOT_REEXPORTED = (
     "ocnn.nn.kernels.config:allow_tf32",
     "ocnn.modules.modules:ckpt_conv_wrapper",
 )
-_SPECIAL_METHODS = ("__init__", "__call__", "__getitem__")
+_SPECIAL_METHODS = ("__init__", "__call__", "__getitem__", "__len__")
 
 
 def public_paths() -> list[str]:
@@ -33,7 +33,7 @@ def public_paths() -> list[str]:
             if _is_from_ocnn(value) and package.__name__ != "ocnn.nn.kernels":
                 paths.add(f"{value.__module__}:{name}")
             if inspect.isclass(value):
-                paths.update(f"{package.__name__}:{name}.{member}" for member in _members(value))
+                paths.update(f"{package.__name__}:{name}.{member}" for member in members(value))
     return sorted(paths)
 
 
@@ -41,7 +41,8 @@ def _is_from_ocnn(value: Any) -> bool:
     return getattr(value, "__module__", "").startswith("ocnn.")
 
 
-def _members(cls: type) -> Iterator[str]:
+def members(cls: type) -> Iterator[str]:
+    """The public methods and class attributes that ocnn defines, inherited ones included."""
     for base in filter(_is_from_ocnn, cls.__mro__):
         yield from (name for name in vars(base) if name[0] != "_" or name in _SPECIAL_METHODS)
 

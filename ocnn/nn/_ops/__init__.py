@@ -1,1 +1,31 @@
-"""Differentiable ops: autocast and gradients, over either backend."""
+"""The differentiable operations behind the layers. Each picks its route and owns its gradient."""
+
+from ocnn.nn._ops.conv import ConvCall, convolve, general_backend, noted_calls
+from ocnn.nn._ops.locate import as_query, trilinear_stencil
+from ocnn.nn._ops.maps import MapRecipe, check_parents, octree_map
+from ocnn.nn._ops.masked_norm import masked_batch_norm
+from ocnn.nn._ops.pool import TritonMaxPool, TritonRunMeans
+from ocnn.nn._ops.rows import blend_rows, gather_rows, scatter_rows, suits_row_kernels
+from ocnn.nn._ops.samples import check_one_id_per_row, samples_of, sorted_keys
+
+__all__ = [
+    "ConvCall",
+    "MapRecipe",
+    "TritonMaxPool",
+    "TritonRunMeans",
+    "as_query",
+    "blend_rows",
+    "check_one_id_per_row",
+    "check_parents",
+    "convolve",
+    "gather_rows",
+    "general_backend",
+    "masked_batch_norm",
+    "noted_calls",
+    "octree_map",
+    "samples_of",
+    "scatter_rows",
+    "sorted_keys",
+    "suits_row_kernels",
+    "trilinear_stencil",
+]

@@ -1,130 +1,142 @@
-"""The convolution as operators of PyTorch's dispatcher, for whatever records a graph.
+"""The convolution's two products as operators of PyTorch's dispatcher, for recorded graphs.
 
-`torch.compile`, `torch.export` and `torch.jit.trace` see only tensors and numbers, so here a
-`MapRecipe`, spread over the arguments `tensors` to `taps`, stands for the kernel map. A recipe
-without settings is a bare table. Eager calls go around these, which cost 30 microseconds each.
+`torch.compile`, `torch.export` and `torch.jit.trace` see only tensors and numbers, so the operators
+take a `MapRecipe` in place of the kernel map. Eager calls avoid them, as each costs 30
+microseconds. Exported programs store the schemas: only add to them, at the end and with a default.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from ocnn._dtypes import sum_dtype
-from ocnn.nn._octree_maps import MapRecipe, map_from_recipe
-from ocnn.nn.kernels._backends import choose_backend
-from ocnn.nn.kernels._kernel_map import KernelMap
-from ocnn.octree._records import LOOKUP_TAGS
+from ocnn._runtime import Mode, choose_route
+from ocnn._support import sum_dtype
+from ocnn.nn._ops.maps import MapRecipe, map_from_recipe
+from ocnn.nn.kernels._backends import (
+    Backend,
+    ConvOptions,
+    choose_backend,
+    convolve_backward,
+    weight_grad_backward,
+)
+from ocnn.nn.kernels._core import KernelMap, MapSpec
+from ocnn.octree._core import LOOKUP_TAGS
 
-_maps = WeakTensorKeyDictionary()
+_SHARED_SCHEMA = (
+    "Tensor[] tensors, SymInt[]? settings, SymInt sources, SymInt targets, SymInt taps, "
+    "bool symmetric, bool depthwise, bool use_triton, SymInt max_buffer, "
+    "bool one_to_one=True, bool partition=False"
+)
+
+
+class _Shared(NamedTuple):
+    """The arguments that both operators end with: a recipe, its spec and the options.
+
+    It is filled by name, so a field added to `MapSpec` or `ConvOptions` and not here is an error.
+    """
+
+    tensors: list[Tensor]
+    settings: list[int] | None
+    sources: int
+    targets: int
+    taps: int
+    symmetric: bool
+    depthwise: bool
+    use_triton: bool
+    max_buffer: int
+    one_to_one: bool = True
+    partition: bool = False
+
+    def resolve(self, x: Tensor) -> tuple[Backend[KernelMap], KernelMap]:
+        spec = MapSpec(*(getattr(self, name) for name in MapSpec._fields))
+        options = ConvOptions(**{name: getattr(self, name) for name in _SHARED_OPTIONS})
+        route = choose_route(x.device, x.dtype, self.use_triton, Mode.EAGER)
+        backend = choose_backend(route, x, spec, options)
+        return backend, map_from_recipe(MapRecipe(self.tensors, self.settings, spec))
+
+
+# The direction is an argument of the convolution alone.
+_SHARED_OPTIONS = tuple(name for name in ConvOptions._fields if name != "transposed")
 
 
 def convolve(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
-    table: Tensor,
-    sources: int,
-    adjoint: bool,
-    symmetric: bool,
-    *options: Any,
+    kernel_map: KernelMap | MapRecipe,
+    options: ConvOptions,
 ) -> Tensor:
-    """Over a bare table. The options are `depthwise`, `use_triton` and `max_buffer`."""
-    recipe = MapRecipe([table], None, sources, table.shape[0], table.shape[1])
-    return convolve_op(x, weights, bias, adjoint, *recipe, symmetric, *options)
+    """Records the convolution. A map that is already built is recorded as its table."""
+    if not isinstance(kernel_map, MapRecipe):
+        assert kernel_map.table is not None
+        kernel_map = MapRecipe([kernel_map.table], None, kernel_map.spec)
+    fields = {name: getattr(kernel_map.spec, name) for name in MapSpec._fields}
+    fields.update({name: getattr(options, name) for name in _SHARED_OPTIONS})
+    shared = _Shared(kernel_map.tensors, kernel_map.settings, **fields)
+    return _convolve_op(x, weights, bias, options.transposed, *shared)
 
 
-def convolve_levels(
-    x: Tensor, weights: Tensor, bias: Tensor | None, recipe: MapRecipe, adjoint: bool, *options: Any
+@torch.library.custom_op(
+    "ocnn::convolve",
+    mutates_args=(),
+    tags=LOOKUP_TAGS,
+    schema=f"(Tensor x, Tensor weights, Tensor? bias, bool adjoint, {_SHARED_SCHEMA}) -> Tensor",
+)
+def _convolve_op(
+    x: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool, *shared: Any
 ) -> Tensor:
-    """Over levels of an octree, with the options of `convolve`."""
-    return convolve_op(x, weights, bias, adjoint, *recipe, False, *options)
+    backend, kernel_map = _Shared(*shared).resolve(x)
+    return backend.convolve(x, weights.to(x.dtype), bias, kernel_map, transposed)
 
 
-def _map_of(recipe: MapRecipe, symmetric: bool) -> KernelMap:
-    if recipe.settings is not None:
-        return map_from_recipe(recipe)
-    # A table's plans are kept for as long as the table lives.
-    (table,), sources = recipe.tensors, recipe.sources
-    kernel_map = _maps.get(table)
-    if kernel_map is None or kernel_map.sources != sources:
-        # An alias, since a value that held its own key would never be freed.
-        kernel_map = _maps[table] = KernelMap(table.detach().contiguous(), sources, symmetric)
-    return kernel_map
-
-
-@torch.library.custom_op("ocnn::convolve", mutates_args=(), tags=LOOKUP_TAGS)
-def convolve_op(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    adjoint: bool,
-    tensors: list[Tensor],
-    settings: list[int] | None,
-    sources: int,
-    targets: int,
-    taps: int,
-    symmetric: bool,
-    depthwise: bool,
-    use_triton: bool,
-    max_buffer: int,
-) -> Tensor:
-    kernel_map = _map_of(MapRecipe(tensors, settings, sources, targets, taps), symmetric)
-    backend = choose_backend(x, taps, depthwise, use_triton, max_buffer)
-    return backend.convolve(x, weights.to(x.dtype), bias, kernel_map, adjoint)
-
-
-@torch.library.custom_op("ocnn::weight_grad", mutates_args=(), tags=LOOKUP_TAGS)
-def weight_grad_op(
-    at_sources: Tensor,
-    at_targets: Tensor,
-    tensors: list[Tensor],
-    settings: list[int] | None,
-    sources: int,
-    targets: int,
-    taps: int,
-    symmetric: bool,
-    depthwise: bool,
-    use_triton: bool,
-    max_buffer: int,
-) -> Tensor:
-    kernel_map = _map_of(MapRecipe(tensors, settings, sources, targets, taps), symmetric)
-    backend = choose_backend(at_sources, taps, depthwise, use_triton, max_buffer)
+@torch.library.custom_op(
+    "ocnn::weight_grad",
+    mutates_args=(),
+    tags=LOOKUP_TAGS,
+    schema=f"(Tensor at_sources, Tensor at_targets, {_SHARED_SCHEMA}) -> Tensor",
+)
+def _weight_grad_op(at_sources: Tensor, at_targets: Tensor, *shared: Any) -> Tensor:
+    backend, kernel_map = _Shared(*shared).resolve(at_sources)
     return backend.weight_grad(at_sources, at_targets, kernel_map)
 
 
-@convolve_op.register_fake
-def _(x: Tensor, weights: Tensor, bias: Any, adjoint: bool, *rest: Any) -> Tensor:
-    _, _, sources, targets, _, _, depthwise, *_ = rest
-    channels = weights.shape[1 if adjoint and not depthwise else 2]
-    return x.new_empty(sources if adjoint else targets, channels)
+@_convolve_op.register_fake
+def _(x: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool, *rest: Any) -> Tensor:
+    shared = _Shared(*rest)
+    channels = weights.shape[1 if transposed and not shared.depthwise else 2]
+    return x.new_empty(shared.sources if transposed else shared.targets, channels)
 
 
-@weight_grad_op.register_fake
+@_weight_grad_op.register_fake
 def _(at_sources: Tensor, at_targets: Tensor, *rest: Any) -> Tensor:
-    _, _, _, _, taps, _, depthwise, *_ = rest
-    shape = taps, 1 if depthwise else at_sources.shape[1], at_targets.shape[1]
+    shared = _Shared(*rest)
+    shape = shared.taps, 1 if shared.depthwise else at_sources.shape[1], at_targets.shape[1]
     return at_sources.new_empty(shape, dtype=sum_dtype(at_sources.dtype))
 
 
+class _OperatorBackend:
+    """The operators as a backend, so that the one gradient rule serves them too."""
+
+    def convolve(
+        self, x: Tensor, weights: Tensor, bias: Tensor | None, kernel_map: _Shared, transposed: bool
+    ) -> Tensor:
+        return _convolve_op(x, weights, bias, transposed, *kernel_map)
+
+    def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: _Shared) -> Tensor:
+        return _weight_grad_op(at_sources, at_targets, *kernel_map)
+
+
 def _save_convolve(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, weights, _, ctx.adjoint, tensors, *ctx.numbers = inputs
+    x, weights, _, ctx.transposed, tensors, *ctx.numbers = inputs
     ctx.save_for_backward(x, weights, *tensors)
 
 
 def _convolve_backward(ctx: Any, grad: Tensor) -> tuple:
     x, weights, *tensors = ctx.saved_tensors
-    needs_x, needs_weights, needs_bias = ctx.needs_input_grad[:3]
-    grad_x = grad_weights = grad_bias = None
-    if needs_x:
-        grad_x = convolve_op(grad, weights, None, not ctx.adjoint, tensors, *ctx.numbers)
-    if needs_weights:
-        at_sources, at_targets = (grad, x) if ctx.adjoint else (x, grad)
-        grad_weights = weight_grad_op(at_sources, at_targets, tensors, *ctx.numbers)
-    if needs_bias:
-        grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype))
-    return grad_x, grad_weights, grad_bias, None, *_no_grads(tensors, ctx.numbers)
+    shared, needs = _Shared(tensors, *ctx.numbers), ctx.needs_input_grad
+    grads = convolve_backward(_OperatorBackend(), shared, ctx.transposed, grad, x, weights, needs)
+    return _padded_with_none(grads, needs)
 
 
 def _save_weight_grad(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -134,16 +146,16 @@ def _save_weight_grad(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _weight_grad_backward(ctx: Any, grad: Tensor) -> tuple:
     at_sources, at_targets, *tensors = ctx.saved_tensors
-    return (
-        convolve_op(at_targets, grad, None, True, tensors, *ctx.numbers),
-        convolve_op(at_sources, grad, None, False, tensors, *ctx.numbers),
-        *_no_grads(tensors, ctx.numbers),
-    )
+    shared, needs = _Shared(tensors, *ctx.numbers), ctx.needs_input_grad
+    grads = weight_grad_backward(_OperatorBackend(), shared, grad, at_sources, at_targets, needs)
+    return _padded_with_none(grads, needs)
 
 
-def _no_grads(tensors: list[Tensor], numbers: list) -> list:
-    return [[None] * len(tensors), *[None] * len(numbers)]
+def _padded_with_none(grads: tuple, needs: tuple) -> tuple:
+    """`grads`, then None for each further argument, or a list of None for a list of tensors."""
+    rest = needs[len(grads) :]
+    return *grads, *([None] * len(need) if isinstance(need, list) else None for need in rest)
 
 
-convolve_op.register_autograd(_convolve_backward, setup_context=_save_convolve)
-weight_grad_op.register_autograd(_weight_grad_backward, setup_context=_save_weight_grad)
+_convolve_op.register_autograd(_convolve_backward, setup_context=_save_convolve)
+_weight_grad_op.register_autograd(_weight_grad_backward, setup_context=_save_weight_grad)

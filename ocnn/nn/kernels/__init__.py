@@ -1,7 +1,7 @@
-"""Sparse convolution on tensors and neighbour tables. Nothing here knows octrees or autograd."""
+"""Sparse convolution on plain tensors and neighbour tables, without octrees or autograd."""
 
 from ocnn.nn.kernels import autotuner, config
-from ocnn.nn.kernels._neighbor_api import (
+from ocnn.nn.kernels._table_api import (
     conv_bwd_implicit_gemm,
     conv_bwd_implicit_gemm_splitk,
     conv_fwd_implicit_gemm,

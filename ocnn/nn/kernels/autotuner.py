@@ -1,7 +1,8 @@
 """Reads and writes the results of tuning. These functions need neither a GPU nor Triton.
 
-Results are a mapping `{device name: {key: entry}}`. The device "*" serves every device that has
-no entry of its own for a key. Entries that this release does not understand are kept.
+Results are a mapping `{device name: {key: entry}}`. An entry under the name "*" applies to every
+device that has no entry of its own for that key. Entries that this release does not understand are
+kept.
 """
 
 import json
@@ -10,29 +11,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ocnn.nn.kernels import _cache_file
-from ocnn.nn.kernels._results import user_cache
+from ocnn.nn.kernels._tuner import cache_file
+from ocnn.nn.kernels._tuner.results import user_cache
 
 __all__ = ["get_autotune_cache", "load_autotune_cache", "save_autotune_cache"]
 
 
 def get_autotune_cache() -> dict[str, dict[str, Any]]:
-    """A copy of the results that this process knows, those of the cache file included."""
+    """Returns a copy of the tuning results that this process knows, including the cache file's.
+
+    Returns:
+        A mapping `{device name: {key: entry}}`, which `load_autotune_cache` accepts.
+    """
     return user_cache.snapshot()
 
 
 def save_autotune_cache(path: str | os.PathLike | None = None) -> None:
-    """Merges the results into a file, by default the cache file, keeping what is in it.
+    """Merges the tuning results into a file, and keeps the other results that it holds.
 
-    If the file cannot be written, that is a warning and the results stay in memory.
+    If the file cannot be written, this warns, and the results stay in memory.
+
+    Args:
+        path: The JSON file to write. By default, the cache file.
     """
     user_cache.save(None if path is None else Path(path).expanduser())
 
 
 def load_autotune_cache(path_or_mapping: str | os.PathLike | Mapping | None = None) -> None:
-    """Adds results from a file or from a mapping; by default reads the cache file again.
+    """Adds tuning results to those of this process. They apply from the next convolution on.
 
-    They apply from the next convolution on. A named file that is damaged is a ValueError.
+    Args:
+        path_or_mapping: A file written by `save_autotune_cache`, or a mapping like that of
+            `get_autotune_cache`. By default, the cache file is read again.
+
+    Raises:
+        ValueError: If the given file or mapping does not hold valid tuning results.
     """
     if path_or_mapping is None:
         user_cache.reload()
@@ -40,7 +53,7 @@ def load_autotune_cache(path_or_mapping: str | os.PathLike | Mapping | None = No
         user_cache.load(_devices_in(path_or_mapping))
     elif isinstance(path_or_mapping, str | os.PathLike):
         try:
-            document = _cache_file.read(Path(path_or_mapping).expanduser())
+            document = cache_file.read_cache_file(Path(path_or_mapping).expanduser())
         except ValueError as error:
             raise ValueError(f"Cannot load the tuning cache {path_or_mapping}: {error}.") from error
         user_cache.load(document["devices"])
@@ -51,12 +64,13 @@ def load_autotune_cache(path_or_mapping: str | os.PathLike | Mapping | None = No
         )
 
 
-def _devices_in(mapping: Mapping) -> _cache_file.Devices:
+def _devices_in(mapping: Mapping) -> cache_file.Devices:
     try:
-        # Through JSON, so that an entry which cannot be saved is refused now and not in training.
+        # A round trip through JSON rejects an entry that cannot be saved now, and not later in the
+        # middle of training.
         content = json.loads(json.dumps(mapping, default=dict))
         document = content if "format" in content else {"devices": content}
-        return _cache_file.parse(document)["devices"]
+        return cache_file.parse(document)["devices"]
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot load these tuning results: {error}. "

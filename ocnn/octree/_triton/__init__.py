@@ -1,5 +1,22 @@
-"""The octree's Triton kernels. Importing a module here imports Triton, so callers ask
-`_modes.runs_kernels` first, and otherwise use the PyTorch code that defines each result.
+"""The Triton kernels that build and search an octree.
 
-Depths, counts, batch sizes and options are run-time arguments: only a new dtype compiles again.
+Importing this package imports Triton, so callers import it only after `choose_route` has chosen
+Triton. `_core` has the PyTorch code that defines each result. Depths, counts, batch sizes and
+options are run-time arguments, so only a new dtype causes a recompilation.
 """
+
+from ocnn.octree._triton.keys import find_keys
+from ocnn.octree._triton.levels import build_levels
+from ocnn.octree._triton.neighbors import fill_table
+from ocnn.octree._triton.search import search_keys, search_points
+from ocnn.octree._triton.signals import assemble_input, leaf_means
+
+__all__ = [
+    "assemble_input",
+    "build_levels",
+    "fill_table",
+    "find_keys",
+    "leaf_means",
+    "search_keys",
+    "search_points",
+]

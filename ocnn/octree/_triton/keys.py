@@ -1,14 +1,14 @@
-"""What the kernels share: from coordinates to cells, from cells to keys, from keys to rows."""
+"""Device functions that convert coordinates to cells, cells to keys, and keys to rows."""
 
 import triton
 import triton.language as tl
 
-from ocnn.octree import _keys
+from ocnn.octree import _cells
 
-BATCH_SHIFT = tl.constexpr(_keys.BATCH_SHIFT)
-Z_BITS = tl.constexpr(_keys.Z_BITS)
+BATCH_SHIFT = tl.constexpr(_cells.BATCH_SHIFT)
+Z_BITS = tl.constexpr(_cells.Z_BITS)
 
-# The types of the arguments `x0, y0, z0, cell_size`, which `_grid.grid_of` gives.
+# The types of the arguments `x0, y0, z0, cell_size`, which `grid_of` gives.
 GRID_TYPES = ("fp64",) * 4
 
 
@@ -21,7 +21,7 @@ def to_position(
     z0: tl.tensor,
     cell_size: tl.tensor,
 ) -> tl.tensor:
-    """Coordinates, with their axis along the columns, in float64 cell units."""
+    """Converts coordinates to float64 cell units. `axis` says which axis each column holds."""
     xyz = xyz.to(tl.float64)
     return tl.where(axis == 0, xyz - x0, tl.where(axis == 1, xyz - y0, xyz - z0)) / cell_size
 
@@ -34,7 +34,7 @@ def clamp(position: tl.tensor, highest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def interleave(cell: tl.tensor, axis: tl.tensor) -> tl.tensor:
-    """Int64 (rows, 4) cells, of which the last column is ignored -> (rows,) Morton codes."""
+    """Turns int64 cells (rows, 4) into Morton codes (rows,). The last column is ignored."""
     bits = (cell | cell << 16) & 0x0000FF0000FF
     bits = (bits | bits << 8) & 0x00F00F00F00F
     bits = (bits | bits << 4) & 0x0C30C30C30C3
@@ -44,7 +44,7 @@ def interleave(cell: tl.tensor, axis: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def any_axis(flags: tl.tensor, axis: tl.tensor) -> tl.tensor:
-    """(rows, 4) -> (rows,): whether the flag is set for x, y or z."""
+    """Reduces flags (rows, 4) to (rows,): whether the flag is set for x, y or z."""
     return tl.max((flags & (axis < 3)).to(tl.int32), 1) != 0
 
 
@@ -52,7 +52,7 @@ def any_axis(flags: tl.tensor, axis: tl.tensor) -> tl.tensor:
 def find_keys(
     keys_ptr: tl.tensor, nodes: tl.tensor, query: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
-    """The int32 position of each wanted query in `nodes` ascending keys, or -1."""
+    """Binary search in `nodes` sorted keys. Returns int32 rows, -1 if absent or not `wanted`."""
     row = tl.zeros(query.shape, tl.int32)
     span = nodes
     while span > 1:
@@ -66,7 +66,7 @@ def find_keys(
 
 @triton.jit
 def renumber(row: tl.tensor, children_ptr: tl.tensor, nempty: tl.tensor) -> tl.tensor:
-    """Rows among the non-empty nodes if `nempty`, else as they are. -1 stays."""
+    """With `nempty`, converts rows among all nodes to rows among the non-empty ones, or -1."""
     if nempty:
         row = tl.load(children_ptr + row, mask=row >= 0, other=-1)
     return row

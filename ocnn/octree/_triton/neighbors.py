@@ -1,7 +1,7 @@
-"""Any neighbour table in one launch, from the table of the level above or by binary search.
+"""Builds a neighbour table in one launch, from the parent level's table or by binary search.
 
-Programs walk over all nodes, and each non-empty one writes the row that its rank names. So the
-non-empty table needs neither the all-node table nor a list of the non-empty nodes.
+Programs loop over all nodes, and each non-empty node writes the row given by its rank among the
+non-empty nodes. So the non-empty table needs neither the all-node table nor a list of those nodes.
 """
 
 import functools
@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._records import LevelRecord
+from ocnn._geometry import Geometry
+from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 from ocnn.octree._triton.keys import Z_BITS, find_keys, renumber
 
 BLOCK = tl.constexpr(32)
@@ -29,7 +29,7 @@ def _rows_from_parent(
     dz: tl.tensor,
     wanted: tl.tensor,
 ) -> tl.tensor:
-    # From -1 to 2: the neighbour's cell, seen from the first child of the node's parent.
+    # The neighbour's cell relative to the node's first sibling, from -1 to 2 along each axis.
     x, y, z = (node >> 2 & 1) + dx, (node >> 1 & 1) + dy, (node & 1) + dz
     column = (x >> 1) * 9 + (y >> 1) * 3 + (z >> 1) + 13
     pointers = parent_table_ptr + (node >> 3).to(tl.int64) * 27 + column
@@ -39,7 +39,7 @@ def _rows_from_parent(
 
 @triton.jit
 def _move_key(key: tl.tensor, axis_bits: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """The key one cell along an axis, or a negative one, which no node has, beyond a wall."""
+    """Moves a key one cell along an axis. Beyond the boundary, the result is negative."""
     here, other_bits = key & axis_bits, key & ~axis_bits
     # The carry or the borrow runs through the bits of the other axes.
     up = tl.where(here == axis_bits, -1, ((key | ~axis_bits) + 1) & axis_bits)
@@ -65,16 +65,17 @@ def _table_kernel(
     from_parent: tl.tensor,
 ) -> None:
     tap, taps = tl.arange(0, LANES)[None, :], size_x * size_y * size_z
-    dx = tap // (size_y * size_z) - size_x // 3
-    dy = tap // size_z % size_y - size_y // 3
-    dz = tap % size_z - size_z // 3
+    dx = tap // (size_y * size_z) - (size_x - 1) // 2
+    dy = tap // size_z % size_y - (size_y - 1) // 2
+    dz = tap % size_z - (size_z - 1) // 2
 
     first = tl.program_id(0) * span
     count = tl.minimum(span, tl.where(strided != 0, rows, nodes) - first)
     skips_nodes = (nempty != 0) & (strided == 0)
     if skips_nodes:
-        # The non-empty nodes have consecutive rows. Each leaves its number in its row, so that the
-        # loop below spends no lanes on the empty ones, which are five in six on a LiDAR sweep.
+        # The non-empty nodes have consecutive rows. Each first writes its node index into its own
+        # row of the table, and the loop below reads it back. The loop then wastes no threads on
+        # empty nodes, which are five in six on a LiDAR sweep.
         index = tl.arange(0, MAX_SPAN)
         rank = tl.load(children_ptr + first + index, mask=index < count, other=-1)
         has_row = (rank >= 0) & (rank < rows)
@@ -108,23 +109,25 @@ def table_kernel() -> Kernel:
     return specialize(_table_kernel, types)
 
 
-def build_table(
-    level: LevelRecord,
+def fill_table(
+    table: Tensor,
+    keys: Tensor,
+    children: Tensor,
+    depth: int,
     parent_table: Tensor | None,
-    shape: tuple[int, int],
-    kernel: str,
-    stride: int,
+    geometry: Geometry,
     nempty: bool,
-) -> Tensor:
-    """`parent_table` is the non-empty 3x3x3 table of the level above, or None to search."""
-    keys, children = level.keys, level.children
-    nodes, rows, from_parent = keys.shape[0], shape[0], parent_table is not None
-    table = children.new_empty(shape)
-    # A search is a long chain of loads, and wants as many programs as it can get.
+) -> None:
+    """Writes the table of a geometry that fits in 3x3x3.
+
+    `parent_table` is the non-empty 3x3x3 table of the level above, or None to search.
+    """
+    stride = geometry.stride
+    nodes, rows, from_parent = keys.shape[0], table.shape[0], parent_table is not None
+    # A binary search is a long chain of dependent loads. Many small programs hide its latency.
     span = (MAX_SPAN if from_parent and nempty and stride == 1 else BLOCK).value
     table_kernel()(
         ceil_div(nodes if stride == 1 else rows, span),
         *(table, keys, children, parent_table if from_parent else children, nodes, rows, span),
-        *(level.depth, *map(int, kernel), int(stride == 2), int(nempty), int(from_parent)),
+        *(depth, *geometry.size, int(stride == 2), int(nempty), int(from_parent)),
     )
-    return table

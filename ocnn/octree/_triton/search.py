@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._checks import MAX_BATCH_SIZE
-from ocnn.octree._grid import Grid
-from ocnn.octree._records import LevelRecord
+from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
+from ocnn.octree._cells import MAX_BATCH_SIZE, Grid
 from ocnn.octree._triton.keys import (
     BATCH_SHIFT,
     GRID_TYPES,
@@ -89,9 +87,8 @@ def point_kernel(dtype: torch.dtype) -> Kernel:
     return specialize(_point_kernel, (*_LEVEL_TYPES, unaligned(dtype), *GRID_TYPES, "i64"))
 
 
-def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
+def search_keys(keys: Tensor, children: Tensor, query: Tensor, nempty: bool) -> Tensor:
     """The int64 row of the node with each int64 key, or -1."""
-    keys, children = level.keys, level.children
     rows, queries = keys.new_empty(query.shape), query.numel()
     key_kernel()(
         ceil_div(queries, BLOCK.value),
@@ -100,20 +97,26 @@ def rows_of_keys(level: LevelRecord, query: Tensor, nempty: bool) -> Tensor:
     return rows
 
 
-def rows_of_points(
-    level: LevelRecord, query: Tensor, grid: Grid, nempty: bool, outside: str
+def search_points(
+    keys: Tensor,
+    children: Tensor,
+    depth: int,
+    query: Tensor,
+    grid: Grid,
+    nempty: bool,
+    outside: str,
 ) -> Tensor:
     """The int64 row (N,) of the node that holds each (x, y, z, sample) of `query`, or -1.
 
-    `outside` says what becomes of a point beyond a wall: it finds nothing ("miss"), moves to the
-    wall ("clamp"), or has its cell taken modulo 2^depth ("wrap").
+    `outside` says what happens to a point outside the octree's cube: it finds nothing ("miss"),
+    moves to the boundary ("clamp"), or has its cell taken modulo 2^depth ("wrap").
     """
     query = (query if query.dtype in _QUERY_DTYPES else query.float()).contiguous()
-    keys, children, queries = level.keys, level.children, query.shape[0]
+    queries = query.shape[0]
     rows = keys.new_empty(queries)
     point_kernel(query.dtype)(
         ceil_div(queries, BLOCK.value),
         *(rows, keys, children, query, *grid),
-        *(queries, keys.shape[0], int(nempty), level.depth, _OUTSIDE[outside]),
+        *(queries, keys.shape[0], int(nempty), depth, _OUTSIDE[outside]),
     )
     return rows

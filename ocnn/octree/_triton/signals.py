@@ -1,12 +1,12 @@
-"""The leaves' signals: averaging them from the points, and laying them out as network input."""
+"""Averages the points' coordinates, normals and features per leaf, and assembles network input."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import Kernel, ceil_div, specialize, unaligned
-from ocnn.octree._grid import Grid, Grouping
+from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
+from ocnn.octree._cells import Grid, Grouping
 from ocnn.octree._triton.keys import GRID_TYPES, clamp, to_position
 
 BLOCK_ROWS = tl.constexpr(64)
@@ -18,7 +18,7 @@ POINTS, NORMALS = tl.constexpr(_KINDS["points"]), tl.constexpr(_KINDS["normals"]
 
 @triton.jit
 def _just_below(value: tl.tensor) -> tl.tensor:
-    """The float before a positive one."""
+    """The largest float below a positive `value`."""
     bits: tl.constexpr = tl.int64 if value.dtype == tl.float64 else tl.int32
     return (value.to(bits, bitcast=True) - 1).to(value.dtype, bitcast=True)
 
@@ -66,7 +66,8 @@ def _mean_kernel(
     if kind == NORMALS:
         divisor = tl.maximum(tl.sqrt(tl.sum(total * total, 1))[:, None], 1e-12)
     mean = (total / divisor).to(means_ptr.dtype.element_ty)
-    if kind == POINTS:  # One on the upper face of its cell, or rounded onto it, steps back inside.
+    # A mean that lies on its cell's upper face, or was rounded onto it, is moved just inside.
+    if kind == POINTS:
         upper_face = tl.floor(tl.minimum(highest, side - 1)) + 1
         mean = tl.minimum(mean, _just_below(upper_face.to(mean.dtype)))
     pointers = means_ptr + leaf * channels + channel
@@ -90,7 +91,10 @@ def _input_kernel(
     f_start: tl.tensor,
     width: tl.tensor,
 ) -> None:
-    """The channels of each letter run from its start to the next one's, and may be none."""
+    """Writes the features N, D, L, P and F side by side.
+
+    Each takes the columns from its own start to the next one's, so an unwanted one has none.
+    """
     row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     column = tl.arange(0, BLOCK_CHANNELS)[None, :]
     valid, leaf = row < rows, row
@@ -142,7 +146,7 @@ def leaf_means(name: str, values: Tensor, grouping: Grouping, grid: Grid, depth:
     return means
 
 
-def input_feature(
+def assemble_input(
     letters: set[str], signals: dict[str, Tensor], children: Tensor, depth: int, nempty: bool
 ) -> Tensor:
     """`Octree.get_input_feature` from the float32 signals that the letters need."""

@@ -1,6 +1,28 @@
-"""The Triton kernels and their launchers. Only these modules import Triton.
+"""The Triton kernels on features, and their launchers. Importing this package imports Triton.
 
-A launcher allocates and launches with the config that it is given. Its tensors are contiguous,
-16-byte aligned and on one device. Sums are float32, in an order that the config and the row
-count fix, so results repeat bit for bit.
+A launcher allocates the outputs and launches a kernel with the config that it is given. Its tensors
+must be contiguous, 16-byte aligned and on one device. Sums are accumulated in float32, in an order
+that depends only on the inputs, the config and the GPU model, so a repeated call gives the same
+bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
+
+from ocnn.nn.kernels._triton.conv.launchers import compile_ahead, launcher_for, load_launchers
+from ocnn.nn.kernels._triton.conv.plan import pair_plan, tile_plan
+from ocnn.nn.kernels._triton.norm import NormLauncher, norm_launcher
+from ocnn.nn.kernels._triton.rows import gather_rows, max_pool, max_unpool, scatter_add_rows
+from ocnn.nn.kernels._triton.segments import run_means
+
+__all__ = [
+    "NormLauncher",
+    "compile_ahead",
+    "gather_rows",
+    "launcher_for",
+    "load_launchers",
+    "max_pool",
+    "max_unpool",
+    "norm_launcher",
+    "pair_plan",
+    "run_means",
+    "scatter_add_rows",
+    "tile_plan",
+]

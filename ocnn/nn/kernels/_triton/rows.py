@@ -1,6 +1,6 @@
-"""Kernels that only move rows: a gather, its adjoint, and max pooling over a table.
+"""Kernels that move rows: gather, scatter-add, and max pooling over a table.
 
-Channel counts are not constants here, so one compilation serves a whole network.
+Channel counts are run-time arguments, so one compilation serves a whole network.
 """
 
 import functools
@@ -10,42 +10,52 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import Kernel, ceil_div, packed, specialize, unaligned
+from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unaligned
 
 BLOCK_ROWS = tl.constexpr(32)
-SLAB = tl.constexpr(32)
+BLOCK_CHANNELS = tl.constexpr(32)
 
 
 @triton.jit
-def _my_block(
+def _program_block(
     rows: tl.tensor, channels: tl.tensor, MULTIPLE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """(channels, the rows, a row of channels, where both exist), for this program."""
-    channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
-    slabs = tl.cdiv(channels, SLAB)
-    row = (tl.program_id(0) // slabs).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    channel = (tl.program_id(0) % slabs * SLAB + tl.arange(0, SLAB))[None, :]
+    """Returns (channel count, row indices, channel indices, mask) of this program's block."""
+    # This keeps the value, and tells the compiler that it can vectorise.
+    channels = channels // MULTIPLE * MULTIPLE
+    channel_blocks = tl.cdiv(channels, BLOCK_CHANNELS)
+    row = (tl.program_id(0) // channel_blocks).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    channel = (tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[
+        None, :
+    ]
     return channels, row, channel, (row < rows)[:, None] & (channel < channels)
 
 
 @triton.jit
 def _gather_kernel(
-    many_ptr: tl.tensor,
-    few_ptr: tl.tensor,
+    gathered_ptr: tl.tensor,
+    indexed_ptr: tl.tensor,
     index_ptr: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     MULTIPLE: tl.constexpr,
-    ADJOINT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """many[i] = few[index[i]], or for the adjoint few[index[i]] += many[i]."""
-    channels, row, channel, mask = _my_block(rows, channels, MULTIPLE)
+    """Computes `gathered[i] = indexed[index[i]]`, or its transpose, a scatter-add."""
+    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE)
     index = tl.load(index_ptr + row, mask=row < rows, other=-1).to(tl.int64)[:, None]
-    many, few = many_ptr + row[:, None] * channels + channel, few_ptr + index * channels + channel
-    if ADJOINT:
-        tl.atomic_add(few, tl.load(many, mask).to(tl.float32), mask & (index >= 0), sem="relaxed")
+    gathered, indexed = (
+        gathered_ptr + row[:, None] * channels + channel,
+        indexed_ptr + index * channels + channel,
+    )
+    if TRANSPOSED:
+        # Rows of zeros are skipped: those of the padding all name one row, and would queue for it.
+        # A mask for each value would keep the atomics from being vectorised.
+        value = tl.load(gathered, mask, 0.0).to(tl.float32)
+        adds = tl.max((value != 0).to(tl.int32), 1, keep_dims=True) != 0
+        tl.atomic_add(indexed, value, mask & (index >= 0) & adds, sem="relaxed")
     else:
-        tl.store(many, tl.load(few, mask & (index >= 0), 0.0), mask)
+        tl.store(gathered, tl.load(indexed, mask & (index >= 0), 0.0), mask)
 
 
 @triton.jit
@@ -56,88 +66,94 @@ def _max_pool_kernel(
     table_ptr: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-    by_family: tl.tensor,
+    by_siblings: tl.tensor,
     MULTIPLE: tl.constexpr,
-    ADJOINT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """The first largest of eight rows, and its slot; the adjoint sends a value back there."""
-    channels, row, channel, mask = _my_block(rows, channels, MULTIPLE)
+    """Stores the maximum of eight rows and its slot, which is the first one in a tie.
+
+    The transposed kernel writes each coarse value to that slot, and zeros to the other seven.
+    """
+    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE)
     offsets = row[:, None] * channels + channel
-    if ADJOINT:
+    if TRANSPOSED:
         best, winner = tl.load(coarse_ptr + offsets, mask), tl.load(slots_ptr + offsets, mask)
     else:
-        best = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
-        winner = tl.full((BLOCK_ROWS, SLAB), -1, tl.int32)
+        best = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+        winner = tl.full((BLOCK_ROWS, BLOCK_CHANNELS), -1, tl.int32)
     for slot in tl.static_range(8):
-        entry = tl.where(by_family != 0, row, row * 8 + slot)
+        entry = tl.where(by_siblings != 0, row, row * 8 + slot)
         child = tl.load(table_ptr + entry, mask=row < rows, other=-1).to(tl.int64)[:, None]
-        child = tl.where(by_family != 0, child * 8 + slot, child)
+        child = tl.where(by_siblings != 0, child * 8 + slot, child)
         fine, exists = fine_ptr + child * channels + channel, mask & (child >= 0)
-        if ADJOINT:
+        if TRANSPOSED:
             tl.store(fine, tl.where(winner == slot, best, tl.zeros_like(best)), exists)
         else:
             value = tl.load(fine, exists).to(tl.float32)
             # As in torch.max, a NaN beats every number.
             wins = exists & ((winner < 0) | (~(value <= best) & (best == best)))
             best, winner = tl.where(wins, value, best), tl.where(wins, slot, winner)
-    if not ADJOINT:
+    if not TRANSPOSED:
         tl.store(coarse_ptr + offsets, best, mask)
         tl.store(slots_ptr + offsets, winner, mask)
 
 
 @functools.cache
-def gather_kernel(dtype: torch.dtype, index: torch.dtype, multiple: int, adjoint: bool) -> Kernel:
-    types = dtype, torch.float32 if adjoint else dtype, unaligned(index)
-    return specialize(_gather_kernel, types, MULTIPLE=multiple, ADJOINT=adjoint)
+def gather_kernel(
+    dtype: torch.dtype, index: torch.dtype, multiple: int, transposed: bool
+) -> Kernel:
+    types = dtype, torch.float32 if transposed else dtype, unaligned(index)
+    return specialize(_gather_kernel, types, MULTIPLE=multiple, TRANSPOSED=transposed)
 
 
 @functools.cache
-def max_pool_kernel(dtype: torch.dtype, multiple: int, adjoint: bool) -> Kernel:
+def max_pool_kernel(dtype: torch.dtype, multiple: int, transposed: bool) -> Kernel:
     types = dtype, dtype, torch.int8, unaligned(torch.int32)
-    return specialize(_max_pool_kernel, types, MULTIPLE=multiple, ADJOINT=adjoint)
+    return specialize(_max_pool_kernel, types, MULTIPLE=multiple, TRANSPOSED=transposed)
 
 
 def _multiple(matrix: Tensor) -> int:
     return 1 if matrix.shape[1] % 8 else 8
 
 
-def _cover(kernel: Kernel, matrix: Tensor, others: tuple[Tensor, ...], *flags: bool) -> None:
+def _launch_over(kernel: Kernel, matrix: Tensor, others: tuple[Tensor, ...], *flags: bool) -> None:
     rows, channels = matrix.shape
-    programs = ceil_div(rows, BLOCK_ROWS.value) * ceil_div(channels, SLAB.value)
+    programs = ceil_div(rows, BLOCK_ROWS.value) * ceil_div(channels, BLOCK_CHANNELS.value)
     kernel(programs, matrix, *others, rows, channels, *flags)
 
 
-def gather(data: Tensor, index: Tensor) -> Tensor:
+def gather_rows(data: Tensor, index: Tensor) -> Tensor:
     """`data[index]`, with zeros for -1."""
     out = data.new_empty(index.shape[0], data.shape[1])
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), False)
-    _cover(kernel, out, (packed(data), index.contiguous()))
+    _launch_over(kernel, out, (aligned_contiguous(data), index.contiguous()))
     return out
 
 
-def scatter_add(data: Tensor, index: Tensor, rows: int) -> Tensor:
-    """The adjoint of `gather`. It adds in float32 with atomics, so the last bits can vary."""
+def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
+    """The transpose of `gather_rows`. It adds with float32 atomics, so the last bits can vary."""
     total = data.new_zeros(rows, data.shape[1], dtype=torch.float32)
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), True)
-    _cover(kernel, packed(data), (total, index.contiguous()))
+    _launch_over(kernel, aligned_contiguous(data), (total, index.contiguous()))
     return total.to(data.dtype)
 
 
 def max_pool(data: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The maximum over each row of an (R, 8) table, and its int8 slot; 0 and -1 if it is empty.
+    """Returns the maximum over the rows that each row of `table` names, and its int8 slot.
 
-    A table (R,) names families: f stands for rows 8f to 8f + 7.
+    The table has the shape (R, 8), or (R,) if the rows are groups of eight siblings: entry g then
+    stands for rows 8g to 8g + 7. Where a table row names nothing, the maximum is 0 and the slot -1.
     """
     out = data.new_empty(table.shape[0], data.shape[1])
     slots = torch.empty_like(out, dtype=torch.int8)
     kernel = max_pool_kernel(data.dtype, _multiple(data), False)
-    _cover(kernel, out, (packed(data), slots, table), table.dim() == 1)
+    _launch_over(kernel, out, (aligned_contiguous(data), slots, table), table.dim() == 1)
     return out, slots
 
 
-def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int) -> Tensor:
-    """The gradient of `max_pool`. The table must name each of the `rows` rows exactly once."""
-    out = data.new_empty(rows, data.shape[1])
+def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int, is_padded: bool) -> Tensor:
+    """The gradient of `max_pool`. The table must name each row but padding exactly once."""
+    out = (data.new_zeros if is_padded else data.new_empty)(rows, data.shape[1])
     kernel = max_pool_kernel(data.dtype, _multiple(data), True)
-    _cover(kernel, packed(data), (out, slots, table), table.dim() == 1)
+    _launch_over(kernel, aligned_contiguous(data), (out, slots, table), table.dim() == 1)
     return out

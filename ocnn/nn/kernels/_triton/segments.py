@@ -1,4 +1,7 @@
-"""The mean of each run of rows, and its adjoint. It suits short runs: a program walks each."""
+"""The mean of each run of consecutive rows, and its transpose, which is its gradient.
+
+One program loops over a whole run, so the kernel suits short runs.
+"""
 
 import functools
 
@@ -7,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._launch import Kernel, ceil_div, packed, specialize, unaligned
+from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unaligned
 
 BLOCK_ROWS = tl.constexpr(128)
-SLAB = tl.constexpr(32)
+BLOCK_CHANNELS = tl.constexpr(32)
 
 
 @triton.jit
@@ -27,49 +30,51 @@ def _start_of(keys_ptr: tl.tensor, rows: tl.tensor, shift: tl.tensor, run: tl.te
 
 @triton.jit
 def _mean_kernel(
-    many_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
     means_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     shift: tl.tensor,
-    ADJOINT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    slabs = tl.cdiv(channels, SLAB)
-    run = tl.program_id(0) // slabs
-    channel = tl.program_id(0) % slabs * SLAB + tl.arange(0, SLAB)
+    channel_blocks = tl.cdiv(channels, BLOCK_CHANNELS)
+    run = tl.program_id(0) // channel_blocks
+    channel = tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     start, end = _start_of(keys_ptr, rows, shift, run), _start_of(keys_ptr, rows, shift, run + 1)
     mean_ptrs = means_ptr + run.to(tl.int64) * channels + channel
     size = tl.maximum(end - start, 1)
 
-    values = tl.zeros((BLOCK_ROWS, SLAB), tl.float32)
-    if ADJOINT:
+    values = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    if TRANSPOSED:
         values += (tl.load(mean_ptrs, channel < channels).to(tl.float32) / size)[None, :]
     for first in range(start, end, BLOCK_ROWS):
         row = (first + tl.arange(0, BLOCK_ROWS))[:, None]
-        pointers = many_ptr + row.to(tl.int64) * channels + channel[None, :]
+        pointers = rows_ptr + row.to(tl.int64) * channels + channel[None, :]
         mask = (row < end) & (channel < channels)[None, :]
-        if ADJOINT:
+        if TRANSPOSED:
             tl.store(pointers, values, mask)
         else:
             values += tl.load(pointers, mask, 0.0)
-    if not ADJOINT:
+    if not TRANSPOSED:
         tl.store(mean_ptrs, tl.sum(values, 0) / size, channel < channels)
 
 
 @functools.cache
-def mean_kernel(dtype: torch.dtype, adjoint: bool) -> Kernel:
-    return specialize(_mean_kernel, (dtype, dtype, unaligned(torch.int64)), ADJOINT=adjoint)
+def mean_kernel(dtype: torch.dtype, transposed: bool) -> Kernel:
+    return specialize(_mean_kernel, (dtype, dtype, unaligned(torch.int64)), TRANSPOSED=transposed)
 
 
-def run_means(data: Tensor, keys: Tensor, shift: int, runs: int, adjoint: bool) -> Tensor:
-    """(rows, C) -> (runs, C), or back. Row i is in run `keys[i] >> shift`, and the keys ascend.
+def run_means(data: Tensor, keys: Tensor, shift: int, runs: int, transposed: bool) -> Tensor:
+    """Averages (rows, C) to (runs, C), or with `transposed` maps a gradient the other way.
 
-    An empty run's mean is zero.
+    Row i belongs to run `keys[i] >> shift`, and the keys must be sorted. An empty run's mean is 0.
     """
     rows, channels = keys.shape[0], data.shape[1]
-    out = data.new_empty(rows if adjoint else runs, channels)
-    many, means = (out, packed(data)) if adjoint else (packed(data), out)
-    programs = runs * ceil_div(channels, SLAB.value)
-    mean_kernel(data.dtype, adjoint)(programs, many, means, keys, rows, channels, shift)
+    out = data.new_empty(rows if transposed else runs, channels)
+    per_row, means = (
+        (out, aligned_contiguous(data)) if transposed else (aligned_contiguous(data), out)
+    )
+    programs = runs * ceil_div(channels, BLOCK_CHANNELS.value)
+    mean_kernel(data.dtype, transposed)(programs, per_row, means, keys, rows, channels, shift)
     return out

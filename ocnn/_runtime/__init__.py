@@ -1,0 +1,88 @@
+"""How code is run: settings, devices, PyTorch's modes, the choice of route, and launching.
+
+Importing this package does not import Triton.
+"""
+
+from ocnn._runtime.device import Gpu, gpu_of
+from ocnn._runtime.launch import (
+    Kernel,
+    Types,
+    ceil_div,
+    load_all,
+    specialize,
+    unaligned,
+)
+from ocnn._runtime.memory import aligned_contiguous, allocate
+from ocnn._runtime.modes import (
+    Mode,
+    compute_dtype,
+    current_mode,
+    is_batched,
+    needs_grad,
+    outside_compiled_graphs,
+    outside_inference_mode,
+    savable,
+)
+from ocnn._runtime.padding import is_padding_active, padded_rows, true_row_count
+from ocnn._runtime.route import (
+    TRITON_DISABLED,
+    Route,
+    choose_route,
+    describe,
+    disable_triton,
+    why_not_triton,
+)
+from ocnn._runtime.settings import (
+    autotune_mode,
+    cache_path,
+    candidates_path,
+    current_settings,
+    flag,
+)
+from ocnn._runtime.side_stream import join_side_stream, on_side_stream, using_side_stream
+from ocnn._runtime.streams import current_lane, join_stream, one_capture_lane, zeroed_counters
+from ocnn._runtime.tensor_cache import TensorCache, device_constant
+
+__all__ = [
+    "TRITON_DISABLED",
+    "Gpu",
+    "Kernel",
+    "Mode",
+    "Route",
+    "TensorCache",
+    "Types",
+    "aligned_contiguous",
+    "allocate",
+    "autotune_mode",
+    "cache_path",
+    "candidates_path",
+    "ceil_div",
+    "choose_route",
+    "compute_dtype",
+    "current_lane",
+    "current_mode",
+    "current_settings",
+    "describe",
+    "device_constant",
+    "disable_triton",
+    "flag",
+    "gpu_of",
+    "is_batched",
+    "is_padding_active",
+    "join_side_stream",
+    "join_stream",
+    "load_all",
+    "needs_grad",
+    "on_side_stream",
+    "one_capture_lane",
+    "outside_compiled_graphs",
+    "outside_inference_mode",
+    "padded_rows",
+    "savable",
+    "specialize",
+    "true_row_count",
+    "unaligned",
+    "using_side_stream",
+    "why_not_triton",
+    "zeroed_counters",
+]

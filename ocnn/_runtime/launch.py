@@ -1,0 +1,171 @@
+"""Compiles kernels for explicit signatures, and launches them with little work on the host.
+
+Triton's `kernel[grid](...)` inspects every argument on every call, and compiles again when an
+integer becomes 1 or a multiple of 16. Stating the signature once avoids both, and lets a machine
+without a GPU compile exactly what a GPU would run.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ocnn._runtime.cuda_driver import DirectLaunch, Signature, direct_launcher
+from ocnn._runtime.device import Gpu, gpu_of
+from ocnn._runtime.settings import flag
+
+_POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.int8: "*i8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+Types = tuple["torch.dtype | str | Types", ...]
+
+
+class Kernel:
+    """A `@triton.jit` function with its constants, which are its last parameters, filled in.
+
+    `types` describes the leading parameters. A dtype stands for a 16-byte aligned tensor, a string
+    for a Triton type such as "fp32" or `unaligned(dtype)`, and a tuple for a tuple of these. Any
+    further parameters are int32, and the first must be a tensor. A launch checks none of this.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        types: Types,
+        options: tuple[tuple[str, int], ...],
+        constants: dict[str, Any],
+    ) -> None:
+        self._function = function
+        self._interpreted = flag("TRITON_INTERPRET")
+        self._types = types
+        self._options = {"enable_fp_fusion": True, **dict(options)}
+        self._constants = {n: constants[n] for n in function.arg_names if n in constants}
+        self._loaded: dict[int, tuple[DirectLaunch | None, Callable[[int], int], bool, Any]] = {}
+
+    @property
+    def signature(self) -> Signature:
+        """Triton's names for the types of the parameters that are not constants."""
+        integers = len(self._function.arg_names) - len(self._constants) - len(self._types)
+        return _spelled(self._types) + ("i32",) * integers
+
+    def compile(self, gpu: Gpu) -> Any:
+        """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        types = dict(zip(self._function.arg_names, self.signature, strict=False))
+        types |= dict.fromkeys(self._constants, "constexpr")
+        aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
+        if gpu.vendor == "amd":
+            target = GPUTarget("hip", gpu.architecture, gpu.warp_size)
+        else:
+            target = GPUTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
+        source = ASTSource(self._function, types, self._constants, aligned)
+        return triton.compile(source, target=target, options=self._options)
+
+    def load(self, device: torch.device) -> None:
+        """Makes the kernel ready to launch. Raises if it does not compile or fit."""
+        if self._interpreted or device.index in self._loaded:
+            return
+        gpu = gpu_of(device)
+        compiled = self.compile(gpu)
+        with torch.cuda.device(device):
+            compiled[1, 1, 1]  # Asking for a launcher loads the binary and checks its size.
+            direct = _direct_launcher(compiled, self.signature) if gpu.vendor == "nvidia" else None
+        self._loaded[device.index] = direct, *_streams(), compiled
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        """Launches on the current stream of the first tensor's device."""
+        if self._interpreted:
+            self._function[programs,](*_as_declared(args), **self._constants)
+            return
+        index = args[0].get_device()
+        if index not in self._loaded:
+            self.load(args[0].device)
+        direct, current_stream, is_only_gpu, compiled = self._loaded[index]
+        if not (is_only_gpu or index == torch.cuda.current_device()):
+            with torch.cuda.device(index):
+                self(programs, *args)
+        # If the direct launch fails, Triton's launcher either sets up the CUDA context that a new
+        # thread lacks, or raises the error.
+        elif programs and (direct is None or direct(programs, current_stream(index), args)):
+            values = *_as_declared(args), *self._constants.values()
+            compiled[programs, 1, 1](*values, stream=current_stream(index))
+
+
+def _direct_launcher(compiled: Any, signature: Signature) -> DirectLaunch | None:
+    """None for a kernel that needs more than a plain launch, as under Triton's own profiler."""
+    metadata, function = compiled.metadata, getattr(compiled, "function", None)
+    needs = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+    if not isinstance(function, int) or any(getattr(metadata, need, 0) for need in needs):
+        return None
+    return direct_launcher(function, signature, 32 * metadata.num_warps, metadata.shared)
+
+
+def _as_declared(value: Any) -> Any:
+    """Turns bools into integers and named tuples into plain ones, as the signature declares."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_declared, value))
+    return int(value) if isinstance(value, bool) else value
+
+
+def _spelled(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return tuple(map(_spelled, kind))
+    return _POINTER_TYPES.get(kind, kind)
+
+
+def _aligned(types: Types) -> Iterator[tuple[int, ...]]:
+    """The positions of the aligned tensors."""
+    for i, kind in enumerate(types):
+        if isinstance(kind, tuple):
+            yield from ((i, *inner) for inner in _aligned(kind))
+        elif isinstance(kind, torch.dtype):
+            yield (i,)
+
+
+@functools.cache
+def specialize(
+    function: Any,
+    types: Types,
+    options: tuple[tuple[str, int], ...] = (),
+    **constants: Any,
+) -> Kernel:
+    """The one `Kernel` for these settings, shared by all who ask for them."""
+    return Kernel(function, types, options, constants)
+
+
+def load_all(kernels: Iterable[Kernel], device: torch.device) -> dict[Kernel, BaseException]:
+    """Loads the kernels in parallel, and returns why some of them cannot run."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        loading = {kernel: pool.submit(kernel.load, device) for kernel in dict.fromkeys(kernels)}
+    return {kernel: error for kernel, done in loading.items() if (error := done.exception())}
+
+
+@functools.cache
+def _streams() -> tuple[Callable[[int], int], bool]:
+    """Looked up once, since asking for the current device on every launch adds up."""
+    import triton
+
+    return triton.runtime.driver.active.get_current_stream, torch.cuda.device_count() == 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def unaligned(dtype: torch.dtype) -> str:
+    """The type of a tensor that may start at any element."""
+    return _POINTER_TYPES[dtype]

@@ -1,0 +1,29 @@
+"""Tensors as the kernels need them: dense, and aligned to 16 bytes."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty(shape, dtype=dtype)`.
+
+    An eager step allocates some 600 times. This skips the dispatcher, as Inductor's code does.
+    """
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_strided_cuda(shape, _strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+@functools.lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def aligned_contiguous(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy that is contiguous and 16-byte aligned."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -1,0 +1,54 @@
+"""Small helpers that know nothing of octrees: errors, files, tensors and the terminal."""
+
+from ocnn._support.errors import (
+    ShapeError,
+    check_floating,
+    check_tensors,
+    positive_int,
+    require,
+    suggest,
+)
+from ocnn._support.files import replacing, writing
+from ocnn._support.tensors import (
+    as_tensor,
+    cast_to,
+    find_true,
+    find_true_by_rank,
+    float64_device,
+    float_dtype,
+    is_exporting,
+    is_same_size,
+    resolve_device,
+    sum_dtype,
+    upload,
+    widened,
+)
+from ocnn._support.terminal import exit_on_error, is_screen, override, printable, table
+
+__all__ = [
+    "ShapeError",
+    "as_tensor",
+    "cast_to",
+    "check_floating",
+    "check_tensors",
+    "exit_on_error",
+    "find_true",
+    "find_true_by_rank",
+    "float64_device",
+    "float_dtype",
+    "is_exporting",
+    "is_same_size",
+    "is_screen",
+    "override",
+    "positive_int",
+    "printable",
+    "replacing",
+    "require",
+    "resolve_device",
+    "suggest",
+    "sum_dtype",
+    "table",
+    "upload",
+    "widened",
+    "writing",
+]

@@ -1,0 +1,91 @@
+"""Writing a file so that no reader, and no crash, finds half of it."""
+
+import contextlib
+import errno
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
+    """Yields a stream whose content appears at `path` complete, or not at all.
+
+    Missing folders are made, and a file that is replaced keeps its permissions.
+
+    Args:
+        path: The file to create or replace.
+        locked: The caller keeps other writers out. The draft then has a fixed name, so that what
+            a killed writer leaves behind is removed by the next one.
+
+    Raises:
+        OSError: The file could not be written. The message names `path` and the cause, whatever
+            the library that wrote to the stream made of the failure.
+    """
+    # The draft lies beside `path`, since a rename is atomic only within one file system. It is not
+    # from tempfile, whose files are private to the user whatever the umask says.
+    draft = path.with_name(f"{path.name}.partial" if locked else f".{secrets.token_hex(8)}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)
+        file = _Draft(draft, "x+")
+    stream = io.BufferedRandom(file)
+    try:
+        with contextlib.suppress(OSError):  # It may be new, or its file system have no permissions.
+            shutil.copymode(path, draft)
+        try:
+            yield stream
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno is None:
+                # NumPy's `tofile` writes past the stream and reports only a count of bytes. One
+                # more byte brings out the cause, if the draft is at fault.
+                with contextlib.suppress(OSError, ValueError):
+                    file.seek(0, os.SEEK_END)
+                    file.write(b"\0")
+            if file.failure is None:
+                raise
+        with writing(path):
+            if file.failure is not None:
+                raise file.failure
+            stream.flush()
+            os.fsync(stream.fileno())
+            stream.close()
+            draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):  # Closing tries to write the rest of the buffer.
+            stream.close()
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Rewords an `OSError` so that it names `path`, the cause and a remedy. Its type is kept."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or str(error)
+        if isinstance(error, FileExistsError | NotADirectoryError):
+            cause = "A file is in the place of one of its folders"
+        remedy = "Free some space, or write" if error.errno in _NO_ROOM else "Write"
+        named = type(error)(f"{path} cannot be written: {cause}. {remedy} somewhere else.")
+        named.errno = error.errno
+        raise named from error
+
+
+class _Draft(io.FileIO):
+    """Remembers a failed write, which torch.save and lazrs turn into errors of their own."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise

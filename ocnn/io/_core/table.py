@@ -1,0 +1,168 @@
+"""The tables of fields that the formats read and write, and the types of their columns."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ocnn._conventions import RGB, XYZ, canonical
+from ocnn.io._core.names import canonical_names, check_writable, match_field
+
+Fields = dict[str, np.ndarray]
+
+CONFIDENCE = "confidence"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the caller needs from a file. A reader may return more."""
+
+    fields: Sequence[str] | None = None
+    """Fields that must be there besides the coordinates and any normals; None asks for all."""
+    columns: Sequence[str] | None = None
+    """The caller's names for the columns of a table."""
+    triangles: bool = False
+    """Whether the faces of a mesh are needed."""
+    label_field: str | None = None
+    """The field that becomes integer labels. It keeps its no-data value, as NaN is no integer."""
+
+    def names(self, *fields: str) -> bool:
+        """Whether the caller has asked for any of `fields` by name."""
+        return any(canonical(name) in fields for name in self.fields or ())
+
+
+@dataclasses.dataclass
+class Table:
+    """The content of a point file."""
+
+    fields: Fields
+    """Arrays of shape (N,), under canonical names."""
+    triangles: np.ndarray | None = None
+    """The (T, 3) vertex indices of a mesh."""
+    first_text: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each field of text, its first cell that is not a number and that cell's line."""
+    new_labels: str | None = None
+    """In a conversion, the field that the caller has set. All others come from the source."""
+
+
+@dataclasses.dataclass(frozen=True)
+class NewLabels:
+    """The int64 (N,) labels for a copy of a file, and the field that takes them."""
+
+    labels: np.ndarray
+    field: str
+    columns: Sequence[str] | None = None
+    confidence: np.ndarray | None = None
+    """The float32 (N,) values of a second field, `CONFIDENCE`."""
+
+    def each(self) -> list["NewLabels"]:
+        """One for each field that is set. The `labels` of the confidence are its floats."""
+        if self.confidence is None:
+            return [self]
+        first = dataclasses.replace(self, confidence=None)
+        return [first, dataclasses.replace(first, labels=self.confidence, field=CONFIDENCE)]
+
+    def check_count(self, rows: int) -> None:
+        if len(self.labels) != rows:
+            raise ValueError(
+                f"it has {rows:,} points, but {len(self.labels):,} labels were given. "
+                "Give one for each row, non-finite rows included."
+            )
+
+    def position(self, names: Sequence[str]) -> int:
+        """Where the field stands among a file's `names`; `len(names)` if it has to be added."""
+        names = canonical_names(names)
+        existing = match_field(self.field, names)
+        if existing in XYZ:
+            raise ValueError(
+                f"labels cannot replace the coordinate {existing}. Name another field."
+            )
+        if existing is None:
+            check_writable(self.field)
+            return len(names)
+        return names.index(existing)
+
+    def set_in(self, arrays: Fields) -> Fields:
+        """A copy of `arrays`, which may have a file's own names, with the fields set."""
+        self.check_count(len(next(iter(arrays.values()))))
+        for new in self.each():
+            name = [*arrays, new.field][new.position(list(arrays))]
+            replaced = arrays[name].dtype if name in arrays else None
+            arrays = arrays | {name: label_column(new.labels, replaced)}
+        return arrays
+
+
+def named_fields(arrays: Iterable[tuple[str, np.ndarray]]) -> Fields:
+    """Gives the arrays canonical names, and splits one of shape (N, C) into name_0, name_1, ..."""
+    names, values = [], []
+    for name, array in arrays:
+        columns = array.reshape(len(array), int(np.prod(array.shape[1:]))).T
+        names += [name] if len(columns) == 1 else [f"{name}_{i}" for i in range(len(columns))]
+        values += list(columns)
+    return dict(zip(canonical_names(names), values, strict=True))
+
+
+def from_records(records: np.ndarray) -> Fields:
+    """The fields of a structured array, under its own names."""
+    return {name: records[name] for name in records.dtype.names or ()}
+
+
+def to_records(arrays: Fields) -> np.ndarray:
+    """A packed structured array with a field for each of `arrays`."""
+    layout = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
+    records = np.empty(len(next(iter(arrays.values()))), layout)
+    for name, array in arrays.items():
+        records[name] = array
+    return records
+
+
+def fits(dtype: np.dtype, values: np.ndarray) -> bool:
+    """Whether `values` can be stored as `dtype` without any change."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.array_equal(values.astype(dtype), values, equal_nan=True)
+
+
+def label_column(labels: np.ndarray, replaced: np.dtype | None = None) -> np.ndarray:
+    """`labels` in the first type that holds them: that of the `replaced` field, int32 or int64.
+
+    Floats, which are a confidence, stay as they are.
+    """
+    if labels.dtype.kind == "f":
+        return labels
+    for dtype in (replaced, np.dtype(np.int32)):
+        if dtype is not None and dtype.kind in "fiu" and fits(dtype, labels):
+            return labels.astype(dtype)
+    return labels
+
+
+def storable(name: str, values: np.ndarray) -> np.ndarray:
+    """`values` in a little-endian type of number that PLY, PCD and LAS all have."""
+    if values.dtype.kind not in "fiub":
+        raise ValueError(
+            f"the field {name!r} is not numbers, and would be lost in this format. "
+            "Write CSV or NPZ."
+        )
+    if values.dtype.kind == "b" or (name in (*RGB, "alpha") and fits(np.dtype("u1"), values)):
+        return values.astype("u1")
+    if values.dtype.kind == "f":
+        return values.astype("<f4" if values.itemsize <= 4 else "<f8", copy=False)
+    if values.itemsize <= 4:
+        return values.astype(values.dtype.newbyteorder("<"), copy=False)
+    for dtype in (np.dtype("<i4"), np.dtype("<f8")):
+        if (values.astype(dtype).astype(values.dtype) == values).all():
+            return values.astype(dtype)
+    raise ValueError(f"the field {name!r} needs 64-bit integers. Write NPY or NPZ.")
+
+
+def exceeds_float64(values: np.ndarray) -> bool:
+    """Whether numbers parsed as float64 are so large that integers may have lost digits."""
+    return bool(((abs(values) >= 2**53) & (abs(values) <= 2**64)).any())
+
+
+def exact_integers(words: Iterable[str | bytes], rounded: np.ndarray) -> np.ndarray:
+    """`words` as 64-bit integers if they all are, and otherwise their `rounded` values."""
+    try:
+        integers = [int(word) for word in words]
+        return np.array(integers, np.int64 if max(integers) < 2**63 else np.uint64)
+    except (ValueError, OverflowError):
+        return rounded

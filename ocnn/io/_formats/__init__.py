@@ -1,0 +1,97 @@
+"""The file formats, and which of them each suffix stands for."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from ocnn.io._core import NewLabels, PathLike, Request, Table
+from ocnn.io._formats import array_folder, e57, kitti, las, npy, npz, obj, off, pcd, ply, stl, text
+
+__all__ = [
+    "ARRAY_FOLDER",
+    "FORMATS",
+    "SUFFIXES",
+    "Format",
+    "format_of",
+    "is_point_source",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """The functions of one file format. `ocnn._conventions` has what callers need to know."""
+
+    read: Callable[[Path, Request], Table]
+    write: Callable[[Path, Table], None] | None = None
+    relabel: Callable[[Path, Path, NewLabels], None] | None = None
+    """Copies a file of this format with new labels, keeping what a `Table` would lose."""
+    can_relabel: Callable[[Path, Path], bool] = lambda source, destination: True
+    """Whether such a copy suits the destination's suffix. If not, the file is converted."""
+    colour_range: int | None = None
+    """The value that other programs take for full brightness, if the format has one."""
+
+
+_LAS = Format(las.read, las.write, las.relabel, colour_range=65535)
+_TEXT = Format(text.read, text.write, text.relabel, text.can_relabel)
+
+FORMATS = {
+    ".las": _LAS,
+    ".laz": _LAS,
+    ".ply": Format(ply.read, ply.write, ply.relabel, colour_range=255),
+    ".pcd": Format(pcd.read, pcd.write, pcd.relabel, colour_range=255),
+    ".npy": Format(npy.read, npy.write, npy.relabel),
+    ".npz": Format(npz.read, npz.write, npz.relabel),
+    ".bin": Format(kitti.read, kitti.write, kitti.relabel),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".asc", ".xyz", ".xyzn"), _TEXT),
+    ".xyzrgb": dataclasses.replace(_TEXT, colour_range=1),
+    ".e57": Format(e57.read),
+    ".pts": Format(text.read),
+    ".off": Format(off.read),
+    ".obj": Format(obj.read),
+    ".stl": Format(stl.read),
+}
+ARRAY_FOLDER = Format(array_folder.read, relabel=array_folder.relabel)
+
+SUFFIXES: tuple[str, ...] = tuple(FORMATS)
+"""The suffixes that can be read, in lower case and with their dot."""
+
+
+def is_point_source(path: PathLike) -> bool:
+    """Tells the point files of a data set from the files that lie among them.
+
+    A damaged point file counts as one, so that reading it reports the damage.
+
+    Args:
+        path: A file or a folder.
+
+    Returns:
+        True for a file with one of `SUFFIXES` and for a folder of arrays with a `coord.npy`. False
+        for the single arrays in such a folder, for hidden files, and for a `.txt`, `.csv` or `.tsv`
+        file that is a README, a licence, KITTI's poses or calibration, or has no rows of three
+        numbers, such as a list of classes.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("scan.txt").write_text("1.5 2 3\\n")
+        >>> _ = Path("classes.txt").write_text("2 ground\\n6 building\\n")
+        >>> ocnn.io.is_point_source("scan.txt"), ocnn.io.is_point_source("classes.txt")
+        (True, False)
+    """
+    path = Path(path)
+    if path.is_dir():
+        return array_folder.is_scene(path)
+    if path.suffix.lower() not in FORMATS or path.name.startswith("."):
+        return False
+    if path.suffix == ".npy":
+        return not array_folder.is_scene(path.parent)
+    return not text.is_note(path)
+
+
+def format_of(path: Path) -> Format:
+    """The format that the suffix of `path` stands for."""
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(
+            f"the suffix {path.suffix!r} is not that of a point file. "
+            f"Use one of {', '.join(SUFFIXES)}."
+        )
+    return FORMATS[path.suffix.lower()]

@@ -1,0 +1,5 @@
+"""E57 (ASTM E2807): the scans of a file, joined in the file's coordinate system."""
+
+from ocnn.io._formats.e57.points import read
+
+__all__ = ["read"]

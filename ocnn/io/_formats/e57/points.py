@@ -1,0 +1,167 @@
+"""From the records of each scan to one table of points."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ocnn.io._core import (
+    NORMALS,
+    RGB,
+    XYZ,
+    Fields,
+    Request,
+    Table,
+    canonical,
+    damaged,
+    find_field,
+    warn,
+)
+from ocnn.io._formats.e57.scans import Scan, opened
+
+_CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
+_SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
+_STATES = {_CARTESIAN: "cartesianInvalidState", _SPHERICAL: "sphericalInvalidState"}
+_NAMES = {
+    "intensity": "intensity",
+    "colorRed": "red",
+    "colorGreen": "green",
+    "colorBlue": "blue",
+    "rowIndex": "row",
+    "columnIndex": "column",
+    "returnIndex": "return_number",
+    "returnCount": "number_of_returns",
+    "timeStamp": "time_stamp",
+}
+_FLAGS = {
+    "intensity": "isIntensityInvalid",
+    "timeStamp": "isTimeStampInvalid",
+    **dict.fromkeys(("colorRed", "colorGreen", "colorBlue"), "isColorInvalid"),
+}
+_NOT_FIELDS = {*_CARTESIAN, *_SPHERICAL, *_STATES.values(), *_FLAGS.values()}
+_RELATIVE = "relative_intensity"
+# Many programs state each scan's own extremes as its limits, which differ by less than this.
+_OTHER_SCALE = 8
+
+
+def read(path: Path, request: Request) -> Table:
+    with opened(path) as scans:
+        if not scans:
+            raise ValueError("it holds no scans. Export it again with its points.")
+        # A scan without points would otherwise decide the types, or add fields without values.
+        scans = [scan for scan in scans if scan.count] or scans[:1]
+        sources = [_sources(scan, request.names(_RELATIVE)) for scan in scans]
+        wanted = list(dict.fromkeys([*XYZ, *(name for s in sources for name in s), "scan"]))
+        if request.fields is not None:
+            asked = [find_field(name, wanted) for name in request.fields]
+            wanted = [name for name in wanted if name in {*XYZ, *NORMALS, *asked}]
+        if "intensity" in wanted:
+            _check_intensities(path, scans)
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+        for scan, source in zip(scans, sources, strict=True):
+            for batch in _points(path, scan, {n: source[n] for n in wanted if n in source}):
+                for name in wanted:
+                    parts[name].append(batch[name] if name in batch else _absent(name, batch))
+    return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
+
+
+def _sources(scan: Scan, relative: bool) -> dict[str, str]:
+    """The scan's fields apart from its coordinates: our name for each, and the file's."""
+    sources = {name: stored for stored, name in _NAMES.items() if stored in scan.types}
+    for stored in scan.types:
+        if stored not in _NAMES and stored not in _NOT_FIELDS:
+            # The field of an extension has a prefix, as in "nor:normalX".
+            name = canonical(stored.rpartition(":")[2])
+            is_taken = name in (*XYZ, "scan", *sources)
+            sources[canonical(stored) if is_taken else name] = stored
+    if relative and "intensity" in scan.types:
+        sources[_RELATIVE] = "intensity"
+    return sources
+
+
+def _points(path: Path, scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
+    """Batches of the scan's valid points, with its pose applied."""
+    axes = next((names for names in _STATES if scan.types.keys() >= set(names)), None)
+    if axes is None:
+        raise damaged(f"scan {scan.index} has neither Cartesian nor spherical coordinates")
+    rotation, translation = _pose(path, scan)
+    flags = {_STATES[axes], *(_FLAGS[name] for name in _FLAGS.keys() & sources.values())}
+    flags &= scan.types.keys()
+    for records in scan.batches({*axes, *sources.values(), *flags}):
+        if _STATES[axes] in records:
+            # Such a record has no return, or a direction without a range.
+            is_valid = records[_STATES[axes]] == 0
+            records = {name: values[is_valid] for name, values in records.items()}
+        with np.errstate(invalid="ignore", over="ignore"):
+            local = np.array([records[name] for name in axes], np.float64)
+            xyz = rotation @ (local if axes is _CARTESIAN else _cartesian(*local))
+            fields = dict(zip(XYZ, xyz + translation[:, None], strict=True))
+            fields |= {name: _values(scan, name, sources[name], records) for name in sources}
+            if fields.keys() >= set(NORMALS):
+                normals = rotation @ np.array([fields[name] for name in NORMALS])
+                fields |= zip(NORMALS, normals.astype(np.float32), strict=True)
+        yield fields | {"scan": np.full(xyz.shape[1], scan.index, np.int32)}
+
+
+def _cartesian(distance: np.ndarray, azimuth: np.ndarray, elevation: np.ndarray) -> np.ndarray:
+    level = distance * np.cos(elevation)
+    return np.array(
+        [level * np.cos(azimuth), level * np.sin(azimuth), distance * np.sin(elevation)]
+    )
+
+
+def _pose(path: Path, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
+    """The rotation matrix and the translation from the scan's coordinates to the file's."""
+    quaternion = scan.numbers(*(f"pose/rotation/{part}" for part in "wxyz"))
+    translation = scan.numbers(*(f"pose/translation/{axis}" for axis in XYZ))
+    quaternion = np.array([1.0, 0, 0, 0]) if quaternion is None else quaternion
+    translation = np.zeros(3) if translation is None else translation
+    if not np.isfinite([*quaternion, *translation]).all():
+        raise damaged(f"the pose of scan {scan.index} is not finite")
+    if not quaternion.any():
+        warn(path, f"the rotation of scan {scan.index} is all zeros, and is taken for none.")
+        return np.eye(3), translation
+    w, x, y, z = quaternion / np.linalg.norm(quaternion)
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    return np.eye(3) + 2 * w * cross + 2 * cross @ cross, translation
+
+
+def _values(scan: Scan, name: str, stored: str, records: Fields) -> np.ndarray:
+    values = records[stored]
+    if stored == "returnIndex":
+        values = values.astype(np.promote_types(values.dtype, np.int16)) + 1
+    elif name == _RELATIVE:
+        if (limits := scan.limits(stored)) is None:
+            raise ValueError(
+                f"scan {scan.index} states no limits of its intensity. Use that field."
+            )
+        values = _share(values, limits)
+    elif name in RGB and (limits := scan.limits(stored)) not in (None, (0, 255)):
+        values = 255 * _share(values, limits)
+    if (is_invalid := records.get(_FLAGS.get(stored, ""))) is not None and is_invalid.any():
+        values = np.where(is_invalid, _absent(name, records), values)
+    return values
+
+
+def _share(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    low, high = limits
+    return ((values.astype(np.float64) - low) / (high - low)).clip(0, 1).astype(np.float32)
+
+
+def _absent(name: str, batch: Fields) -> np.ndarray:
+    """A column without values. Colours are black, since LAS, PLY and PCD have no NaN for them."""
+    count = len(next(iter(batch.values())))
+    return np.zeros(count, np.uint8) if name in RGB else np.full(count, np.nan, np.float32)
+
+
+def _check_intensities(path: Path, scans: list[Scan]) -> None:
+    stated = [scan.limits("intensity") for scan in scans if "intensity" in scan.types]
+    ranges = sorted(filter(None, stated), key=lambda limits: limits[1] - limits[0])
+    if ranges:
+        (low, high), (lowest, highest) = ranges[0], ranges[-1]
+        if highest - lowest > _OTHER_SCALE * (high - low):
+            warn(
+                path,
+                f"the intensity runs from {low:g} to {high:g} in one scan, and from {lowest:g} to "
+                f"{highest:g} in another. The field {_RELATIVE!r} runs from 0 to 1 in all.",
+            )

@@ -1,0 +1,7 @@
+"""LAS and LAZ, through laspy."""
+
+from ocnn.io._formats.las.copying import relabel
+from ocnn.io._formats.las.reading import read
+from ocnn.io._formats.las.writing import write
+
+__all__ = ["read", "relabel", "write"]

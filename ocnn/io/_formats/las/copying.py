@@ -1,0 +1,149 @@
+"""Copies a LAS or LAZ file with new labels, keeping its header and records byte for byte."""
+
+import bisect
+import copy
+import io
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ocnn._support import replacing, require
+from ocnn.io._core import NewLabels, label_column
+from ocnn.io._formats.las import records
+from ocnn.io._formats.las.checks import unpack
+from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
+from ocnn.io._formats.las.reading import Field, Source, opened
+from ocnn.io._formats.las.writing import check_fit, declared_fields, open_writer
+
+_INTERNAL_WAVEFORMS = 0b10
+_FIRST_EXTENDED_FORMAT = 6
+_DESCRIPTION_START = 22
+_COPY_BYTES = 1 << 20
+
+
+def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+    laspy = require("laspy", "io")
+    with replacing(destination) as stream, opened(source) as original:
+        new.check_count(original.reader.header.point_count)
+        header = _header_for_copy(original.reader.header)
+        descriptors = list(original.descriptors)
+        values = {_declare(one, original, header, descriptors): one.labels for one in new.each()}
+        is_wider = header.point_format.size > original.reader.header.point_format.size
+
+        vlrs = _vlrs(original, descriptors)
+        # laspy leaves room for the records, which replace these blanks once it has finished.
+        header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
+        with open_writer(stream, header, destination, len(new.labels)) as writer:
+            start = 0
+            for batch in original.batches():
+                batch = _widened(batch, header) if is_wider else batch
+                for dimension, column in values.items():
+                    batch[dimension] = column[start : start + len(batch)]
+                writer.write_points(batch)
+                start += len(batch)
+        _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
+        _append_evlrs(stream, original, header.version.minor)
+        _write_legacy_counts(stream, original, writer.header)
+
+
+def _declare(new: NewLabels, source: Source, header: Any, descriptors: list[Descriptor]) -> str:
+    """Makes `header` and `descriptors` ready for one field, and returns laspy's name for it."""
+    position = new.position(list(source.fields))
+    if position == len(source.fields):
+        dtype = label_column(new.labels).dtype
+        header.add_extra_dim(require("laspy", "io").ExtraBytesParams(new.field, dtype))
+        descriptors += declared_fields(header)[len(descriptors) :]
+        return new.field
+    field = list(source.fields.values())[position]
+    if new.labels.dtype.kind == "f":
+        held = header.point_format.dimension_by_name(field.dimension)
+        if held.dtype.kind != "f" or held.is_scaled:
+            raise ValueError(
+                f"its own field {new.field!r} does not hold plain floats, and would lose the "
+                "values. Write the copy as PLY, or without a confidence."
+            )
+    check_fit(header.point_format, field.dimension, new.labels, new.field)
+    if field.descriptor is not None:
+        old = descriptors[field.descriptor]
+        descriptors[field.descriptor] = _for_labels(old, header, field, new.labels)
+    return field.dimension
+
+
+def _header_for_copy(source: Any) -> Any:
+    header = copy.deepcopy(source)
+    # laspy reads, but does not write, version 1.0 and a format newer than its file's version.
+    first_minor = 1 + bisect.bisect([2, 4, _FIRST_EXTENDED_FORMAT], header.point_format.id)
+    header.version = type(header.version)(1, max(header.version.minor, first_minor))
+    return header
+
+
+def _for_labels(old: Descriptor, header: Any, field: Field, labels: np.ndarray) -> Descriptor:
+    """The descriptor of a replaced field, without what the labels would make untrue."""
+    dimension = header.point_format.dimension_by_name(field.dimension)
+    no_data = old.no_data(dimension.dtype, 0)
+    if no_data is not None and dimension.scales is not None:
+        no_data = no_data * dimension.scales[0] + dimension.offsets[0]
+    is_a_label = no_data is not None and np.isclose(labels, no_data, rtol=0).any()
+    return old.without(HAS_RANGE | HAS_NO_DATA if is_a_label else HAS_RANGE)
+
+
+def _is_kept(record: records.Record) -> bool:
+    # A COPC index gives byte offsets into the source, and the writer describes its own compression.
+    return record.user != b"copc" and record.kind != records.LASZIP
+
+
+def _vlrs(source: Source, descriptors: list[Descriptor]) -> list[bytes]:
+    """Each VLR of the copy, with its header."""
+    head, old = source.records.head, source.records.extra_bytes
+    vlrs = {r: head[r.start : r.end] for r in source.records.vlrs if _is_kept(r)}
+    data = join_descriptors(descriptors)
+    new = records.VLR_HEADER.pack(*records.EXTRA_BYTES, len(data)) + data
+    if old is None:
+        return [*vlrs.values(), new] if data else [*vlrs.values()]
+    if data:
+        vlrs[old] = (
+            new[:_DESCRIPTION_START] + head[old.start + _DESCRIPTION_START : old.body] + data
+        )
+    return list(vlrs.values())
+
+
+def _append_evlrs(stream: BinaryIO, source: Source, minor_version: int) -> None:
+    """Copies the records that follow the points, and enters their new places in the header."""
+    kept = [record for record in source.records.evlrs if _is_kept(record)]
+    first, waveforms = stream.seek(0, io.SEEK_END), 0
+    for record in kept:
+        if record.record_id == records.WAVEFORM_ID and record.user.startswith(b"LAS"):
+            waveforms = stream.tell()
+        source.stream.seek(record.start)
+        for start in range(record.start, record.end, _COPY_BYTES):
+            stream.write(source.stream.read(min(_COPY_BYTES, record.end - start)))
+    if minor_version >= 3:
+        _write_at(stream, records.WAVEFORM_START, struct.pack("<Q", waveforms))
+        if not waveforms:
+            (flags,) = unpack(stream, records.GLOBAL_ENCODING, "<B")
+            _write_at(stream, records.GLOBAL_ENCODING, bytes([flags & ~_INTERNAL_WAVEFORMS]))
+    if minor_version >= 4 and kept:
+        _write_at(stream, records.EVLR_START, struct.pack("<QI", first, len(kept)))
+
+
+def _write_legacy_counts(stream: BinaryIO, source: Source, header: Any) -> None:
+    """Fills in the 32-bit counts that older programs read, which laspy leaves at 0 in LAS 1.4."""
+    has_them = any(source.records.head[records.LEGACY_COUNTS :][:4])
+    if header.point_count < 2**32 and (has_them or header.point_format.id < _FIRST_EXTENDED_FORMAT):
+        counts = [header.point_count, *header.number_of_points_by_return[:5]]
+        _write_at(stream, records.LEGACY_COUNTS, struct.pack("<6I", *counts))
+
+
+def _write_at(stream: BinaryIO, offset: int, data: bytes) -> None:
+    stream.seek(offset)
+    stream.write(data)
+
+
+def _widened(batch: Any, header: Any) -> Any:
+    """`batch` in the point format of `header`, which has more fields."""
+    wider = require("laspy", "io").ScaleAwarePointRecord.zeros(len(batch), header=header)
+    for name in batch.array.dtype.names:
+        wider.array[name] = batch.array[name]
+    return wider

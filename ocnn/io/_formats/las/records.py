@@ -1,0 +1,103 @@
+"""The records around the points of a LAS file: VLRs, EVLRs and waveform packets.
+
+They are located here and copied as bytes. laspy refuses names that are not ASCII, rewrites the
+records that it knows with losses, and would hold all waveforms in memory.
+"""
+
+import dataclasses
+import io
+import struct
+from typing import BinaryIO
+
+from ocnn.io._core import check_size
+from ocnn.io._formats.las.checks import unpack
+
+# Byte offsets in the header of the file.
+GLOBAL_ENCODING = 6
+HEADER_SIZE = 94
+LEGACY_COUNTS = 107
+WAVEFORM_START = 227
+EVLR_START = 235
+COUNTS = 247
+
+EXTRA_BYTES = (b"LASF_Spec", 4)
+LASZIP = (b"laszip encoded", 22204)
+WAVEFORM_ID = 65535
+
+VLR_HEADER = struct.Struct("<2x16sHH32x")
+_EVLR_HEADER = struct.Struct("<2x16sHQ32x")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """Where a VLR or an EVLR lies in its file."""
+
+    user: bytes
+    record_id: int
+    start: int
+    body: int
+    """Where its header ends and its data starts."""
+    end: int
+
+    @property
+    def kind(self) -> tuple[bytes, int]:
+        return self.user, self.record_id
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Everything in a file but its points."""
+
+    head: bytes
+    """All bytes before the points."""
+    vlrs: list[Record]
+    evlrs: list[Record]
+    """In LAS 1.3 these are the waveform packets, if the file has them."""
+    points_end: int
+
+    @property
+    def extra_bytes(self) -> Record | None:
+        return next((record for record in self.vlrs if record.kind == EXTRA_BYTES), None)
+
+
+def find_records(stream: BinaryIO) -> Records:
+    end = stream.seek(0, io.SEEK_END)
+    (minor,) = unpack(stream, 25, "<B")
+    header_size, start, count = unpack(stream, HEADER_SIZE, "<HII")
+    check_size(count, "VLRs", max(start, header_size), end)
+    vlrs = _chain(stream, VLR_HEADER, "VLRs", count, header_size, start)
+    evlrs = []
+    if minor >= 4:
+        first, count = unpack(stream, EVLR_START, "<QI")
+        evlrs = _chain(stream, _EVLR_HEADER, "EVLRs", count, first, end)
+    if minor >= 3 and not evlrs:
+        evlrs = _waveforms(stream, start, end)
+    stream.seek(0)
+    return Records(stream.read(start), vlrs, evlrs, evlrs[0].start if evlrs else end)
+
+
+def _chain(
+    stream: BinaryIO, header: struct.Struct, what: str, count: int, start: int, end: int
+) -> list[Record]:
+    """`count` records that follow one another from `start`, and must not pass `end`."""
+    if count:
+        check_size(count, what, count * header.size, end - start)
+    records, at = [], start
+    for _ in range(count):
+        user, record_id, size = unpack(stream, at, header.format)
+        body = at + header.size
+        records.append(Record(user.partition(b"\0")[0], record_id, at, body, body + size))
+        at = body + size
+        check_size(count, what, at - start, end - start)
+    return records
+
+
+def _waveforms(stream: BinaryIO, points_start: int, end: int) -> list[Record]:
+    """The packets after the points. Programs that drop them often leave their offset behind."""
+    (start,) = unpack(stream, WAVEFORM_START, "<Q")
+    if not points_start <= start <= end - _EVLR_HEADER.size:
+        return []
+    user, record_id, _ = unpack(stream, start, _EVLR_HEADER.format)
+    if record_id != WAVEFORM_ID or not user.startswith(b"LAS"):
+        return []
+    return [Record(user.partition(b"\0")[0], record_id, start, start + _EVLR_HEADER.size, end)]

@@ -1,0 +1,127 @@
+"""Writes a new LAS or LAZ file, a million points at a time."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ocnn._support import replacing, require
+from ocnn.io._core import XYZ, Fields, Table, fits, storable, warn
+from ocnn.io._formats.las import reading
+from ocnn.io._formats.las.extra_bytes import (
+    HAS_RANGE,
+    Descriptor,
+    join_descriptors,
+    split_descriptors,
+)
+from ocnn.io._formats.las.records import EXTRA_BYTES
+
+_NAME_BYTES = 32
+
+
+def write(path: Path, table: Table) -> None:
+    laspy = require("laspy", "io")
+    point_format = 8 if "nir" in table.fields else 7 if "red" in table.fields else 6
+    header = laspy.LasHeader(version="1.4", point_format=point_format)
+    header.generating_software = "ocnn"
+    header.global_encoding.wkt = True  # Required of these point formats.
+    fields = _declare(path, header, table)
+    header.scales, header.offsets = _grid(fields)
+
+    count = len(fields["x"])
+    with replacing(path) as stream, open_writer(stream, header, path, count) as writer:
+        for start in range(0, count, reading.BATCH_POINTS):
+            size = min(reading.BATCH_POINTS, count - start)
+            batch = laspy.ScaleAwarePointRecord.zeros(size, header=header)
+            batch["return_number"] = batch["number_of_returns"] = np.ones(size, np.uint8)
+            for name, values in fields.items():
+                dtype = np.float64 if name in XYZ else np.asarray(batch[name]).dtype
+                batch[name] = values[start : start + size].astype(dtype)
+            writer.write_points(batch)
+
+
+def _declare(path: Path, header: Any, table: Table) -> Fields:
+    """Adds extra bytes to `header` where needed, and gives the fields under their names in it."""
+    laspy = require("laspy", "io")
+    standard = set(header.point_format.dimension_names)
+    fields = {}
+    for name, stored in table.fields.items():
+        values, key = storable(name, stored), name
+        # In a conversion the caller did not name the field, and has no way to rename it.
+        is_from_source = table.new_labels not in (None, name)
+        if name in standard and is_from_source and not _fits(header.point_format, name, values):
+            key = f"source_{name}"
+        key = key.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
+        if key != name:
+            if key in fields or key in table.fields:
+                raise ValueError(f"LAS has no place for the field {name!r}. Write PLY or PCD.")
+            warn(path, f"LAS cannot hold {name!r} under that name, so it is stored as {key!r}.")
+        if key in standard:
+            check_fit(header.point_format, key, values, key)
+        elif key not in XYZ:
+            header.add_extra_dim(laspy.ExtraBytesParams(key, values.dtype))
+        fields[key] = values
+    if data := join_descriptors(declared_fields(header)):
+        user, record_id = EXTRA_BYTES
+        header.vlrs[:] = [laspy.VLR(user.decode(), record_id, "Extra Bytes Record", data)]
+    return fields
+
+
+def declared_fields(header: Any) -> list[Descriptor]:
+    """laspy's descriptors, without the range that it would fill in from a single point."""
+    data = b"".join(vlr.record_data_bytes() for vlr in header.vlrs.get("ExtraBytesVlr"))
+    return [descriptor.without(HAS_RANGE) for descriptor in split_descriptors(data)]
+
+
+def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
+    """A laspy writer, which compresses if the suffix of `path` says so."""
+    compress = path.suffix.lower() == ".laz"
+    if compress:
+        require("lazrs", "io")
+    return require("laspy", "io").LasWriter(
+        stream, header, compress, reading.backend(count), closefd=False, encoding_errors="ignore"
+    )
+
+
+def check_fit(point_format: Any, dimension: str, values: np.ndarray, name: str) -> None:
+    """Refuses `values` that laspy's `dimension`, which the user calls `name`, would change."""
+    if _fits(point_format, dimension, values):
+        return
+    info = point_format.dimension_by_name(dimension)
+    held = f"whole numbers from {info.min} to {info.max}"
+    if not info.is_standard:
+        held = f"{info.num_elements} {info.dtype.base} a point{', scaled' * info.is_scaled}"
+    raise ValueError(
+        f"in LAS point format {point_format.id}, {name!r} holds {held}, and these values run from "
+        f"{values.min()} to {values.max()}. Give the field a name of its own, and it is stored as "
+        "extra bytes."
+    )
+
+
+def _fits(point_format: Any, dimension: str, values: np.ndarray) -> bool:
+    info = point_format.dimension_by_name(dimension)
+    if info.num_elements != 1:
+        return False
+    with np.errstate(all="ignore"):
+        if info.is_scaled:
+            values = ((values - info.offsets[0]) / info.scales[0]).round(6)
+        if info.kind.name == "FloatingPoint":
+            return fits(info.dtype, values)
+        return bool(
+            ((values == values.round()) & (values >= info.min) & (values <= info.max)).all()
+        )
+
+
+def _grid(fields: Fields) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and offsets: the coarsest decimal grid that the points lie on, else the finest."""
+    xyz = np.stack([fields[axis] for axis in XYZ], axis=1).astype(np.float64)
+    if not np.isfinite(xyz).all():
+        raise ValueError("LAS cannot hold non-finite coordinates. Drop them, or write PLY or PCD.")
+    offsets = np.round(xyz.min(0) / 2 + xyz.max(0) / 2) if len(xyz) else np.zeros(3)
+    noise = 2 * float(np.spacing(abs(xyz).max(initial=1.0)))
+    xyz -= offsets
+    finest = int(np.floor(np.log10((2**31 - 2) / abs(xyz).max(initial=1.0))))
+    for digits in range(2, finest):
+        if abs(xyz - xyz.round(digits)).max(initial=0.0) <= noise:
+            return np.full(3, 10.0**-digits), offsets
+    return np.full(3, 10.0**-finest), offsets

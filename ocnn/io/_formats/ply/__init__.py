@@ -1,0 +1,6 @@
+"""PLY: ASCII, and binary in either byte order."""
+
+from ocnn.io._formats.ply.reading import read
+from ocnn.io._formats.ply.writing import relabel, write
+
+__all__ = ["read", "relabel", "write"]

@@ -1,0 +1,305 @@
+"""Works out from a table's first lines where its header and its points are."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ocnn.io._core import XYZ, canonical, canonical_names, encoding_of, excerpt
+from ocnn.io._formats.text.cells import (
+    BLANKS,
+    comment_text,
+    is_blank,
+    is_missing,
+    numbered_lines,
+    split,
+    to_number,
+    trimmed,
+)
+
+_SAMPLE_LINES = 300
+_SAMPLE_COMMENTS = 10_000
+# In order of preference. Blanks come last, since they also occur within cells.
+_SEPARATORS = ("\t", ";", "|", ",", BLANKS)
+_COORDINATE_WORDS = {*XYZ, "lat", "latitude", "lon", "long", "longitude"}
+# Surveyors head their columns E, N and one of these.
+_HEIGHT_WORDS = ("z", "h", "height", "el", "rl", "u", "up")
+# What may stand below the name of a coordinate: its unit, its type, or a rule of dashes.
+_UNIT = re.compile(
+    r"(?i)[(\[]?(?:[mck]?m|\w*met(?:er|re)s?|(?:us.?)?f(?:ee|oo)?t|in|deg\w*|°"
+    r"|float\d*|double)[)\]]?|[-=_:]{2,}"
+)
+
+
+class NoRowsError(ValueError):
+    """The start of a file has no rows of three numbers."""
+
+    def __init__(self, message: str, names_coordinates: bool) -> None:
+        super().__init__(message)
+        self.names_coordinates = names_coordinates
+        """Whether its first line is a header with x and y, so that it is meant to hold points."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """The line that names the columns."""
+
+    number: int
+    """The number of its line."""
+    line: str
+    names: list[str]
+    separator: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one table is written."""
+
+    encoding: str
+    separator: str
+    decimal: str
+    grouped: bool
+    """Whether digits are grouped by the other of "." and ","."""
+    width: int
+    numeric: list[int]
+    """The columns that mostly hold numbers."""
+    first_row: int
+    """The number of the first line with a point."""
+    header: Header | None
+    count: int | None
+    """The number of points, if a line above them holds a lone whole number."""
+    above: list[tuple[int, str]]
+    """The numbered lines above the first point, apart from blank ones and counts."""
+
+
+def detect_layout(path: Path) -> Layout:
+    encoding = encoding_of(path.read_bytes())
+    with path.open(encoding=encoding) as stream:
+        start = stream.read(1024)
+    if start.rstrip("\0").count("\0") > len(start) / 50:
+        raise ValueError("it is not text. Check its suffix, or save it as CSV.")
+    sample, comments = _sample(path, encoding)
+    separator, rows = _best_separator(sample, _SEPARATORS)
+    if not rows:  # Every row may start with a name such as "#1", and look like a comment.
+        separator, rows = _best_separator(comments, _SEPARATORS[:-1])
+    if not rows:
+        return _empty_table(encoding, sample, comments)
+    width = max(map(len, rows))
+    numeric = [i for i in range(width) if _is_numeric([row[i] for row in rows if i < len(row)])]
+
+    lines = sorted(
+        sample + [c for c in comments if is_named_point(c[1], separator, numeric, width)]
+    )
+    cells = [(number, line, trimmed(split(line, separator))) for number, line in lines]
+    first = next((i for i, (*_, row) in enumerate(cells) if _is_point(row, numeric, width)), None)
+    if first is None:
+        return _empty_table(encoding, sample, comments)
+    first_row = lines[first][0]
+    above = sorted({line for line in sample + comments if line[0] < first_row})
+    header = _find_header(above, separator, width)
+    if header is None:
+        _refuse_numbered_header(first_row, [row for *_, row in cells[first:]])
+    counts = {number: int(row[0]) for number, _, row in cells[:first] if is_count(row)}
+    decimal, grouped = _decimal_mark([value for row in rows for value in row])
+    return Layout(
+        encoding=encoding,
+        separator=separator,
+        decimal=decimal,
+        grouped=grouped,
+        width=max(width, len(header.names)) if header else width,
+        numeric=numeric,
+        first_row=first_row,
+        header=header,
+        count=counts[max(counts)] if counts else None,
+        above=[line for line in above if line[0] not in counts],
+    )
+
+
+def _empty_table(
+    encoding: str, sample: list[tuple[int, str]], comments: list[tuple[int, str]]
+) -> Layout:
+    """The layout of a file that ends with its header. Any other without points is refused."""
+    lines = sorted(sample + comments)
+    for (number, line), separator in itertools.product(lines[-1:], _SEPARATORS):
+        names = _names(comment_text(line) or line, separator)
+        if {*map(canonical, names)} >= {*XYZ} and len(sample) < _SAMPLE_LINES:
+            header = Header(number, line, _distinct(number, names), separator)
+            columns = list(range(len(names)))
+            return Layout(
+                encoding,
+                separator,
+                ".",
+                False,
+                len(names),
+                columns,
+                number + 1,
+                header,
+                None,
+                lines,
+            )
+    last = f"; line {sample[-1][0]} is {excerpt(sample[-1][1])}" if sample else ""
+    words = {canonical(word) for _, line in lines[:1] for word in re.findall(r"\w+", line)}
+    raise NoRowsError(
+        f"it has no rows of three or more numbers{last}. "
+        "Save x, y and z on each line, between commas, semicolons, tabs or spaces.",
+        names_coordinates=words >= {"x", "y"},
+    )
+
+
+def is_named_point(line: str, separator: str, numeric: list[int], width: int) -> bool:
+    """Whether a line that starts like a comment is a whole row with a name such as "#2"."""
+    if separator == BLANKS or 0 in numeric or not re.match(r"[#%]\w", line):
+        return False
+    row = trimmed(split(line, separator))
+    return len(row) <= width and sum(_is_number(row[i]) for i in numeric if i < len(row)) >= 3
+
+
+def doubtful_lines(layout: Layout) -> list[tuple[int, str]]:
+    """The lines above the first point that are skipped, but could be meant as points."""
+    doubtful = []
+    header_line = layout.header.number if layout.header else layout.first_row
+    for number, line in layout.above:
+        if number == header_line or comment_text(line) is not None:
+            continue
+        row = trimmed(split(line, layout.separator))
+        if number > header_line:
+            is_doubtful = sum(_UNIT.fullmatch(cell) is not None for cell in row) < min(len(row), 2)
+        else:
+            numbers, letters = re.findall(r"[\d.]+", line), re.findall(r"[^\W\d]", line)
+            is_doubtful = len(numbers) >= 3 and len(letters) <= len(numbers) and not layout.header
+        if is_doubtful:
+            doubtful.append((number, line))
+    return doubtful
+
+
+def is_count(values: list[str]) -> bool:
+    return len(values) == 1 and re.fullmatch("[0-9]{1,18}", values[0]) is not None
+
+
+def _sample(path: Path, encoding: str) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
+    """The first lines that have values, and the comments among them."""
+    sample: list[tuple[int, str]] = []
+    comments = []
+    for number, line in numbered_lines(path, encoding):
+        if comment_text(line) is not None:
+            comments.append((number, line))
+            if len(comments) == _SAMPLE_COMMENTS:
+                break
+        elif not is_blank(line):
+            sample.append((number, line))
+            if len(sample) == _SAMPLE_LINES:
+                break
+    return sample, comments
+
+
+def _is_number(value: str) -> bool:
+    return to_number(value, ".") is not None or to_number(value, ",") is not None
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    """Whether a column has numbers, and no more text than numbers. Missing values are neither."""
+    numbers = sum(map(_is_number, cells))
+    return numbers > 0 and 2 * numbers >= sum(not is_missing(cell) for cell in cells)
+
+
+def _best_separator(
+    lines: list[tuple[int, str]], separators: Sequence[str]
+) -> tuple[str, list[list[str]]]:
+    """The separator that makes the most lines into rows of numbers, and those rows."""
+    candidates = ((separator, _typical_rows(lines, separator)) for separator in separators)
+    return max(candidates, key=lambda candidate: len(candidate[1]))
+
+
+def _typical_rows(sample: list[tuple[int, str]], separator: str) -> list[list[str]]:
+    """The rows with three or more numbers that have the commonest number of cells."""
+    by_width = collections.defaultdict(list)
+    for _, line in sample:
+        cells = split(line, separator)
+        row = trimmed(cells)
+        # Split at its commas, "1,5 200,5 300,5" would pass for numbers with spaces in them.
+        numbers = [v for v in row if _is_number(v) and not (separator == "," and " " in v)]
+        if len(numbers) >= 3:
+            by_width[len(cells)].append(row)
+    # On a tie the width that appears later wins, because titles come before the points.
+    return max(reversed(by_width.values()), key=len, default=[])
+
+
+def _is_point(row: list[str], numeric: list[int], width: int) -> bool:
+    """Whether a row is meant as a point, even a faulty one that must not pass for a title."""
+    cells = [row[i] for i in numeric if i < len(row)]
+    if len(cells) >= 3 and all(is_missing(cell) or _is_number(cell) for cell in cells):
+        return True
+    hits = [i for i in numeric if i < len(row) and _is_number(row[i])]
+    if len(hits) >= 2:
+        return hits[0] == numeric[0] or len(row) == width
+    return bool(hits) and all(_is_number(value) for value in row if value) and not is_count(row)
+
+
+def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> Header | None:
+    """The nearest line that names x, y and z, or else one that has a name for each column."""
+    unknown = None
+    for (number, line), mark in itertools.product(reversed(above), (separator, *_SEPARATORS)):
+        comment = comment_text(line)
+        names = _names(line if comment is None else re.sub(r"^\s*\w+:", "", comment), mark)
+        words = {canonical(name) for name in names}
+        if words >= {*XYZ}:
+            if len(names) == width or (len(names) > width and mark == separator != BLANKS):
+                return Header(number, line, _distinct(number, names), mark)
+            if comment is None and (number == above[-1][0] or len(words - {""}) == 3):
+                raise ValueError(
+                    f"line {number} names {len(names)} columns, but the rows have {width} values. "
+                    "Name every column; with decimal commas, separate the values by semicolons."
+                )
+        elif len(names) == width and mark == separator and unknown is None:
+            is_delimited = comment is None and separator != BLANKS and all(names[1:])
+            if is_delimited or len(words & _COORDINATE_WORDS) >= 2:
+                unknown = Header(number, line, names, mark)
+    return unknown
+
+
+def _names(text: str, separator: str) -> list[str]:
+    """The column names in a header line."""
+    if separator == BLANKS:  # The unit in "X (m)" is not a column.
+        text = re.sub(r"\s(?=[(\[][^(\[]*[)\]])", "", text)
+    names = trimmed(split(text, separator))
+    words = [canonical(name) for name in names]
+    height = next((word for word in _HEIGHT_WORDS if word in words), None)
+    if height and {"e", "n"} <= {*words} and not {"x", "y"} & {*words}:
+        for word, axis in zip(("e", "n", height), XYZ, strict=True):
+            names[words.index(word)] = axis
+    return names
+
+
+def _distinct(number: int, names: list[str]) -> list[str]:
+    spelled = collections.Counter(name.lower() for name in names if name)
+    if repeated := [name for name, count in spelled.items() if count > 1]:
+        raise ValueError(f"line {number} names two columns {repeated[0]!r}. Rename one.")
+    return names
+
+
+def _refuse_numbered_header(number: int, rows: list[list[str]]) -> None:
+    """Refuses the header "0,1,2" that pandas gives unnamed columns, which looks like a point."""
+    first = [value for value in rows[0] if value]
+    has_fractions = [any("." in value for value in row) for row in rows[1:]]
+    if first == [str(i) for i in range(len(first))] and len(rows) > 3 and all(has_fractions):
+        raise ValueError(
+            f"line {number}, {' '.join(first)}, may be a point or the numbers of the columns. "
+            "Delete it if it is a header; if it is a point, write its first value as 0.0."
+        )
+
+
+def _decimal_mark(values: Sequence[str]) -> tuple[str, bool]:
+    """The mark with which most values are numbers, and whether the other one groups digits."""
+    numbers = {mark: [v for v in values if to_number(v, mark) is not None] for mark in ".,"}
+    decimal, group = ".," if len(numbers["."]) >= len(numbers[","]) else ",."
+    return decimal, any(group in value for value in numbers[decimal])
+
+
+def coordinate_columns(layout: Layout, columns: Sequence[str] | None) -> list[int]:
+    """The positions of those of x, y and z that the table has."""
+    names = columns or (layout.header and layout.header.names)
+    if not names:
+        return layout.numeric[:3]
+    return [i for i, name in enumerate(canonical_names(names)) if name in XYZ]

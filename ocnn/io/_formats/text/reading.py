@@ -1,0 +1,130 @@
+"""Reads a table: its columns, their names, and the labels in a file beside it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ocnn.io._core import (
+    NAME_THE_COLUMNS,
+    NORMALS,
+    POINT_NUMBERS,
+    RGB,
+    XYZ,
+    Request,
+    Table,
+    canonical_names,
+    column_names,
+    damaged,
+    excerpt,
+    starts_with_point_numbers,
+    warn,
+)
+from ocnn.io._formats.text import label_file
+from ocnn.io._formats.text.cells import comment_text, split, to_number, trimmed
+from ocnn.io._formats.text.layout import Layout, coordinate_columns, detect_layout, doubtful_lines
+from ocnn.io._formats.text.rows import Body, is_commented_row, read_body
+
+CONVENTIONS = {
+    (".pts", 4): ("intensity",),
+    (".pts", 7): ("intensity", *RGB),
+    (".xyzrgb", 6): RGB,
+    (".xyzn", 6): NORMALS,
+}
+"""The columns after x, y and z that a suffix implies, given the number of all columns."""
+
+
+def read(path: Path, request: Request) -> Table:
+    names, body = read_columns(path, detect_layout(path), request.columns)
+    names = canonical_names(names)
+    fields = dict(zip(names, body.columns, strict=True))
+    is_asked = request.names("label")
+    if (is_asked or request.fields is None) and "label" not in fields:
+        try:
+            if (side_file := label_file.find(path)) is not None:
+                fields["label"] = label_file.read(side_file, len(body.columns[0]))
+        except ValueError as error:
+            if is_asked:
+                raise
+            warn(path, f"it is read without labels, because {error}")
+    return Table(fields, first_text={names[i]: place for i, place in body.text.items()})
+
+
+def read_columns(path: Path, layout: Layout, given: Sequence[str] | None) -> tuple[list[str], Body]:
+    """The columns and their names. Warns of skipped lines that could be points."""
+    body = read_body(path, layout, coordinate_columns(layout, given))
+    _check_count(path, layout, body)
+    if skipped := doubtful_lines(layout):
+        warn(path, f"{_lines(skipped)} skipped as a title. If it is a point, correct it.")
+    above = [line for line in layout.above if is_commented_row(line[1], layout)]
+    if skipped := above + body.commented_rows:
+        warn(path, f"{_lines(skipped)} skipped as a comment. If it is a point, remove the sign.")
+    if given is not None:
+        return column_names(body.columns, given), body
+    if layout.header is not None:
+        return list(layout.header.names), body
+    return _guess_names(path, layout, body), body
+
+
+def _lines(skipped: list[tuple[int, str]]) -> str:
+    number, line = skipped[0]
+    others = f" like {len(skipped) - 1:,} more," if skipped[1:] else ""
+    return f"line {number}, {excerpt(line)},{others} is"
+
+
+def _check_count(path: Path, layout: Layout, body: Body) -> None:
+    if layout.count is None:
+        return
+    promised, found = layout.count + sum(body.counts), len(body.columns[0])
+    if promised != found:
+        cause = f"its count line promises {promised:,} points, not {found:,}"
+        if path.suffix.lower() == ".pts":
+            raise damaged(cause)
+        raise ValueError(
+            f"{cause}. If the lone number above the points is no count, delete it; "
+            "otherwise rows were lost or added, so export the file again."
+        )
+
+
+def _guess_names(path: Path, layout: Layout, body: Body) -> list[str]:
+    """Names for a table without a header. An empty name later becomes "column_" and a number."""
+    numbers = [_as_numbers(body.columns[i], layout) for i in layout.numeric]
+    convention = CONVENTIONS.get((path.suffix.lower(), len(numbers)))
+    guessed = [*XYZ, *convention] if convention else column_names(numbers, None)
+    has_ids = starts_with_point_numbers(numbers)
+    if len(numbers) > 3:
+        _refuse_unknown_header(layout, has_ids, is_explained="column_" not in "".join(guessed))
+    if has_ids:
+        warn(path, POINT_NUMBERS)
+    elif layout.numeric[2] - layout.numeric[0] > 2:
+        places = ", ".join(str(i + 1) for i in layout.numeric[:3])
+        warn(path, f"columns {places} are read as x, y and z. If they are not, {NAME_THE_COLUMNS}.")
+    known = {i: n for i, n in zip(layout.numeric, guessed, strict=True) if "column_" not in n}
+    return [known.get(i, "") for i in range(layout.width)]
+
+
+def _as_numbers(column: np.ndarray, layout: Layout) -> np.ndarray:
+    """A column with NaN for its text, so that one bad cell does not change what it is called."""
+    if column.dtype != object:
+        return column
+    return np.array([to_number(cell, layout.decimal, layout.grouped) for cell in column], float)
+
+
+def _refuse_unknown_header(layout: Layout, has_ids: bool, is_explained: bool) -> None:
+    """Refuses a table whose last title may be a header that puts x, y and z in other columns.
+
+    Args:
+        layout: That of a table with more than three columns of numbers.
+        has_ids: Its first column looks like point numbers.
+        is_explained: All columns after the third were recognised, as normals for example.
+    """
+    for number, line in layout.above[-1:]:
+        comment = comment_text(line)
+        words = trimmed(split(comment or line, layout.separator))
+        could_be_names = len(words) == layout.width and not any(re.match(r"\d", w) for w in words)
+        if has_ids or (could_be_names and comment is None and not is_explained):
+            raise ValueError(
+                f"line {number}, {excerpt(line)}, may be a header, but does not name x, y and z. "
+                f"Correct it, delete it if it is a title, or {NAME_THE_COLUMNS}."
+            )

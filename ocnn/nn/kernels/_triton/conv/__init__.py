@@ -1,0 +1,1 @@
+"""The convolution's kernels, plans and launchers, which are everything that the tuner times."""

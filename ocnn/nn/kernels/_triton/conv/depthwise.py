@@ -1,0 +1,82 @@
+"""Depthwise convolution: `y[i, c] = bias[c] + sum_k x[table[i, k], c] * w[k, 0, c]`.
+
+The kernel reads the table directly, without a plan. It has no matrix product, so sorting rows by
+their taps gains less than keeping them in spatial order, where nearby rows find their shared
+neighbours in the L1 cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ocnn._runtime import Gpu, ceil_div, specialize
+from ocnn.nn.kernels._core import Config, KernelMap, Problem
+from ocnn.nn.kernels._triton.conv.indexing import gather, within
+from ocnn.nn.kernels._triton.conv.plan import gathering_map
+
+
+@triton.jit
+def _depthwise_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rows: tl.tensor,
+    has_bias: tl.tensor,
+    mirrored: tl.tensor,
+    TAPS: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    row = (tl.program_id(0) // BLOCKS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+    inside = within(channel, C, BLOCK)
+
+    acc = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    acc += tl.load(bias_ptr + channel, mask=inside & (has_bias != 0), other=0.0)[None, :]
+    for column in tl.range(TAPS, loop_unroll_factor=3):
+        source = tl.load(table_ptr + row * TAPS + column, mask=row < rows, other=-1)
+        tap = tl.where(mirrored != 0, TAPS - 1 - column, column)
+        w = tl.load(w_ptr + tap * C + channel[None, :], mask=inside[None, :], other=0.0)
+        acc += gather(x_ptr, source, channel, C, BLOCK).to(tl.float32) * w.to(tl.float32)
+    mask = (row < rows)[:, None] & inside[None, :]
+    tl.store(y_ptr + row[:, None] * C + channel[None, :], acc, mask=mask)
+
+
+class Depthwise:
+    """Launches the op "depthwise". Its transpose is the same kernel on the inverse table."""
+
+    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        self._block_rows = config.block_rows
+        self._blocks = ceil_div(problem.c_out, config.block_out)
+        dtype = problem.dtype
+        self._convolve = specialize(
+            _depthwise_kernel,
+            (dtype, dtype, torch.float32, dtype, torch.int32),
+            config.compiler_options,
+            TAPS=problem.taps,
+            C=problem.c_out,
+            BLOCK_ROWS=config.block_rows,
+            BLOCK=config.block_out,
+        )
+        self.kernels = (self._convolve,)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        bias: torch.Tensor | None,
+        kernel_map: KernelMap,
+        transposed: bool,
+    ) -> torch.Tensor:
+        mirrored = transposed and kernel_map.spec.symmetric
+        kernel_map = gathering_map(kernel_map, transposed)
+        rows = kernel_map.spec.targets
+        y = x.new_empty(rows, x.shape[1])
+        pointers = x, weights, y if bias is None else bias, y, kernel_map.table
+        programs = ceil_div(rows, self._block_rows) * self._blocks
+        self._convolve(programs, *pointers, rows, bias is not None, mirrored)
+        return y

@@ -1,0 +1,291 @@
+"""The convolution `y[i] = bias + sum_k x[table[i, k]] @ w[k]`, and the transposed convolution."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
+from ocnn.nn.kernels import _core
+from ocnn.nn.kernels._core import Config, Epilogue, KernelMap, Problem
+from ocnn.nn.kernels._triton.common.epilogue import apply_epilogue, specialize_with_epilogue
+from ocnn.nn.kernels._triton.conv.indexing import gather, gathered_width, identity_rows, within
+from ocnn.nn.kernels._triton.conv.partition_plan import TAPS as PARTITION_TAPS
+from ocnn.nn.kernels._triton.conv.partition_plan import (
+    partition_kernels,
+    partition_plan,
+)
+from ocnn.nn.kernels._triton.conv.plan import (
+    LANES,
+    TILE,
+    gathering_map,
+    tile_kernels,
+    tile_plan,
+    unsorted_tile_plan,
+)
+from ocnn.nn.kernels._triton.conv.split_k import SumPartials
+from ocnn.nn.kernels._triton.conv.transpose import transpose_kernel, transpose_weights
+
+# Split-K gives each program at least this many loop steps. Fewer would not fill the software
+# pipeline, and would save less time than writing the partial result costs.
+_MIN_STEPS_PER_SPLIT = 4
+# With fewer rows there are too few tiles for sorting to group rows that have the same taps.
+_MIN_ROWS_TO_SORT = 8 * TILE.value
+# Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
+# pays off once a layer does this many multiplications per tap (rows * c_in * c_out).
+_WORK_TO_REPAY_SORT = 3 * 10**9
+# For a kernel with more than 9 taps, that threshold is divided by 48. A 3x3x3 kernel has about four
+# times as many taps to skip, and about twelve convolutions of a level share one sorted plan.
+_MAX_TAPS_OF_SMALL_KERNEL, _LARGE_KERNEL_SORT_GAIN = 9, 48
+# Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
+# still costs less than launching another kernel to make a transposed copy.
+_WORK_TO_TRANSPOSE = 5 * 10**8
+
+
+@triton.jit
+def _load_weights(
+    w_ptr: tl.tensor,
+    ins: tl.tensor,
+    outs: tl.tensor,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    if TRANSPOSED:
+        offsets = outs[None, :] * C_IN + ins[:, None]
+    else:
+        offsets = ins[:, None] * C_OUT + outs[None, :]
+    mask = within(ins, C_IN, BLOCK_IN)[:, None] & within(outs, C_OUT, BLOCK_OUT)[None, :]
+    return tl.load(w_ptr + offsets, mask=mask, other=0.0)
+
+
+@triton.jit
+def _store_output(
+    y_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    acc: tl.tensor,
+    row: tl.tensor,
+    outs: tl.tensor,
+    add_bias: tl.tensor,
+    epilogue: tl.tensor,
+    C_OUT: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+) -> None:
+    inside = within(outs, C_OUT, BLOCK_OUT)
+    acc += tl.load(bias_ptr + outs, mask=inside & add_bias, other=0.0)[None, :]
+    offsets = row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
+    mask = (row >= 0)[:, None] & inside[None, :]
+    if epilogue is not None:
+        acc = apply_epilogue(acc, offsets, mask, outs, C_OUT, epilogue)
+    tl.store(y_ptr + offsets, acc, mask=mask)
+
+
+@triton.jit
+def _implicit_gemm_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    rows: tl.tensor,
+    tile_size: tl.tensor,
+    splits: tl.tensor,
+    has_bias: tl.tensor,
+    mirrored: tl.tensor,
+    epilogue: tl.tensor,
+    TAPS: tl.constexpr,
+    C_IN: tl.constexpr,
+    C_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """A program computes BLOCK_ROWS rows by HEAD + TAIL channels, over one split of the sum."""
+    BLOCK_OUT: tl.constexpr = HEAD + TAIL
+    IN_BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN
+    OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
+    PARTS: tl.constexpr = TILE // BLOCK_ROWS
+    program = tl.program_id(0)
+    first_out = program % OUT_BLOCKS * BLOCK_OUT
+    slots = program // OUT_BLOCKS % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    split = program // (OUT_BLOCKS * PARTS) % splits
+    tile = program // (OUT_BLOCKS * PARTS) // splits
+    # `tile_size` is already a multiple of LANES. Telling the compiler so lets it vectorise.
+    tile_ptr = tiles_ptr + tile.to(tl.int64) * (tile_size // LANES * LANES)
+
+    outs = first_out + tl.arange(0, HEAD)
+    acc = tl.zeros((BLOCK_ROWS, HEAD), tl.float32)
+    if TAIL:
+        tail_outs = first_out + HEAD + tl.arange(0, TAIL)
+        tail_acc = tl.zeros((BLOCK_ROWS, TAIL), tl.float32)
+
+    # Loop over the pairs of a live tap (one that some row of the tile has) and a channel block.
+    # Nested loops would restart the software pipeline for each tap.
+    steps = IN_BLOCKS if TAPS == 1 else tl.load(tile_ptr + TILE + LANES - 1) * IN_BLOCKS
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        column = step // IN_BLOCKS
+        ins = step % IN_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
+        if TAPS == 1:
+            source, slice_ptr = identity_rows(tile * TILE + slots, rows), w_ptr
+        else:
+            source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
+            tap = tl.load(tile_ptr + TILE + column)
+            tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
+            slice_ptr = w_ptr + tap.to(tl.int64) * (C_IN * C_OUT)
+        x = gather(x_ptr, source, ins, C_IN, BLOCK_IN)
+        w = _load_weights(slice_ptr, ins, outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
+        acc = tl.dot(x, w, acc, input_precision=PRECISION)
+        if TAIL:
+            tail_w = _load_weights(
+                slice_ptr, ins, tail_outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED
+            )
+            tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
+
+    row = identity_rows(tile * TILE + slots, rows) if TAPS == 1 else tl.load(tile_ptr + slots)
+    add_bias = (has_bias != 0) & (split == 0)
+    # `splits` is a run-time value, so that a new row count does not recompile the kernel.
+    if splits == 1:
+        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, C_OUT, BLOCK_OUT)
+        if TAIL:
+            _store_output(
+                y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, epilogue, C_OUT, BLOCK_OUT
+            )
+    else:
+        part_ptr = partials_ptr + split.to(tl.int64) * rows * C_OUT
+        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, None, C_OUT, BLOCK_OUT)
+        if TAIL:
+            _store_output(
+                part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, None, C_OUT, BLOCK_OUT
+            )
+
+
+class ImplicitGemm:
+    """Launches the ops "forward" and "adjoint", which is the transposed convolution.
+
+    For both, the weights have the shape (taps, in, out) of the forward convolution.
+    """
+
+    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+        self._problem, self._config, self._gpu = problem, config, gpu
+        self._c_in = gathered_width(problem.c_in, problem.dtype, problem.has_table)
+        self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
+            TILE.value // config.block_rows
+        )
+        self._wanted_programs = config.split_k * gpu.multiprocessors
+        steps = problem.taps * ceil_div(problem.c_in, config.block_in)
+        self._max_splits = steps // _MIN_STEPS_PER_SPLIT
+
+        work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
+        work_to_sort = _WORK_TO_REPAY_SORT // (
+            _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
+        )
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
+        # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
+        self._rows_to_transpose = math.inf
+        if problem.precision == "tf32" and problem.op == "forward":
+            self._rows_to_transpose = 0 if problem.has_table else _WORK_TO_TRANSPOSE // work_per_row
+
+        self._variants: dict[tuple[bool, torch.dtype | None], tuple[Kernel, SumPartials]] = {}
+        for_few_rows, for_many_rows = (
+            self.variant(rows >= self._rows_to_transpose, None) for rows in (1, 2**31)
+        )
+        may_be_partition = problem.op == "adjoint" and problem.taps == PARTITION_TAPS.value
+        self.kernels = (
+            for_many_rows[0],
+            for_many_rows[1].kernel,
+            for_few_rows[0],
+            *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
+            *(tile_kernels(problem.taps) if problem.has_table else ()),
+            *(partition_kernels() if may_be_partition else ()),
+        )
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        kernel_map: KernelMap,
+        transposed: bool,
+        *epilogue: Epilogue,
+    ) -> Tensor:
+        spec, c_out = kernel_map.spec, self._problem.c_out
+        rows = spec.sources if transposed else spec.targets
+        if kernel_map.table is None:
+            tiles, count, tile_size = x, ceil_div(rows, _core.TILE), 0
+        else:
+            tiles = self._plan(kernel_map, transposed, rows)
+            count, tile_size = tiles.shape
+        if missing := self._c_in - self._problem.c_in:
+            x = pad(x, (0, missing))
+            weights = pad(weights, (0, missing) if transposed else (0, 0, 0, missing))
+        if copies_weights := rows >= self._rows_to_transpose:
+            weights = transpose_weights(weights, spec.taps, self._c_in, c_out)
+        gemm, sum_partials = self.variant(
+            copies_weights, epilogue[0].gamma.dtype if epilogue else None
+        )
+
+        programs = count * self._programs_per_tile
+        has_one_tap = transposed and spec.partition
+        splits = 1 if has_one_tap else min(self._wanted_programs // programs, self._max_splits) or 1
+        partials = y = allocate(x, (rows, c_out), x.dtype)
+        if splits > 1:
+            partials = allocate(x, (splits, rows, c_out), torch.float32)
+        pointers = x, weights, y if bias is None else bias, y, partials, tiles
+        flags = bias is not None, transposed and spec.symmetric
+        gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue)
+        if splits > 1:
+            sum_partials(partials, y, splits, rows * c_out, False, *epilogue)
+        return y
+
+    def _plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
+        if transposed and kernel_map.spec.partition:
+            return kernel_map.plan(partition_plan)
+        build = tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan
+        return gathering_map(kernel_map, transposed).plan(build)
+
+    def variant(
+        self, copies_weights: bool, norm_dtype: torch.dtype | None
+    ) -> tuple[Kernel, SumPartials]:
+        """The matrix kernel and its split-K reduction, specialised on first use.
+
+        `copies_weights` says that the kernel is given a transposed copy of the weights.
+        `norm_dtype` is the dtype of the epilogue's vectors, or None for no epilogue.
+        """
+        if kernels := self._variants.get((copies_weights, norm_dtype)):
+            return kernels
+        problem, config, dtype = self._problem, self._config, self._problem.dtype
+        head, tail = config.head_and_tail
+        options = config.compiler_options
+        accumulators = config.block_rows * config.block_out // (config.warps * 32)
+        if norm_dtype and self._gpu.vendor == "nvidia" and (config.warps, accumulators) == (4, 96):
+            # The epilogue needs a few more registers, and then only two programs would fit on a
+            # multiprocessor. The cap keeps room for three.
+            options += (("maxnreg", 168),)
+        gemm = specialize_with_epilogue(
+            _implicit_gemm_kernel,
+            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
+            dtype,
+            norm_dtype,
+            options=options,
+            TAPS=problem.taps,
+            C_IN=self._c_in,
+            C_OUT=problem.c_out,
+            TRANSPOSED=problem.op == "adjoint" or copies_weights,
+            PRECISION="tf32" if problem.precision == "tf32" and self._gpu.has_tf32 else "ieee",
+            BLOCK_ROWS=config.block_rows,
+            BLOCK_IN=config.block_in,
+            HEAD=head,
+            TAIL=tail,
+        )
+        kernels = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
+        self._variants[copies_weights, norm_dtype] = kernels
+        return kernels

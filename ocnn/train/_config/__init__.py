@@ -1,0 +1,36 @@
+"""The settings of a run: their schema, their checks, their file, and the processes they ask for."""
+
+from ocnn.train._config.checks import check_choice, check_config
+from ocnn.train._config.file import config_from_dict, config_to_yaml, load_config
+from ocnn.train._config.processes import Processes, choose_device, find_processes
+from ocnn.train._config.schema import (
+    CONFIG_VERSION,
+    AugmentConfig,
+    Config,
+    DataConfig,
+    ModelConfig,
+    OctreeConfig,
+    OptimizerConfig,
+    TilesConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "CONFIG_VERSION",
+    "AugmentConfig",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "OctreeConfig",
+    "OptimizerConfig",
+    "Processes",
+    "TilesConfig",
+    "TrainConfig",
+    "check_choice",
+    "check_config",
+    "choose_device",
+    "config_from_dict",
+    "config_to_yaml",
+    "find_processes",
+    "load_config",
+]

@@ -1,0 +1,136 @@
+"""What a config must satisfy beyond its types, checked before any work starts."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from operator import attrgetter
+
+from ocnn._conventions import RGB
+from ocnn._support import suggest
+from ocnn.train._config.schema import Config
+
+_CHOICES = {
+    "octree.orient_normals": ("", "x", "y", "z", "xyz"),
+    "model.interp": ("nearest", "linear"),
+    "optimizer.name": ("adamw", "sgd"),
+    "optimizer.schedule": ("cosine", "poly", "step", "constant"),
+    "train.precision": ("bfloat16", "float16", "float32"),
+    "train.device": ("auto", "cpu", "cuda"),
+}
+_LETTERS = {"octree.features": "NDLPF", "augment.flip": "xyz"}
+_POSITIVE = (
+    *("data.height_windows", "octree.voxel_size", "octree.full_depth", "octree.fill"),
+    *("tiles.crop", "tiles.size", "tiles.max_points"),
+    *("model.stages", "model.blocks", "model.channels", "optimizer.lr", "optimizer.milestones"),
+    *("train.epochs", "train.batch_size", "train.samples_per_epoch"),
+    *("train.validate_every", "train.checkpoint_every", "data.mesh_samples"),
+)
+_NOT_NEGATIVE = (
+    *("data.cache_mb", "tiles.margin", "augment.rotate", "augment.noise"),
+    *("optimizer.weight_decay", "train.class_balance", "train.seed", "train.workers"),
+    "train.lovasz_weight",
+)
+_FRACTIONS = (
+    *("augment.scale", "augment.shift", "augment.drop", "augment.color_shift"),
+    *("augment.color_noise", "model.dropout", "optimizer.momentum", "optimizer.warmup"),
+    *("train.label_smoothing", "train.ema_decay", "data.val_share"),
+)
+
+
+def check_choice(key: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{key} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def check_config(config: Config) -> None:
+    """Raises a ValueError that names the key at fault."""
+    for key, choices in _CHOICES.items():
+        check_choice(key, attrgetter(key)(config), choices)
+    for key, letters in _LETTERS.items():
+        value = attrgetter(key)(config)
+        _require(set(value) <= set(letters), f"{key} takes letters of {letters!r}, not {value!r}.")
+    _check_ranges(config)
+    _check_geometry(config)
+    _check_inputs(config)
+    _check_classes(config)
+    _require(
+        config.optimizer.schedule != "step" or config.optimizer.milestones,
+        "optimizer.schedule 'step' needs optimizer.milestones, a list of epochs.",
+    )
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _check_ranges(config: Config) -> None:
+    for keys, holds, words in (
+        (_POSITIVE, lambda x: 0 < x < math.inf, "more than 0"),
+        (_NOT_NEGATIVE, lambda x: 0 <= x < math.inf, "0 or more"),
+        (_FRACTIONS, lambda x: 0 <= x < 1, "at least 0 and less than 1"),
+    ):
+        for key in keys:
+            value = attrgetter(key)(config)
+            for number in value if isinstance(value, list) else [value]:
+                _require(number is None or holds(number), f"{key} must be {words}, not {number}.")
+
+
+def _check_geometry(config: Config) -> None:
+    octree, tiles, augment = config.octree, config.tiles, config.augment
+    _require(
+        octree.full_depth <= octree.depth <= 16,
+        f"octree.depth must lie between octree.full_depth ({octree.full_depth}) and 16, "
+        f"not {octree.depth}.",
+    )
+    _require(octree.fill <= 1, f"octree.fill must be at most 1, not {octree.fill}.")
+    _require(
+        octree.voxel_size or not (tiles.crop or tiles.size or tiles.margin),
+        "tiles.crop, tiles.size and tiles.margin need octree.voxel_size: without it every "
+        "cloud is scaled to fit the octree, and pieces would be seen at another scale.",
+    )
+    widest = max(tiles.crop or 0, (tiles.size or octree.voxel_size or 0) + 2 * tiles.margin)
+    _require(
+        widest <= octree.side,
+        f"A crop, or a tile with its margins, is {widest:g} wide, but the octree spans only "
+        f"{octree.side:g} (octree.voxel_size * 2^octree.depth). Raise octree.depth, or lower "
+        "tiles.crop, tiles.size or tiles.margin.",
+    )
+    _require(
+        len(augment.rotate) == 3,
+        "augment.rotate takes three angles in degrees, about x, y and z, such as [0, 0, 180].",
+    )
+    _require(
+        all(len(pair) == 2 and pair[0] >= 0.01 and pair[1] >= 0 for pair in augment.elastic),
+        "augment.elastic takes [spacing, magnitude] pairs with a spacing of at least 0.01, "
+        "such as [[0.1, 0.2], [0.4, 0.8]].",
+    )
+
+
+def _check_inputs(config: Config) -> None:
+    data, augment, letters = config.data, config.augment, set(config.octree.features)
+    if data.fields or data.height_windows:
+        _require(
+            "F" in letters,
+            "data.fields and data.height_windows reach the network only through the letter F. "
+            "Add it to octree.features.",
+        )
+    else:
+        _require(
+            letters - {"F"},
+            "The network has no input. Add L to octree.features, or name some data.fields.",
+        )
+    _require(
+        set(RGB) <= set(data.fields)
+        or not (augment.color_contrast or augment.color_shift or augment.color_noise),
+        "The augment.color_* keys need red, green and blue among data.fields.",
+    )
+
+
+def _check_classes(config: Config) -> None:
+    data = config.data
+    for name, labels in data.classes.items():
+        _require(labels, f"data.classes gives no label for {name!r}.")
+    uses = Counter(label for labels in (*data.classes.values(), data.ignore) for label in labels)
+    for label, count in uses.items():
+        _require(count == 1, f"Label {label} is listed twice in data.classes and data.ignore.")

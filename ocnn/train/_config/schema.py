@@ -1,0 +1,257 @@
+"""The settings of a training run. `docs/training.md` explains each key."""
+
+from dataclasses import dataclass, field
+
+CONFIG_VERSION = 1
+
+
+@dataclass
+class DataConfig:
+    """Where the files are, and what is read from them. Lengths are in the files' units.
+
+    Args:
+        root: The data set's folder.
+        train: The folders under `root` with the training files. Segmentation also takes files.
+        val: The same for validation, which an empty list turns off.
+        fields: The fields of the files that the network is given, such as "intensity".
+        height_windows: For each width, the network is also given each point's height above the
+            lowest point in a square that wide.
+        label_field: The field with the labels; by default "classification" in LAS and LAZ, and
+            "label" elsewhere.
+        columns: Names for the columns of files that have no header.
+        classes: Each class's name, and its labels in the files. Classification takes the names of
+            the folders by default.
+        ignore: Labels that are left out of the loss and the scores. Their points are still input.
+        ignore_unlisted: Whether to ignore all other labels too, instead of refusing them.
+        cache_mb: The memory for keeping files once read, for each split in each process.
+        robust_heights: Whether the lowest point of `height_windows` is found without low outliers.
+            None means yes, except that a resumed run goes on as it was started.
+        val_share: The share of the files of `train` that is held out for validation, in place of
+            `val`. The choice depends only on the files' names.
+        mesh_samples: The number of points that are drawn from the surface of each mesh. None
+            reads its vertices.
+    """
+
+    root: str = ""
+    train: list[str] = field(default_factory=lambda: ["train"])
+    val: list[str] = field(default_factory=lambda: ["val"])
+    fields: list[str] = field(default_factory=list)
+    height_windows: list[float] = field(default_factory=list)
+    label_field: str | None = None
+    columns: list[str] = field(default_factory=list)
+    classes: dict[str, list[int]] = field(default_factory=dict)
+    ignore: list[int] = field(default_factory=list)
+    ignore_unlisted: bool = False
+    cache_mb: int = 2048
+    robust_heights: bool | None = None
+    val_share: float = 0.0
+    mesh_samples: int | None = None
+
+
+@dataclass
+class OctreeConfig:
+    """How a cloud is put into the cube [-1, 1], and what the network is given of each leaf.
+
+    Args:
+        depth: The depth of the leaves.
+        full_depth: The deepest level that has all of its nodes, empty or not.
+        voxel_size: A leaf's side in the files' units. None scales each cloud to fit the cube.
+        fill: Without `voxel_size`, the share of the cube that a cloud's longest side takes.
+        features: The input, as letters of `Octree.get_input_feature`. F stands for `data.fields`
+            and the heights.
+        orient_normals: An axis for `Points.orient_normal`, or "" to leave normals as they are.
+        nempty: Whether the network computes on non-empty nodes only.
+    """
+
+    depth: int = 6
+    full_depth: int = 2
+    voxel_size: float | None = None
+    fill: float = 0.8
+    features: str = "LF"
+    orient_normals: str = ""
+    nempty: bool = True
+
+    @property
+    def side(self) -> float:
+        """The cube's side in the files' units: infinite if each cloud is scaled to fit."""
+        return float("inf") if self.voxel_size is None else self.voxel_size * 2**self.depth
+
+
+@dataclass
+class TilesConfig:
+    """How segmentation cuts a scene. Lengths are in the files' units.
+
+    Args:
+        crop: The width of a training crop; by default that of the cube.
+        size: The greatest width of a tile in validation and prediction; by default that of the
+            cube less two margins.
+        margin: How far around a tile the network also sees.
+        max_points: The most points in a crop, or in one pass over a tile.
+    """
+
+    crop: float | None = None
+    size: float | None = None
+    margin: float = 0.0
+    max_points: int = 1_000_000
+
+
+@dataclass
+class AugmentConfig:
+    """Random changes to training samples. Lengths are in the units of the cube [-1, 1].
+
+    Args:
+        rotate: The greatest angles about x, y and z, in degrees.
+        flip: The axes that are mirrored, each half of the time, such as "xy".
+        scale: A cloud is scaled by a factor between `1 - scale` and `1 + scale`.
+        uniform_scale: Whether all axes share that factor.
+        shift: The greatest shift of a cloud along each axis.
+        noise: The standard deviation of each point's own shift.
+        drop: The greatest share of the points that is removed.
+        elastic: A `[spacing, magnitude]` pair for each smooth distortion.
+        color_contrast: Whether colours are blended with a copy that is stretched to full range.
+        color_shift: The greatest shift of a colour channel, as a share of white.
+        color_noise: The standard deviation of the noise on colours, as a share of white.
+    """
+
+    rotate: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+    flip: str = ""
+    scale: float = 0.0
+    uniform_scale: bool = True
+    shift: float = 0.0
+    noise: float = 0.0
+    drop: float = 0.0
+    elastic: list[list[float]] = field(default_factory=list)
+    color_contrast: bool = False
+    color_shift: float = 0.0
+    color_noise: float = 0.0
+
+
+@dataclass
+class ModelConfig:
+    """The network. A model ignores the keys that it has no use for.
+
+    Args:
+        name: For segmentation "unet" (the default) or "segnet". For classification "resnet" (the
+            default), "lenet" or "hrnet".
+        stages: The number of stages of every model but UNet.
+        blocks: The residual blocks in each stage of ResNet, and of a UNet with `channels`.
+        channels: The widths of a symmetric UNet, finest level first, in place of the standard one.
+        dropout: The dropout probability of ResNet.
+        interp: How UNet and SegNet go from nodes to points: "nearest" or "linear".
+    """
+
+    name: str | None = None
+    stages: int = 3
+    blocks: int = 2
+    channels: list[int] = field(default_factory=list)
+    dropout: float = 0.5
+    interp: str = "nearest"
+
+
+@dataclass
+class OptimizerConfig:
+    """The optimiser, and the schedule of its learning rate.
+
+    Args:
+        name: "adamw" or "sgd".
+        lr: The highest learning rate. It is not scaled by the number of GPUs.
+        weight_decay: The weight decay of all parameters.
+        momentum: SGD's momentum, or AdamW's first beta.
+        schedule: "cosine", "poly", "step" or "constant". It advances at every step.
+        warmup: The share of the steps in which the rate rises linearly.
+        milestones: For "step", the epochs after which the rate falls to a tenth.
+    """
+
+    name: str = "adamw"
+    lr: float = 1e-3
+    weight_decay: float = 0.01
+    momentum: float = 0.9
+    schedule: str = "cosine"
+    warmup: float = 0.0
+    milestones: list[int] = field(default_factory=list)
+
+
+@dataclass
+class TrainConfig:
+    """The training loop.
+
+    Args:
+        epochs: The number of epochs.
+        batch_size: The samples in a step, over all processes.
+        samples_per_epoch: The samples in an epoch, over all processes; by default one a file.
+        class_balance: A class's weight in the loss is its frequency to the power of minus this.
+        label_smoothing: As in `torch.nn.functional.cross_entropy`.
+        precision: "bfloat16" or "float16" for autocast on a GPU, or "float32".
+        sync_batchnorm: Whether batch norm takes its statistics over all processes.
+        deterministic: Whether to set `torch.use_deterministic_algorithms`.
+        seed: The seed of the initial weights, the samples and the dropout.
+        device: "auto", "cpu" or "cuda".
+        workers: The number of loader processes; by default up to 8 with a GPU, and else none.
+        validate_every: The epochs between validations. The last epoch is always validated.
+        checkpoint_every: The epochs between checkpoints. The last epoch is always saved.
+        progress_bar: Whether to show a progress bar.
+        cuda_graphs: Whether classification and segmentation run their network as CUDA graphs.
+        lovasz_weight: The weight of the Lovász-softmax loss, which is added to the cross-entropy.
+        ema_decay: The decay per step of a moving average of the weights, which is validated and
+            saved in their place. 0 keeps no average.
+        init: A checkpoint, or a run's folder, whose weights the run starts from. Its classes and
+            inputs may differ.
+    """
+
+    epochs: int = 100
+    batch_size: int = 8
+    samples_per_epoch: int | None = None
+    class_balance: float = 0.0
+    label_smoothing: float = 0.0
+    precision: str = "bfloat16"
+    sync_batchnorm: bool = False
+    deterministic: bool = False
+    seed: int = 0
+    device: str = "auto"
+    workers: int | None = None
+    validate_every: int = 1
+    checkpoint_every: int = 1
+    progress_bar: bool = True
+    cuda_graphs: bool = True
+    lovasz_weight: float = 0.0
+    ema_decay: float = 0.0
+    init: str = ""
+
+
+@dataclass
+class Config:
+    """Everything that defines a training run. A task with more settings subclasses it.
+
+    `load_config` reads one from a YAML file. Each section is a dataclass of its own, whose keys
+    are listed in `docs/training.md`.
+
+    Args:
+        version: The version of the config format.
+        task: "segmentation", "classification", or the `name` of another `Task`.
+        output: The folder for the checkpoint and the logs.
+        data: Where the files are, and which fields and classes are read from them.
+        octree: The octree's depth and voxel size, and the network's input features.
+        tiles: How segmentation cuts a scene into crops and tiles.
+        augment: Random changes to the training samples.
+        model: The network.
+        optimizer: The optimiser, and the schedule of its learning rate.
+        train: The length of the run, its batches, its precision and its device.
+
+    Example:
+        >>> from ocnn.train import Config
+        >>> config = Config(task="classification", output="runs/objects")
+        >>> config.octree.depth = 5
+        >>> config.train.epochs
+        100
+    """
+
+    version: int = CONFIG_VERSION
+    task: str = ""
+    output: str = ""
+    data: DataConfig = field(default_factory=DataConfig)
+    octree: OctreeConfig = field(default_factory=OctreeConfig)
+    tiles: TilesConfig = field(default_factory=TilesConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)

@@ -1,0 +1,83 @@
+"""Between the labels in files and the network's class indices."""
+
+import itertools
+from pathlib import Path
+
+import torch
+
+from ocnn._conventions import USUAL_LABEL_FIELDS, canonical
+from ocnn.train._config import DataConfig
+
+IGNORED = -1
+"""The class index of a point that is left out of the loss and the scores."""
+NO_LABEL = torch.iinfo(torch.int64).min
+"""Stands for NaN among the labels of a file."""
+_MOST_NAMED = 10
+
+
+def to_indices(labels: torch.Tensor, data: DataConfig) -> torch.Tensor:
+    """The class index of each label, or IGNORED for a label of no class."""
+    pairs = sorted((label, i) for i, group in enumerate(data.classes.values()) for label in group)
+    known, indices = torch.tensor(pairs).T.contiguous()
+    slots = torch.searchsorted(known, labels.contiguous()).clamp_(max=len(known) - 1)
+    return indices[slots].masked_fill_(known[slots] != labels, IGNORED)
+
+
+def unlisted_labels(labels: torch.Tensor, data: DataConfig) -> dict[int, int]:
+    """The number of points of each label that is of no class, unless the config ignores it."""
+    if data.ignore_unlisted:
+        return {}
+    values, counts = labels[to_indices(labels, data) == IGNORED].unique(return_counts=True)
+    pairs = zip(values.tolist(), counts.tolist(), strict=True)
+    return {label: count for label, count in pairs if label not in (*data.ignore, NO_LABEL)}
+
+
+def describe_unlisted(found: dict[Path, dict[int, int]]) -> str:
+    """Lists what `unlisted_labels` has found in some files: which labels, how often and where."""
+    labels = sorted(set().union(*found.values()))
+    details = []
+    for label in labels[:_MOST_NAMED]:
+        files = [path for path in found if label in found[path]]
+        detail = f"{label} is on {sum(found[path][label] for path in files):,} points"
+        if len(found) > 1:
+            detail += f" of {files[0]}" + (f" and {len(files) - 1} more" if files[1:] else "")
+        details.append(detail)
+    return f"{labels[: 4 * _MOST_NAMED]} ({'; '.join(details)})"
+
+
+class UnlistedLabelsError(ValueError):
+    """Files have labels that are neither of a class nor ignored."""
+
+    found: dict[Path, dict[int, int]]
+    """For each file, the number of points with each such label."""
+
+    @classmethod
+    def of(cls, found: dict[Path, dict[int, int]], note: str = "") -> "UnlistedLabelsError":
+        first, listing = next(iter(found)), describe_unlisted(found)
+        if len(found) > 1:
+            own = sorted(found[first])[:_MOST_NAMED]
+            listing = f"{own}. In all, {len(found)} files have {listing}"
+        error = cls(
+            f"{first} has labels that the config does not list: {listing}. Add them to "
+            f"data.classes or data.ignore, or set data.ignore_unlisted=true.{note}"
+        )
+        error.found = found
+        return error
+
+
+def check_labels_are_not_input(data: DataConfig) -> None:
+    """Refuses `data.fields` that name the labels, in any spelling that a file reader accepts."""
+    label_fields = [canonical(data.label_field)] if data.label_field else USUAL_LABEL_FIELDS
+    for name in data.fields:
+        if canonical(name) in label_fields:
+            raise ValueError(
+                f"data.fields holds the labels ({name!r}), which would give the network the "
+                "answer. Remove that field, or set data.label_field."
+            )
+
+
+def to_labels(indices: torch.Tensor, data: DataConfig) -> torch.Tensor:
+    """The first label of each class. IGNORED becomes the lowest label that is of no class."""
+    taken = set(itertools.chain(*data.classes.values()))
+    spare = next(label for label in itertools.count() if label not in taken)
+    return torch.tensor([*(group[0] for group in data.classes.values()), spare])[indices]

@@ -1,0 +1,127 @@
+"""The summaries of all files, and what follows from them together: the task and the labels."""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+
+from tqdm import tqdm
+
+from ocnn._conventions import canonical, is_las, usual_label_field
+from ocnn._support import suggest
+from ocnn.train._data import identity
+from ocnn.train._inspection.classes import (
+    Convention,
+    choose_label_field,
+    count_labels,
+    find_convention,
+    labels_of,
+)
+from ocnn.train._inspection.columns import guess_columns
+from ocnn.train._inspection.layout import Layout
+from ocnn.train._inspection.summary import Summary, summarise
+
+SPLITS = ("train", "val", "test", "other")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The files of an inspection."""
+
+    layout: Layout
+    files: list[Summary]
+    failed: dict[Path, str]
+    warnings: list[str]
+    """What the readers had to say of files that they could read."""
+    label_field: str | None
+    """None stands for the usual field of each format."""
+    columns: list[str] | None
+    are_columns_guessed: bool
+    asked_task: str | None
+
+    def split(self, name: str) -> list[Summary]:
+        return [file for file in self.files if self.layout.splits[file.path] == name]
+
+    def usable(self, split: str) -> list[Summary]:
+        return [file for file in self.split(split) if file.path not in self.unusable]
+
+    def counts(self, files: Sequence[Summary]) -> Counter[int]:
+        return count_labels(files, self.label_field)
+
+    def class_counts(self, files: Sequence[Summary]) -> Counter[str]:
+        return Counter(found[0] for f in files if (found := self.layout.class_folder(f.path)))
+
+    @cached_property
+    def task(self) -> str | None:
+        if self.asked_task:
+            return self.asked_task
+        train = self.split("train")
+        varied = sum(len(self.counts([file])) > 1 for file in train)
+        if len(self.class_counts(train)) > 1 and 2 * varied < len(train):
+            return "classification"
+        return "segmentation" if len(self.counts(self.files)) > 1 else None
+
+    @cached_property
+    def convention(self) -> Convention:
+        return find_convention(self.files, self.label_field)
+
+    @cached_property
+    def spacing(self) -> float | None:
+        spacings = [file.spacing for file in self.files if file.spacing]
+        return median(spacings) if spacings else None
+
+    @cached_property
+    def unusable(self) -> dict[Path, str]:
+        """The readable files of both splits that cannot serve the task, each with the reason."""
+        reasons, trained_on = {}, dict[Hashable, Path]()
+        has_las_classes = self.convention.title == "LAS" and max(self.counts(self.files)) > 1
+        for file in self.split("train") + self.split("val"):
+            path, labels = file.path, labels_of(file, self.label_field)
+            field = self.label_field or usual_label_field(path)
+            if self.task == "classification":
+                if self.layout.class_folder(path) is None:
+                    reasons[path] = "in no folder of a class"
+            elif self.task is None:
+                continue
+            elif labels is None:
+                reasons[path] = f"without whole numbers in a field {field!r}"
+            elif has_las_classes and is_las(path) and labels.counts.keys() <= {0, 1}:
+                reasons[path] = "with only the codes 0 and 1, as if never classified"
+            if path in reasons or self.task == "classification":
+                continue
+            if self.layout.splits[path] == "train":
+                trained_on[identity(path)] = path
+            elif twin := trained_on.get(identity(path)):
+                reasons[path] = f"the training file {self.layout.name(twin)} under another name"
+        return reasons
+
+
+def read_dataset(
+    layout: Layout, task: str | None, label_field: str | None, columns: list[str] | None
+) -> Dataset:
+    files, failed = [], {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        guessed = None
+        if not (columns or label_field):
+            guessed = guess_columns([path for path, s in layout.splits.items() if s == "train"])
+        columns = columns or guessed
+        for path in tqdm(layout.splits, "Reading", unit="file", leave=False, disable=None):
+            try:
+                files.append(summarise(path, label_field, columns))
+            except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+                failed[path] = str(error).removeprefix(f"{path}: ")
+    if not files:
+        path, cause = next(iter(failed.items()))
+        raise ValueError(f"No file could be read. {path}: {cause}")
+    said = list(dict.fromkeys(str(item.message) for item in caught if item.category is UserWarning))
+    field = canonical(label_field) if label_field else choose_label_field(files)
+    if label_field and not count_labels(files, field):
+        names = dict.fromkeys(name for file in files for name in file.columns)
+        if field in names:
+            raise ValueError(f"The field {field!r} does not hold whole numbers. Name another.")
+        raise ValueError(f"No file has the field {label_field!r}. {suggest(label_field, names)}")
+    return Dataset(layout, files, failed, said, field, columns, bool(guessed), task)

@@ -1,0 +1,176 @@
+"""What is suspicious in a data set, as sentences that say what to do about it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ocnn._conventions import usual_label_field
+from ocnn.train._config import DataConfig
+from ocnn.train._inspection.classes import labels_of, lacks_las_ground
+from ocnn.train._inspection.dataset import Dataset
+from ocnn.train._inspection.inputs import choose_fields
+from ocnn.train._inspection.summary import Summary, is_named_like_labels
+
+# Feet and metres differ by 3.3, and a survey's own tiles by far less.
+_OTHER_UNITS = 2.5
+_STRAY = 10
+_NAMED = 3
+# A cached point has float64 coordinates, an int64 label and a few float32 fields.
+_BYTES_PER_POINT, _LARGE_FILE = 44, 1_000_000
+
+
+def find_suspicious(data: Dataset) -> list[str]:
+    checks = (_files, _sizes, _coordinates, _fields, _labels, _leaks)
+    return [finding for check in checks for finding in check(data)]
+
+
+def is_in_degrees(file: Summary) -> bool:
+    """Whether x and y look like a longitude and a latitude, beside a height in metres or feet."""
+    width = file.core[:2].max()
+    return bool(abs(file.high[:2]).max() <= 360 and 0 < 200 * width < file.core[2] and width < 1)
+
+
+def some(names: Sequence[object]) -> str:
+    """The first few of `names`, and the number of the others."""
+    more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
+    return ", ".join(map(str, names[:_NAMED])) + more
+
+
+def _naming(data: Dataset, files: Sequence[Summary]) -> str:
+    return some([data.layout.name(file.path) for file in files])
+
+
+def _files(data: Dataset) -> Iterator[str]:
+    for path, cause in data.failed.items():
+        yield f"{data.layout.name(path)} cannot be read: {cause}"
+    yield from data.warnings
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in data.unusable.items():
+        by_reason.setdefault(reason, []).append(data.layout.name(path))
+    for reason, names in by_reason.items():
+        yield f"{some(names)}: {reason}, and so not used."
+    if others := data.split("other"):
+        yield f"{_naming(data, others)}: in the folder of no split, and so not used."
+
+
+def _sizes(data: Dataset) -> Iterator[str]:
+    points = [file.points for file in data.usable("train")]
+    megabytes = _BYTES_PER_POINT * sum(points) / 2**20
+    if megabytes > DataConfig.cache_mb and sum(points) > _LARGE_FILE * len(points):
+        yield (
+            f"The training files take about {megabytes:,.0f} MB once read. Beyond data.cache_mb, "
+            "each crop reads a whole file again, which is slow. Raise that key if each loader "
+            "process can have the memory, or cut the files into smaller tiles."
+        )
+
+
+def _coordinates(data: Dataset) -> Iterator[str]:
+    if holed := [file for file in data.files if file.points + file.withheld < file.rows]:
+        count = sum(file.rows - file.points - file.withheld for file in holed)
+        yield f"{_naming(data, holed)}: {count:,} rows have no coordinates, and are left out."
+    if flagged := [file for file in data.files if file.withheld]:
+        count = sum(file.withheld for file in flagged)
+        yield f"{_naming(data, flagged)}: {count:,} points are withheld, and are left out."
+    if stray := [f for f in data.files if (f.high - f.low).max() > _STRAY * f.core.max() > 0]:
+        yield f"{_naming(data, stray)}: a few points lie far from all others. Remove them."
+    if degrees := [file for file in data.files if is_in_degrees(file)]:
+        yield (
+            f"{_naming(data, degrees)}: x and y seem to be in degrees. Project them, so that all "
+            "three axes have one unit."
+        )
+    if data.task == "classification":
+        return
+    if all(4 * file.core[1] < file.core[::2].min() for file in data.files):
+        yield "The clouds are flat along y. Training takes z to be up: if y is, swap the two."
+    usual = data.spacing or 0
+    spaced = [(file, file.spacing / usual) for file in data.files if file.spacing]
+    if odd := [file for file, ratio in spaced if max(ratio, 1 / ratio) > _OTHER_UNITS]:
+        yield (
+            f"{_naming(data, odd)}: the points are {odd[0].spacing:.3g} apart, against {usual:.3g} "
+            "in most files. If the units differ, convert them."
+        )
+
+
+def _fields(data: Dataset) -> Iterator[str]:
+    used = data.usable("train") + data.usable("val")
+    by_fault: dict[str, list[str]] = {}
+    for name, fault in choose_fields(used, data.task != "classification")[1].items():
+        by_fault.setdefault(fault, []).append(name)
+    for fault, names in by_fault.items():
+        yield f"{', '.join(names)}: unfit as input ({fault})."
+    unnamed = {n for file in data.files for n in file.fields if n.startswith("column_")}
+    unnamed.discard(data.label_field or "")
+    if data.are_columns_guessed:
+        yield f"The files have no header, and are read as --columns {','.join(data.columns or ())}."
+    if unnamed:
+        yield f"{some(sorted(unnamed))}: without a name, and so not used. Give --columns."
+
+
+def _labels(data: Dataset) -> Iterator[str]:
+    train, val = data.usable("train"), data.usable("val")
+    in_train: set[object]
+    in_val: set[object]
+    if data.task == "classification":
+        in_train, in_val = set(data.class_counts(train)), set(data.class_counts(val))
+    elif data.task == "segmentation":
+        in_train, in_val = set(data.counts(train)), set(data.counts(val))
+        yield from _label_field(data)
+    else:
+        yield from _no_labels(data)
+        return
+    if unseen := sorted(in_val - in_train, key=str):
+        yield f"Only the validation files have {some(unseen)}, which cannot be learnt."
+    if val and (unscored := sorted(in_train - in_val, key=str)):
+        yield f"Only the training files have {some(unscored)}, which will not be scored."
+
+
+def _no_labels(data: Dataset) -> Iterator[str]:
+    text = {name for file in data.files for name in file.columns if name not in file.fields}
+    if named := sorted(filter(is_named_like_labels, text)):
+        yield f"{some(named)}: text, but labels are whole numbers. Give each class a number."
+    elif labels := data.counts(data.files):
+        yield f"Every point has the label {next(iter(labels))}, as if none was ever classified."
+
+
+def _label_field(data: Dataset) -> Iterator[str]:
+    labelled = [file for file in data.files if labels_of(file, data.label_field)]
+    chosen = {data.label_field or usual_label_field(file.path) for file in labelled}
+    if "classification" in chosen and lacks_las_ground(labelled, data.label_field):
+        yield (
+            "The code 2 does not lie on the ground, so the labels are not taken for the classes "
+            "of LAS. Name them in the config."
+        )
+    if guessed := [name for name in chosen if not is_named_like_labels(name)]:
+        yield f"{guessed[0]}: taken for the labels. If they are elsewhere, give --label-field."
+    varied = {n for file in labelled for n, found in file.labels.items() if len(found.counts) > 1}
+    if others := sorted(filter(is_named_like_labels, varied - chosen)):
+        yield f"{some(others)}: may be labels too. To train on them, give --label-field."
+
+
+def _leaks(data: Dataset) -> Iterator[str]:
+    train, val = data.usable("train"), data.usable("val")
+    first: dict[bytes, Path] = {}
+    copies: dict[bool, list[str]] = {False: [], True: []}
+    for file in train + val:
+        if (twin := first.setdefault(file.digest, file.path)) != file.path:
+            is_leak = data.layout.splits[twin] != data.layout.splits[file.path]
+            copies[is_leak].append(f"{data.layout.name(file.path)} = {data.layout.name(twin)}")
+    if copies[False]:
+        yield f"These files have the same points, which count twice: {some(copies[False])}."
+    if copies[True]:
+        yield f"Both splits have the same points, so scores will be too high: {some(copies[True])}."
+    if data.task != "segmentation" or not train:
+        return
+    lows, highs = np.array([(file.low[:2], file.high[:2]) for file in train]).swapaxes(0, 1)
+    covered = []
+    for file in val:
+        low, high = file.low[:2], file.high[:2]
+        shared = (np.minimum(highs, high) - np.maximum(lows, low)).clip(min=0).prod(1).max()
+        # Scans in coordinates of their own all lie around the origin, wherever they were made.
+        is_on_a_map = abs(low).max() > 100 * (high - low).max()
+        is_copy = first[file.digest] != file.path
+        if is_on_a_map and not is_copy and shared > (high - low).prod() / 4:
+            covered.append(file)
+    if covered:
+        yield f"{_naming(data, covered)}: overlaps a training file, so scores may be too high."

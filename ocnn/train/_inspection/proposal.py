@@ -1,0 +1,234 @@
+"""The rules that turn what was measured into settings."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import ocnn.io
+from ocnn.train._config import CONFIG_VERSION
+from ocnn.train._inspection.classes import choose_classes
+from ocnn.train._inspection.config_text import Setting
+from ocnn.train._inspection.dataset import Dataset
+from ocnn.train._inspection.findings import is_in_degrees, some
+from ocnn.train._inspection.geometry import spread
+from ocnn.train._inspection.holdout import VAL_SHARE, Holdout, hold_out
+from ocnn.train._inspection.inputs import choose_fields, have_normals
+from ocnn.train._inspection.lengths import Lengths, choose_lengths, rounded
+from ocnn.train._inspection.summary import MOST_LABELS, Summary
+
+_EPOCHS = 20
+# An epoch goes over the data once. Little data is repeated until it makes the usual number of
+# steps, but no more often than `_MOST_REPEATS` unless that makes fewer than the fewest.
+_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _MOST_REPEATS = 20, 100, 2000, 50
+_AVERAGED_SHARE = 0.05
+_BATCH_POINTS = 1_000_000
+# From here on, an object has enough points to fill the surfaces of an octree of depth 6.
+_DENSE_OBJECT = 4000
+_MESH_SAMPLES = 8000
+_MESHES = (".off", ".obj", ".stl", ".ply")
+
+
+def propose(data: Dataset) -> list[Setting]:
+    """The settings, in the order of a config file. A ValueError says why there are none."""
+    if data.task is None:
+        fields = dict.fromkeys(name for file in data.files for name in file.columns)
+        raise ValueError(
+            "No config can be written, since no field has two labels and there are no folders of "
+            f"classes. The fields are: {', '.join(fields)}. Name the labels with --label-field."
+        )
+    train, val = data.usable("train"), data.usable("val")
+    if not train:
+        raise ValueError(
+            f"No config can be written, since no file is fit to train {data.task} on. Put labelled "
+            "files into train/, or objects into a folder for each class."
+        )
+    if degrees := [data.layout.name(file.path) for file in train + val if is_in_degrees(file)]:
+        raise ValueError(
+            f"No config can be written, since x and y of {some(degrees)} seem to be in degrees. "
+            "Project them, so that all three axes have one unit."
+        )
+    rules = _segmentation if data.task == "segmentation" else _classification
+    return [
+        Setting("version", CONFIG_VERSION),
+        Setting("task", data.task),
+        Setting("data.root", str(data.layout.root)),
+        *rules(data, train, val),
+    ]
+
+
+def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> Iterator[Setting]:
+    split = Holdout(train, val) if val else hold_out(data, train)
+    train, val = split.train, split.val
+    classes = list(_classes(data, train, val))
+    lengths = choose_lengths(train, data.columns)
+    yield from _scene_splits(data, split)
+    yield from _columns(data)
+    if data.label_field:
+        yield Setting("data.label_field", data.label_field)
+    yield from _fields(data, train + val)
+    reason = "Inputs too: the height above the lowest point in squares this wide. z is up."
+    yield Setting("data.height_windows", lengths.windows, reason)
+    yield from classes
+    yield from _octree_and_tiles(lengths, have_normals(train + val))
+    yield from _augment_and_optimizer(shift=0.05)
+    batch_size = next((n for n in (8, 4) if n * lengths.crop_points <= _BATCH_POINTS), 2)
+    crops = math.ceil(sum(file.points for file in train) / lengths.crop_points)
+    yield from _duration(crops, batch_size, f"About {crops:,} crops cover the training files.")
+    yield Setting("train.class_balance", 0.5, "Rare classes weigh more in the loss.")
+    yield Setting("train.label_smoothing", 0.02)
+    yield Setting("train.lovasz_weight", 1, "A loss that aims at the mean IoU.")
+
+
+def _classification(data: Dataset, train: list[Summary], val: list[Summary]) -> Iterator[Setting]:
+    counts = data.class_counts(train)
+    if len(counts) < 2:
+        raise ValueError(
+            "No config can be written, since classification needs two classes. Put the objects "
+            "into <class>/, <class>/train/ or train/<class>/."
+        )
+    folders = [[data.layout.class_folder(file.path) for file in files] for files in (train, val)]
+    entries = [sorted({found[1] for found in split if found}) for split in folders]
+    if "." in entries[0] and val:
+        raise ValueError(
+            "No config can be written, since the validation files lie inside the folders of the "
+            "training files. Move those into <class>/train/."
+        )
+    blocking = [data.layout.name(path) for path in _unfit(data) if data.layout.class_folder(path)]
+    if blocking:
+        raise ValueError(
+            f"No config can be written, since training would stop at {some(blocking)}. Mend such "
+            "files, or move them out of the folders of the classes."
+        )
+    yield Setting("data.train", entries[0])
+    yield Setting("data.val", entries[1])
+    if not val and max(counts.values()) > 1:
+        reason = "This share of each class is held out for validation."
+        yield Setting("data.val_share", VAL_SHARE, reason)
+    yield from _columns(data)
+    if are_meshes := any(_is_mesh(file.path) for file in spread(train, 8)):
+        yield Setting("data.mesh_samples", _MESH_SAMPLES, "Points drawn from each mesh's surface.")
+    yield from _fields(data, train + val)
+    sizes = np.array([file.core.max() for file in train])
+    # Meshes come in whatever units their makers liked.
+    if not are_meshes and _size_tells_class(sizes, [found[0] for found in folders[0] if found]):
+        windows = [rounded(np.median(sizes) / 4), rounded(2 * np.quantile(sizes, 0.9))]
+        reason = "The classes differ in size. Heights tell it, once objects are scaled. z is up."
+        yield Setting("data.height_windows", windows, reason)
+    yield Setting("data.classes", {name: i for i, name in enumerate(sorted(counts))})
+    points = _MESH_SAMPLES if are_meshes else median(file.points for file in train)
+    reason = f"Each object is scaled to fit the octree. The median one has {points:,.0f} points."
+    yield Setting("octree.depth", 6 if points >= _DENSE_OBJECT else 5, reason)
+    yield Setting("octree.features", "NLPF" if have_normals(train + val) else "LPF")
+    yield Setting("model.dropout", 0.3)
+    yield from _augment_and_optimizer(shift=0.1)
+    batch_size = 32 if len(train) >= 128 else 8
+    yield from _duration(len(train), batch_size, f"There are {len(train):,} training objects.")
+    if max(counts.values()) > 3 * min(counts.values()):
+        yield Setting("train.class_balance", 0.5, "Rare classes weigh more in the loss.")
+    yield Setting("train.label_smoothing", 0.1)
+
+
+def _unfit(data: Dataset) -> list[Path]:
+    """The files of both splits that would stop a run."""
+    unread = [path for path in data.failed if data.layout.splits[path] in ("train", "val")]
+    return [*unread, *data.unusable]
+
+
+def _is_mesh(path: Path) -> bool:
+    try:
+        return path.suffix.lower() in _MESHES and ocnn.io.read_points(path, samples=1).npt == 1
+    except ValueError:
+        return False  # It has no faces.
+
+
+def _scene_splits(data: Dataset, split: Holdout) -> Iterator[Setting]:
+    train, val = ([file.path for file in files] for files in (split.train, split.val))
+    left_out = [data.layout.name(path) for path in _unfit(data)]
+    reason = f"Left out: {some(left_out)}." if left_out else ""
+    yield Setting("data.train", data.layout.entries(train + val * split.is_share), reason)
+    unscored = "No file can be spared for validation, so nothing is scored. Add or cut up files."
+    reason = "" if val else unscored
+    yield Setting("data.val", [] if split.is_share else data.layout.entries(val), reason)
+    if split.is_share:
+        reason = f"Held out for validation: {some([data.layout.name(path) for path in val])}."
+        yield Setting("data.val_share", VAL_SHARE, reason)
+
+
+def _columns(data: Dataset) -> Iterator[Setting]:
+    if data.columns:
+        reason = "The files have no header, so this is a guess." * data.are_columns_guessed
+        yield Setting("data.columns", data.columns, reason)
+
+
+def _fields(data: Dataset, files: Sequence[Summary]) -> Iterator[Setting]:
+    fields, _ = choose_fields(files, whole_scenes=data.task == "segmentation")
+    reason = "The sensor's measurements that all files have. Files to label need them too."
+    if fields := [name for name in fields if name != data.label_field]:
+        yield Setting("data.fields", fields, reason)
+
+
+def _classes(data: Dataset, train: list[Summary], val: list[Summary]) -> Iterator[Setting]:
+    classes, ignored = choose_classes(data.counts(train), data.counts(val), data.convention)
+    if not 2 <= len(classes) <= MOST_LABELS:
+        raise ValueError(
+            f"No config can be written, since the training files have {len(classes):,} label(s), "
+            f"and not 2 to {MOST_LABELS}. Name the field with the classes with --label-field."
+        )
+    if val and not data.counts(val).keys() - ignored.keys():
+        raise ValueError(
+            "No config can be written, since no validation point is of a class of the training "
+            "files. Give both splits the same labels."
+        )
+    reason = "Rename them as you like. A label that means 'not labelled' belongs under ignore."
+    if data.convention.title:
+        reason = f"Named as in {data.convention.title}. To merge labels, list them: name: [3, 4]."
+    short = {name: labels if labels[1:] else labels[0] for name, labels in classes.items()}
+    yield Setting("data.classes", short, reason)
+    if ignored:
+        reasons = "; ".join(f"{label}: {why}" for label, why in ignored.items())
+        yield Setting("data.ignore", list(ignored), f"{reasons}.")
+
+
+def _octree_and_tiles(lengths: Lengths, normals: bool) -> Iterator[Setting]:
+    reason = f"The points are about {lengths.spacing:.3g} apart."
+    if lengths.is_limited_by_height:
+        reason += f" Finer voxels would hide the shape of things {lengths.height:.3g} tall."
+    yield Setting("octree.voxel_size", lengths.voxel_size, reason)
+    side = lengths.voxel_size * 2**lengths.depth
+    yield Setting("octree.depth", lengths.depth, f"The octree spans {side:g}.")
+    if normals:
+        yield Setting("octree.features", "NLF", "The files' normals are an input too.")
+    reason = f"Training takes crops this wide, of about {lengths.crop_points:,} points."
+    yield Setting("tiles.crop", lengths.crop, reason)
+    yield Setting("tiles.size", lengths.tile, "Files are labelled in tiles, seen with a margin.")
+    yield Setting("tiles.margin", lengths.margin)
+
+
+def _augment_and_optimizer(shift: float) -> Iterator[Setting]:
+    augment = {"rotate": [0, 0, 180], "flip": "xy", "scale": 0.2, "shift": shift, "drop": 0.4}
+    optimizer = {"lr": 0.002, "weight_decay": 0.05, "warmup": 0.1}
+    for section, values in (("augment", augment), ("optimizer", optimizer)):
+        yield from (Setting(f"{section}.{key}", value) for key, value in values.items())
+
+
+def _duration(samples: int, batch_size: int, reason: str) -> Iterator[Setting]:
+    once = samples / batch_size
+    steps = max(once, min(_USUAL_STEPS, _MOST_REPEATS * once), _FEWEST_STEPS)
+    steps = math.ceil(min(steps, _MOST_STEPS))
+    yield Setting("train.epochs", _EPOCHS, f"{_EPOCHS * steps:,} steps in all.")
+    yield Setting("train.samples_per_epoch", steps * batch_size, reason)
+    yield Setting("train.batch_size", batch_size)
+    decay = 1 - 1 / rounded(_AVERAGED_SHARE * _EPOCHS * steps)
+    yield Setting("train.ema_decay", round(decay, 4), "The model is an average of the last steps.")
+
+
+def _size_tells_class(sizes: np.ndarray, classes: list[str]) -> bool:
+    """Whether the class explains half of the variance of sizes that differ noticeably."""
+    if not sizes.all():
+        return False
+    logs, index = np.log(sizes), np.unique(classes, return_inverse=True)[1]
+    means = np.bincount(index, logs) / np.bincount(index)
+    return bool(logs.std() > 0.1 and means[index].var() > logs.var() / 2)

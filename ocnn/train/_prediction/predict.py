@@ -1,0 +1,181 @@
+"""Labelling point files, and going on where a killed job has stopped."""
+
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from ocnn._support import writing
+from ocnn.train._prediction.batch import merged, work_through
+from ocnn.train._prediction.copies import Copier
+from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
+from ocnn.train._prediction.journal import Journal
+from ocnn.train._prediction.labeller import Keep, Labeller
+from ocnn.train._prediction.outcome import Outcome
+from ocnn.train._prediction.places import (
+    Places,
+    as_paths,
+    find_sources,
+    writable_suffix,
+)
+from ocnn.train._prediction.team import Team, joined
+from ocnn.train._reports import confusion_matrix, summary_scores
+from ocnn.train._tasks import find_checkpoint
+
+
+@dataclass
+class Report:
+    """What `predict` did."""
+
+    written: dict[Path, Path] = field(default_factory=dict)
+    """For each input that succeeded, the file that holds its result."""
+    failed: dict[Path, str] = field(default_factory=dict)
+    """For each other input, the reason."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """Over all points that had a label of one of the classes; empty if none had."""
+    skipped: tuple[Path, ...] = ()
+    """The inputs in `written` that an earlier job had finished."""
+
+
+def predict(
+    checkpoint: str | os.PathLike[str],
+    files: Places,
+    output: str | os.PathLike[str],
+    *,
+    votes: int = 1,
+    device: str | torch.device = "auto",
+    max_points: int | None = None,
+    label_field: str | None = None,
+    preview: bool = True,
+    cuda_graphs: bool | None = None,
+    confidence: bool = False,
+    format: str | None = None,
+    keep: Keep = (),
+    resume: bool = False,
+    distributed: bool = False,
+) -> Report:
+    """Labels point files with a trained model, and writes the results to a folder.
+
+    Segmentation writes a labelled copy and a picture of each file. Classification writes one
+    table, `predictions.csv`. A file that fails does not stop the others, and one whose fields or
+    point spacing are far from those of training gets a warning. An E57 file that is only found in a
+    folder of other formats, and cannot be labelled, gets a warning and does not count as failed.
+
+    Args:
+        checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
+        files: Point files, and folders that stand for the point files in and below them.
+        output: The folder for the results. Inputs are never overwritten.
+        votes: The number of differently augmented views that are averaged.
+        device: "auto" for the GPU if there is one, or "cpu", "cuda" or "cuda:N".
+        max_points: Replaces the config's `tiles.max_points`, which bounds the GPU's memory.
+        label_field: The field of the copies that takes the labels; by default that of training.
+        preview: Whether to draw the pictures.
+        cuda_graphs: Replaces the config's `train.cuda_graphs`.
+        confidence: Whether the copies get a float field "confidence", with the probability of
+            each point's class. It is NaN for points that the network did not see.
+        format: The format of the copies, such as "laz" or "ply"; by default that of each input.
+        keep: Labels, or names of the model's classes. Points that have one are not given to the
+            network, are not scored, and keep it.
+        resume: Whether to skip the files that a job with the same checkpoint and options has
+            finished. That job must have been killed, or have had `resume` too.
+        distributed: Whether the processes of `torchrun` share the files. Each must then make the
+            same call, and gets the same report.
+
+    Returns:
+        A report. `written` gives the result of each input that succeeded, and `failed` the reason
+        for each other. `scores` compares the predictions with the labels that the files came with,
+        and is empty if they had none. `skipped` lists the inputs that `resume` did not repeat.
+
+    Example:
+        ```python
+        report = predict("runs/site", ["north.pcd", "more_scans"], "labelled", format="laz")
+        print(report.failed, report.scores)
+        ```
+    """
+    folder, suffix = Path(output), None if format is None else writable_suffix(format)
+    with joined(distributed) as team:
+        names, failed, optional = find_sources(as_paths(files), folder)
+        team.check_same(list(names))
+        checkpoint = find_checkpoint(checkpoint)
+        labeller = Labeller(
+            checkpoint, team, votes=votes, device=device, max_points=max_points, keep=keep
+        )
+        labeller.check_unused_by_classifier(format=suffix)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        journal = Journal(
+            folder, checkpoint, [votes, label_field, confidence, labeller.keep, suffix]
+        )
+        job: Job
+        if labeller.is_classifier:
+            job = Classifying(labeller, folder, names)
+        else:
+            copier = Copier(labeller, label_field, confidence, preview, suffix is not None)
+            job = Segmenting(copier, folder, names, suffix)
+        sources = [source for source in names if source not in job.refused]
+        earlier = team.gather(
+            _finished(job, journal, sources) if resume and team.rank == 0 else {}
+        )[0]
+        with labeller.running(cuda_graphs):
+            outcomes = _run(job, journal, sources, earlier, team)
+        # Without `resume`, a job that has come to its end leaves nothing but its results.
+        if not resume and team.rank == 0:
+            journal.close(map(job.record_name, sources))
+        # No process returns before the folder is complete.
+        team.gather(None)
+
+    errors = job.refused | {s: found.error for s, found in outcomes.items() if found.error}
+    for source in sorted(optional & errors.keys()):
+        del names[source]
+        if team.rank == 0:
+            warnings.warn(
+                f"Skipped an E57 file among other formats. {errors[source]}", stacklevel=2
+            )
+    counts = confusion_matrix((found.pairs for found in outcomes.values()), len(labeller.names))
+    return Report(
+        written={source: job.result(source) for source in names if source not in errors},
+        failed=failed | {source: errors[source] for source in names if source in errors},
+        scores=summary_scores(counts, labeller.names),
+        skipped=tuple(earlier),
+    )
+
+
+def _finished(job: Job, journal: Journal, sources: list[Path]) -> dict[Path, Outcome]:
+    """The outcome of each input that need not be labelled again."""
+    records = {source: journal.find(job.record_name(source), source) for source in sources}
+    if stale := [source for source in sources if not records[source] and job.has_result(source)]:
+        warnings.warn(
+            f"{len(stale):,} copies, such as {job.result(stale[0])}, are made again. No record "
+            "shows that they are of these inputs, this checkpoint and these options. A job that "
+            "reaches its end keeps its records only with --resume.",
+            stacklevel=3,
+        )
+    return {s: found for s, found in records.items() if found and job.is_complete(s, found)}
+
+
+def _run(
+    job: Job, journal: Journal, sources: list[Path], earlier: dict[Path, Outcome], team: Team
+) -> dict[Path, Outcome]:
+    """Labels the `sources` that are not among the `earlier`, and returns the outcomes of all."""
+
+    def run_and_record(source: Path) -> Outcome:
+        name, made_from = job.record_name(source), journal.made_from(source)
+        # If this job is killed, an old record must not vouch for its result.
+        journal.forget(name)
+        outcome = job.run(source)
+        journal.add(name, made_from, outcome)
+        return outcome
+
+    outcomes, pending = {}, [source for source in sources if source not in earlier]
+    try:
+        for source, outcome in work_through(pending, run_and_record, team):
+            outcomes[source] = outcome
+        outcomes = merged(outcomes, team)
+    finally:
+        # After Ctrl-C too, the rows of the finished files are worth having.
+        outcomes |= earlier
+        if team.rank == 0:
+            job.finish({source: outcomes[source] for source in sources if source in outcomes})
+    return outcomes

@@ -1,0 +1,65 @@
+"""predictions.csv, the result of a classifier."""
+
+import csv
+import io
+import itertools
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from ocnn._support import replacing
+
+_HEADER = ["file", "class", "probability"]
+
+
+class PredictionTable:
+    """Collects a row for each file, and writes all of them in one atomic step."""
+
+    def __init__(self, folder: Path, sources: Iterable[Path]) -> None:
+        self.path = folder / "predictions.csv"
+        if os.path.realpath(self.path) in map(os.path.realpath, sources):
+            raise ValueError(
+                f"{self.path} is an input, and is never overwritten. Choose another folder."
+            )
+        self._rows: list[list[str]] = []
+
+    def add(self, source: Path, name: str, probability: float) -> None:
+        self._rows.append([_as_text(str(source)), _as_text(name), f"{probability:.4f}"])
+
+    def write(self) -> None:
+        """Replaces the table. One that holds more than the new one is kept under another name."""
+        if self.path.is_file():
+            if not self._rows:
+                return
+            if not self._supersedes(old := self.path.read_bytes()):
+                self._keep(old)
+        text = io.StringIO()
+        csv.writer(text).writerows([_HEADER, *self._rows])
+        with replacing(self.path) as stream:
+            stream.write(text.getvalue().encode())
+
+    def _supersedes(self, old: bytes) -> bool:
+        """Whether `old` is such a table, with no further columns, of files that are in this one."""
+        try:
+            rows = list(csv.reader(io.StringIO(old.decode(), newline="")))
+        except (UnicodeDecodeError, csv.Error):
+            return False
+        files = {row[0] for row in self._rows}
+        return rows[:1] == [_HEADER] and all(
+            len(row) == len(_HEADER) and row[0] in files for row in rows[1:]
+        )
+
+    def _keep(self, old: bytes) -> None:
+        names = (self.path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+        kept = next(path for path in names if not path.exists())
+        with replacing(kept) as stream:
+            stream.write(old)
+        warnings.warn(f"{self.path} held other results, which are now in {kept}.", stacklevel=2)
+
+
+def _as_text(cell: str) -> str:
+    # A file's name may hold bytes that are not UTF-8.
+    cell = cell.encode(errors="backslashreplace").decode()
+    # The apostrophe keeps a spreadsheet from running a name as a formula.
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

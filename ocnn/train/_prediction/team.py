@@ -1,0 +1,104 @@
+"""The processes that share the files of a job: one alone, or those that torchrun has started."""
+
+import contextlib
+import heapq
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ocnn.train._config import choose_device
+
+T = TypeVar("T")
+
+# A process that is done waits for the slowest, for however long. If one dies, torchrun ends all.
+_PATIENCE = timedelta(days=30)
+_teams = itertools.count()
+
+
+def is_first_process() -> bool:
+    """Whether this process is the one that speaks for all."""
+    return not _is_launched() or os.environ["RANK"] == "0"
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process is number `rank` of `size`."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    def gather(self, value: T) -> list[T]:
+        """The `value` of each process, once all have called this."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def check_same(self, sources: Sequence[Path]) -> None:
+        lists = self.gather(list(sources))
+        if other := next((found for found in lists if found != lists[0]), None):
+            odd = min({*other} ^ {*lists[0]}, default="their order")
+            raise ValueError(
+                f"The processes found different files, such as {odd}. Give all the same command, "
+                "and let every host see the same folders."
+            )
+
+    def share(self, sources: Sequence[Path]) -> list[Path]:
+        """This process's part of `sources`, in their order. The parts are of about equal size."""
+        if self.size == 1:
+            return list(sources)
+        sizes = self.gather([_size(source) for source in sources] if self.rank == 0 else [])[0]
+        loads, own = [(0, rank) for rank in range(self.size)], set()
+        for size, source in sorted(zip(sizes, sources, strict=True), reverse=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + size + 1, rank))
+            if rank == self.rank:
+                own.add(source)
+        return [source for source in sources if source in own]
+
+    def device(self, name: str) -> torch.device:
+        """Unless `name` picks one GPU, the processes of a host take its GPUs in turn."""
+        device = choose_device(name)
+        if self.size > 1 and device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            torch.cuda.set_device(device)
+        return device
+
+
+@contextlib.contextmanager
+def joined(distributed: bool) -> Iterator[Team]:
+    """Joins the other processes over Gloo, since only small values on the CPU are exchanged."""
+    if not (distributed and _is_launched()):
+        yield Team()
+        return
+    if dist.is_initialized():
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    else:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives a group, and still has the addresses of an earlier one.
+        prefix = f"ocnn/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_teams)}"
+        store, group = dist.PrefixStore(prefix, store), None
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size(), group)
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _is_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched()
+
+
+def _size(source: Path) -> int:
+    try:
+        return sum(p.stat().st_size for p in (source.iterdir() if source.is_dir() else [source]))
+    except OSError:
+        return 0  # Reading the file will report it.

@@ -1,0 +1,29 @@
+"""What a user is shown of a model's results: scores and pictures."""
+
+from ocnn.train._reports.curves import save_curves
+from ocnn.train._reports.error_map import save_error_map
+from ocnn.train._reports.evaluation import Evaluation, save_evaluation, summarise
+from ocnn.train._reports.preview import save_preview
+from ocnn.train._reports.scores import (
+    Confusion,
+    Pairs,
+    confusion_matrix,
+    count_pairs,
+    format_scores,
+    summary_scores,
+)
+
+__all__ = [
+    "Confusion",
+    "Evaluation",
+    "Pairs",
+    "confusion_matrix",
+    "count_pairs",
+    "format_scores",
+    "save_curves",
+    "save_error_map",
+    "save_evaluation",
+    "save_preview",
+    "summarise",
+    "summary_scores",
+]

@@ -1,0 +1,5 @@
+"""A training run: the loop, and the folder that it writes to."""
+
+from ocnn.train._run.loop import main, train
+
+__all__ = ["main", "train"]

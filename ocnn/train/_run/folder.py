@@ -1,0 +1,129 @@
+"""What a run finds in its folder and whether that is its own, and the config.yaml it writes."""
+
+import dataclasses
+import itertools
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ocnn._support import override, replacing, writing
+from ocnn.train._config import Config, config_to_yaml
+from ocnn.train._tasks import BEST_NAME, read_checkpoint
+
+# These settings may differ when a run is resumed, perhaps on another machine.
+_KEYS_THAT_MAY_CHANGE = {
+    *("output", "data.root", "data.cache_mb", "train.device", "train.workers"),
+    *("train.validate_every", "train.checkpoint_every", "train.progress_bar"),
+    *("train.precision", "train.sync_batchnorm", "train.deterministic", "train.cuda_graphs"),
+}
+
+
+class Best(NamedTuple):
+    """The epoch that best.ckpt holds, counted from 1, and its score."""
+
+    epoch: int
+    score: float
+
+
+def stored_run(checkpoint: Path) -> dict[str, Any] | None:
+    """The "ocnn" entry of the checkpoint, or None if the run has none yet."""
+    if not checkpoint.exists():
+        return None
+    stored = read_checkpoint(checkpoint)["ocnn"]
+    if "best" in stored:
+        raise ValueError(
+            f"{checkpoint} is a copy of a {BEST_NAME}, which has no state of the optimiser to "
+            f"resume with. Start a new run from it: {override('train.init', checkpoint)} "
+            "output=FOLDER"
+        )
+    return stored
+
+
+def stored_best(folder: Path, config: Config) -> Best | None:
+    """What the folder's best.ckpt holds, if a run with these settings has written it."""
+    try:
+        stored = read_checkpoint(folder / BEST_NAME)["ocnn"]
+    except (FileNotFoundError, ValueError):
+        return None
+    is_own = "best" in stored and not _changes(stored, config)
+    return Best(stored["epochs_done"], stored["best"]) if is_own else None
+
+
+def set_best_aside(folder: Path) -> None:
+    """Renames a best.ckpt of another run, which would be overwritten or taken for this run's."""
+    path = folder / BEST_NAME
+    if path.exists():
+        names = (path.with_suffix(f".{number}.ckpt") for number in itertools.count(1))
+        with writing(path):
+            kept = path.rename(next(name for name in names if not name.exists()))
+        warnings.warn(f"{path} is not of this run, and is now {kept}.", stacklevel=2)
+
+
+def with_open_settings_filled(config: Config, stored: dict[str, Any] | None) -> Config:
+    """Gives `data.robust_heights`, if it is not set, the value that the `stored` weights learnt."""
+    if config.data.robust_heights is not None:
+        return config
+    robust = stored is None or stored["config"]["data"]["robust_heights"] is not False
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, robust_heights=robust))
+
+
+def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> None:
+    """Refuses a checkpoint that was trained with other settings."""
+    if changes := _changes(stored, config):
+        remedy = "Restore them to resume it, or start a new run with output=FOLDER."
+        if config.train.init in ("", stored["config"]["train"].get("init")):
+            init = override("train.init", checkpoint)
+            remedy += f" To train it for longer or on other data, also add {init}"
+        raise ValueError(
+            f"{checkpoint} belongs to a run with other settings ({'; '.join(changes)}). {remedy}"
+        )
+
+
+def _changes(stored: dict[str, Any], config: Config) -> list[str]:
+    # A run that was started before a key existed went by that key's default.
+    before = _flatten(dataclasses.asdict(Config())) | _flatten(stored["config"])
+    now = _flatten(dataclasses.asdict(config))
+    return [
+        f"{key} was {_shown(before[key])}, is {_shown(now[key])}"
+        for key in before
+        if key in now and key not in _KEYS_THAT_MAY_CHANGE and _differ(before[key], now[key])
+    ]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value == "" else str(value)
+
+
+def write_config(folder: Path, config: Config) -> Path:
+    """Writes config.yaml, or config.2.yaml and so on if a file of that name may be the user's."""
+    names = itertools.chain(["config.yaml"], (f"config.{i}.yaml" for i in itertools.count(2)))
+    path = next(folder / name for name in names if _is_replaceable(folder / name))
+    body = config_to_yaml(config).encode()
+    with replacing(path, locked=True) as stream:
+        stream.write(_first_line(body) + body)
+    return path
+
+
+def _first_line(body: bytes) -> bytes:
+    return b"# ocnn train replaces this file unless it was edited (CRC %08x).\n" % zlib.crc32(body)
+
+
+def _is_replaceable(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not (path.is_symlink() or path.exists())
+    first, newline, body = path.read_bytes().partition(b"\n")
+    return first + newline == _first_line(body)
+
+
+def _differ(a: Any, b: Any) -> bool:
+    # Equal dicts may differ in order, and the order of the classes is that of the outputs.
+    return a != b or (isinstance(a, dict) and list(a) != list(b))
+
+
+def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        is_section = isinstance(value, dict)
+        flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+    return flat

@@ -1,0 +1,32 @@
+"""A task is a network with its data, loss and scores. A checkpoint stores a trained one."""
+
+from ocnn.train._tasks.checkpoint import BEST_NAME, LAST_NAME, find_checkpoint, read_checkpoint
+from ocnn.train._tasks.classification import Classification
+from ocnn.train._tasks.divergence import check_scores, diverged, has_finite_weights
+from ocnn.train._tasks.graphs import graphed_network
+from ocnn.train._tasks.loading import builtin_task, load_task
+from ocnn.train._tasks.models import in_eval_mode, is_stock_model
+from ocnn.train._tasks.segmentation import Segmentation
+from ocnn.train._tasks.spacing import point_spacing
+from ocnn.train._tasks.task import Task
+from ocnn.train._tasks.transfer import start_from
+
+__all__ = [
+    "BEST_NAME",
+    "LAST_NAME",
+    "Classification",
+    "Segmentation",
+    "Task",
+    "builtin_task",
+    "check_scores",
+    "diverged",
+    "find_checkpoint",
+    "graphed_network",
+    "has_finite_weights",
+    "in_eval_mode",
+    "is_stock_model",
+    "load_task",
+    "point_spacing",
+    "read_checkpoint",
+    "start_from",
+]

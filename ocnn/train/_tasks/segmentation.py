@@ -1,0 +1,188 @@
+"""A class for every point."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.functional import normalize
+
+from ocnn.octree import Octree, Points
+from ocnn.train._config import Config
+from ocnn.train._data import Clouds, Crops, check_splits, count_labels, find_files, tiles
+from ocnn.train._tasks.labelling import LabellingTask
+from ocnn.train._tasks.models import build_segmenter, coarsest_depth, in_eval_mode
+from ocnn.train._tasks.suitability import warn_if_unsuitable
+
+
+class Segmentation(LabellingTask):
+    """The task of giving each point a class.
+
+    It trains on random crops of labelled files, and validates on whole files, tile by tile.
+
+    Args:
+        config: The settings, with at least two `data.classes`.
+
+    Attributes:
+        model: The network that `config.model` describes.
+    """
+
+    name = "segmentation"
+    ranked_by = "miou"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.model = build_segmenter(config)
+        self.val_batch_size = 1
+
+    def forward(self, batch: Points) -> torch.Tensor:
+        """Runs the network.
+
+        Args:
+            batch: Clouds from `prepare`, merged by `merge_points`.
+
+        Returns:
+            The logits, of shape (points, classes).
+        """
+        assert batch.batch_id is not None
+        data, octree, depth = self._model_inputs(batch)
+        norms = []
+        if self.training and self._has_a_lone_row(batch, octree):
+            # One row has no variance, so batch norm takes its running statistics for this step.
+            # Skipping the step would leave the other processes waiting for its gradients.
+            norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
+        with in_eval_mode(norms):
+            return self.model(data, octree, depth, torch.cat([batch.points, batch.batch_id], 1))
+
+    def datasets(self) -> tuple[Any, Any]:
+        """Finds the files, and measures the class weights and the input statistics.
+
+        Returns:
+            The training set of random crops, and the validation set of whole files.
+        """
+        self._check_batch_size()
+        files = [find_files(self.config.data, split) for split in ("train", "val")]
+        check_splits(*files)
+        train, val = (Clouds(split, self.config, labelled=True) for split in files)
+        train_counts, val_counts = count_labels(train, val)
+        self._set_class_weights(train_counts)
+        self._set_feature_statistics(train)
+        warn_if_unsuitable(train, is_cropped=True)
+        self._check_validation_files(val)
+        if len(val) and not val_counts.any():
+            raise ValueError("No validation point has a label of data.classes. Check that map.")
+        return Crops(train), val
+
+    def loss(self, batch: Points) -> torch.Tensor:
+        """Computes the weighted cross-entropy, plus `train.lovasz_weight` times the Lovász loss.
+
+        Args:
+            batch: Merged crops, whose labels are class indices or -1.
+
+        Returns:
+            The mean over the points that are not ignored.
+        """
+        assert batch.labels is not None
+        return self._labelling_loss(self(batch), batch.labels.squeeze(1))
+
+    def evaluate(self, batch: Points) -> None:
+        """Labels a validation scene, and adds it to the confusion matrix.
+
+        Args:
+            batch: One whole scene on the CPU, whose labels are class indices or -1.
+        """
+        assert batch.labels is not None
+        self.confusion.add(self.predict(batch), batch.labels)
+
+    @torch.no_grad()
+    def predict(
+        self, cloud: Points, votes: int = 1, progress: Callable[[int], object] | None = None
+    ) -> torch.Tensor:
+        """Labels a cloud of any size, one tile at a time.
+
+        Args:
+            cloud: Finite points on the CPU and in their file's units, with a feature for each of
+                `data.fields`.
+            votes: The number of views that are averaged: the tile itself, and others that are
+                flipped, rotated, scaled and shifted as in training.
+            progress: Is called after each tile with the number of points that it has labelled.
+
+        Returns:
+            Each point's position in `data.classes`, as int64 of shape (points,), on the CPU.
+
+        Raises:
+            ValueError: The cloud does not suit the model, or the scores are not finite.
+        """
+        return self.predict_with_confidence(cloud, votes, progress)[0]
+
+    @torch.no_grad()
+    def predict_with_confidence(
+        self, cloud: Points, votes: int = 1, progress: Callable[[int], object] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Labels a cloud as `predict` does, and also says how sure the network is.
+
+        Args:
+            cloud: As for `predict`.
+            votes: As for `predict`.
+            progress: As for `predict`.
+
+        Returns:
+            What `predict` returns, and the float32 probability of that class for each point.
+        """
+        predicted, confidence = (
+            torch.empty(cloud.npt, dtype=torch.int64),
+            torch.empty(cloud.npt, dtype=torch.float32),
+        )
+        for rows, probabilities in self._tile_probabilities(cloud, votes, progress):
+            highest, indices = probabilities.max(1)
+            predicted[rows], confidence[rows] = indices.cpu(), highest.cpu()
+        return predicted, confidence
+
+    @torch.no_grad()
+    def probabilities(
+        self, cloud: Points, votes: int = 1, progress: Callable[[int], object] | None = None
+    ) -> torch.Tensor:
+        """Gives each point of a cloud a probability for every class.
+
+        Args:
+            cloud: As for `predict`.
+            votes: As for `predict`.
+            progress: As for `predict`.
+
+        Returns:
+            A float32 tensor of shape (points, classes) on the CPU. Each row sums to 1, and is
+            greatest at the class that `predict` gives.
+        """
+        result = torch.empty(cloud.npt, len(self.class_weights), dtype=torch.float32)
+        for rows, probabilities in self._tile_probabilities(cloud, votes, progress):
+            result[rows] = probabilities.cpu()
+        return result
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        """Lightning's hook: leaves a validation scene on the CPU, to be moved tile by tile."""
+        if not self.trainer.training:
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def _tile_probabilities(
+        self, cloud: Points, votes: int, progress: Callable[[int], object] | None
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields the rows that each tile labels, and their mean probabilities on the device."""
+        self._check_cloud(cloud, votes)
+        inputs, classes = (
+            Points(cloud.points, cloud.normals, cloud.features),
+            len(self.class_weights),
+        )
+        for rows, core in tiles(cloud.points, self.config):
+            total = torch.zeros(len(rows), classes, dtype=torch.float32, device=self.device)
+            for probabilities, inside in self._view_probabilities(inputs[rows], votes):
+                total[inside] += probabilities
+            # A view may have moved a point out of the cube, so points differ in their votes.
+            yield rows[core], normalize(total[core], p=1)
+            if progress:
+                progress(int(core.sum()))
+
+    def _has_a_lone_row(self, batch: Points, octree: Octree) -> bool:
+        nodes = octree.nnum_nempty if self.config.octree.nempty else octree.nnum
+        return batch.npt < 2 or int(nodes[coarsest_depth(self.config)]) < 2

@@ -1,0 +1,26 @@
+"""The full search, and the convolutions that it is run on."""
+
+from ocnn.tuning._search.full_search import ERROR_LIMITS, Tuned, format_table, tune_calls
+from ocnn.tuning._search.workloads import (
+    Shape,
+    calls_of_model,
+    calls_of_shapes,
+    check_gpu,
+    surface_octree,
+    tune_model,
+    tune_shapes,
+)
+
+__all__ = [
+    "ERROR_LIMITS",
+    "Shape",
+    "Tuned",
+    "calls_of_model",
+    "calls_of_shapes",
+    "check_gpu",
+    "format_table",
+    "surface_octree",
+    "tune_calls",
+    "tune_model",
+    "tune_shapes",
+]

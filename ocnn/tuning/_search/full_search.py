@@ -1,0 +1,195 @@
+"""Runs the full search over many convolutions, checking each winner and saving it at once."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ocnn._runtime import gpu_of
+from ocnn._support import require
+from ocnn.nn._ops import ConvCall
+from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, TorchBackend, TritonBackend, tap_groups
+from ocnn.nn.kernels._core import Job, KernelMap, Problem
+from ocnn.nn.kernels._tuner import Result, list_candidates, save_presets, search_configs, user_cache
+
+# The largest relative error against float64 that a winner may have. The benchmarks use it too.
+ERROR_LIMITS = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """The outcome of the search for one kernel.
+
+    Attributes:
+        kernel: Its op, precision, and taps x input channels x output channels.
+        rows: The rows of the convolution that it was found in.
+        config: The fastest config, in words. None if the budget or the GPU's memory ran out.
+        best_ms: The time of that config, or None.
+        default_ms: The time of the config that would run without tuning, or None.
+    """
+
+    kernel: str
+    rows: int
+    config: str | None = None
+    best_ms: float | None = None
+    default_ms: float | None = None
+
+
+class _Task(NamedTuple):
+    """A job whose tensors are made on demand, since a whole model's might not fit in memory."""
+
+    problem: Problem
+    bucket: int
+    rows: int
+    device: torch.device
+    prepare: Callable[[], tuple[Job, Callable[[], torch.Tensor]]]
+
+
+def tune_calls(
+    calls: Sequence[ConvCall],
+    budget: float | None,
+    progress: bool,
+    processes: int = 0,
+    presets: Path | None = None,
+) -> list[Tuned]:
+    """Runs the full search for every kernel of `calls` that has no full result in the cache.
+
+    With `processes`, the candidates are compiled in that many other processes. Otherwise threads
+    compile them, which the GIL limits to a few times the speed of one core. Processes need a main
+    module that is safe to import.
+    """
+    deadline = time.monotonic() + (math.inf if budget is None else budget)
+    tasks = list({task[:2]: task for call in calls for task in _tasks_of(call)}.values())
+    user_cache.refresh()
+    pending = [task for task in tasks if not _saved(task)]
+    with contextlib.ExitStack() as stack:
+        compiling = _compile_in_processes(pending, processes, stack) if processes else {}
+        if progress:
+            bar = require("tqdm", "tune").tqdm(pending, "Tuning", unit="kernel")
+            pending = stack.enter_context(bar)
+        for task in pending:
+            left = deadline - time.monotonic()
+            wait(compiling.get(task.problem, []), None if budget is None else max(left, 0))
+            if time.monotonic() >= deadline:
+                break
+            with contextlib.suppress(torch.OutOfMemoryError):
+                _search(task)
+    user_cache.reload()
+
+    results = [(task, _saved(task)) for task in tasks]
+    if presets and tasks:
+        found = [(task.problem, task.bucket, result) for task, result in results if result]
+        save_presets(presets, gpu_of(tasks[0].device), found)
+    return [
+        Tuned(str(task.problem), task.rows, *((str(r.config), r.ms, r.default_ms) if r else ()))
+        for task, r in results
+    ]
+
+
+def format_table(results: Sequence[Tuned]) -> str:
+    """Formats tuning results as a table that compares each best config with the default.
+
+    Args:
+        results: What `tune_model` or `tune_shapes` returned.
+
+    Returns:
+        Text with a line for each kernel, and the geometric mean of the speed-ups.
+    """
+    lines = [f"{'kernel':<42}{'rows':>10}{'default ms':>12}{'best ms':>9}{'gain':>7}  config"]
+    gains = []
+    for result in results:
+        line = f"{result.kernel:<42}{result.rows:>10,}"
+        if result.best_ms and result.default_ms:
+            gains.append(result.default_ms / result.best_ms)
+            line += f"{result.default_ms:>12.3f}{result.best_ms:>9.3f}{gains[-1]:>6.2f}x"
+        elif result.best_ms:
+            line += f"{'-':>12}{result.best_ms:>9.3f}{'-':>7}"
+        lines.append(f"{line}  {result.config or 'not searched; run again to continue'}")
+    if gains:
+        mean = math.exp(sum(map(math.log, gains)) / len(gains))
+        lines.append(f"Geometric mean of the gains: {mean:.2f}x")
+    return "\n".join(lines)
+
+
+def _saved(task: _Task) -> Result | None:
+    result = user_cache.find(task.problem, task.bucket, gpu_of(task.device))
+    return result if result and result.search == "full" else None
+
+
+def _search(task: _Task) -> None:
+    job, reference = task.prepare()
+    want = reference()
+    limit = ERROR_LIMITS[task.problem.precision] * want.norm()
+    if result := search_configs(
+        job, "full", is_right=lambda got: bool((got - want).norm() <= limit)
+    ):
+        user_cache.record(task.problem, task.bucket, gpu_of(task.device), result)
+
+
+def _tasks_of(call: ConvCall) -> Iterator[_Task]:
+    if not (call.kernel_map.spec.sources and call.kernel_map.spec.targets):
+        return
+    if call.kernel_map.table is not None and not call.kernel_map.spec.fits_one_launch:
+        # All groups of taps share their kernels, and the middle one has the most neighbours.
+        groups = call.kernel_map.plan(tap_groups)
+        group = groups[len(groups) // 2]
+        shape = group.spec.taps, *call.weights_shape[1:]
+        call = call._replace(kernel_map=group, weights_shape=shape)
+    # None stands for the weight gradient, and a bool for whether a convolution is transposed.
+    forward = call.options.transposed
+    for transposed in [forward, *[not forward] * call.input_grad, *[None] * call.weight_grad]:
+        prepare = functools.partial(_prepare, call, transposed)
+        job, _ = prepare()
+        yield _Task(job.problem, job.bucket, job.rows, job.device, prepare)
+
+
+def _prepare(call: ConvCall, transposed: bool | None) -> tuple[Job, Callable[[], torch.Tensor]]:
+    """A job on random numbers, and a function that gives its result in float64."""
+    kernel_map, device, depthwise = call.kernel_map, call.device, call.options.depthwise
+    generator = torch.Generator(device).manual_seed(0)
+    c_in, c_out = call.weights_shape[-2:]
+    shapes = (
+        (kernel_map.spec.sources, c_out if depthwise else c_in),
+        (kernel_map.spec.targets, c_out),
+    )
+    a, b, weights = (
+        torch.randn(shape, generator=generator, dtype=call.dtype, device=device)
+        for shape in (*shapes, call.weights_shape)
+    )
+    fast, exact = TritonBackend(depthwise), TorchBackend(depthwise, DEFAULT_MAX_BUFFER)
+
+    def with_table() -> KernelMap:
+        if kernel_map.table is not None:
+            return kernel_map
+        table = torch.arange(kernel_map.spec.targets, dtype=torch.int32, device=device)[:, None]
+        return KernelMap(table, kernel_map.spec)
+
+    if transposed is None:
+        job = fast.weight_grad_job(a, b, kernel_map)
+        return job, lambda: exact.weight_grad(a.double(), b.double(), with_table())
+    x, wide_weights = b if transposed else a, weights.double().view(-1, c_in, c_out)
+    job = fast.convolve_job(x, weights, None, kernel_map, transposed)
+    return job, lambda: exact.convolve(x.double(), wide_weights, None, with_table(), transposed)
+
+
+def _compile_in_processes(
+    tasks: Sequence[_Task], processes: int, stack: contextlib.ExitStack
+) -> dict[Problem, list[Future]]:
+    from ocnn.nn.kernels._triton import compile_ahead
+
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    stack.callback(pool.shutdown, cancel_futures=True)
+    compiling = {}
+    for problem, gpu in dict.fromkeys((task.problem, gpu_of(task.device)) for task in tasks):
+        # Split-K is decided at launch, so configs that differ only in it are one kernel.
+        configs = {dataclasses.replace(c, split_k=0) for c in list_candidates(problem, gpu, "full")}
+        compiling[problem] = [pool.submit(compile_ahead, problem, c, gpu) for c in configs]
+    return compiling

@@ -1,0 +1,144 @@
+"""Finds the convolutions to tune, in a model or in a list of shapes."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ocnn import _runtime
+from ocnn._geometry import KernelSize, check_stride, kernel_name, named_geometry
+from ocnn._support import positive_int
+from ocnn.nn._ops import ConvCall, noted_calls, octree_map
+from ocnn.nn.kernels._core import KernelMap
+from ocnn.octree import Octree, Points
+from ocnn.tuning._search.full_search import Tuned, tune_calls
+
+_LEAVES_PER_CELL_OF_AREA = 1.32
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """Describes an `OctreeConv` for `tune_shapes`.
+
+    To tune an `OctreeDeconv`, describe the convolution that it is the transpose of: swap the
+    channel counts, and give the rows of its output.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        rows: The approximate number of input rows.
+        kernel_size: 3, 2, or the sizes along x, y and z, as for `OctreeConv`.
+        stride: 1 or 2.
+    """
+
+    in_channels: int
+    out_channels: int
+    rows: int
+    kernel_size: KernelSize = 3
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("in_channels", "out_channels", "rows"):
+            positive_int(getattr(self, name), name)
+        kernel_name(self.kernel_size)
+        check_stride(self.stride)
+
+
+def tune_model(
+    model: torch.nn.Module, *inputs: Any, budget: float | None = None, progress: bool = True
+) -> list[Tuned]:
+    """Tunes every convolution of a model, and saves the fastest configs in the tuning cache.
+
+    The kernels of the backward pass are tuned too, unless gradients are disabled. Call it under the
+    same autocast as training. The model and the random state are left unchanged.
+
+    Args:
+        model: The model, on a GPU.
+        *inputs: Typical arguments for a call of the model.
+        budget: Seconds after which no further search starts. A later call continues from there.
+        progress: If True, shows a progress bar.
+
+    Returns:
+        One result for each kernel, which `format_table` can display.
+
+    Example:
+        >>> results = ocnn.tuning.tune_model(model, data, octree, octree.depth)  # doctest: +SKIP
+        >>> print(ocnn.tuning.format_table(results))  # doctest: +SKIP
+    """
+    return tune_calls(calls_of_model(model, *inputs), budget, progress)
+
+
+def tune_shapes(
+    shapes: Iterable[Shape],
+    dtype: torch.dtype = torch.float16,
+    device: torch.device | str = "cuda",
+    *,
+    budget: float | None = None,
+    progress: bool = True,
+) -> list[Tuned]:
+    """Tunes convolutions and their gradients on a generated surface, and saves the best configs.
+
+    Args:
+        shapes: The convolutions to tune.
+        dtype: The dtype of the features.
+        device: The GPU to tune on.
+        budget: Seconds after which no further search starts. A later call continues from there.
+        progress: If True, shows a progress bar.
+
+    Returns:
+        One result for each kernel, which `format_table` can display.
+    """
+    return tune_calls(list(calls_of_shapes(shapes, dtype, device)), budget, progress)
+
+
+def check_gpu(device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:
+    device = torch.device(device)
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError("Tuning times kernels on a GPU; run it on one, with the data on it.")
+    if (reason := _runtime.why_not_triton(device, dtype)) not in (None, _runtime.TRITON_DISABLED):
+        raise ValueError(f"There is nothing to tune, because {reason}.")
+
+
+def calls_of_model(model: torch.nn.Module, *inputs: Any) -> list[ConvCall]:
+    calls: list[ConvCall] = []
+    token = noted_calls.set(calls)
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            copy.deepcopy(model)(*inputs)
+    finally:
+        noted_calls.reset(token)
+    if not calls:
+        raise ValueError("The model ran no octree convolution with method='triton'.")
+    for call in calls:
+        check_gpu(call.device, call.dtype)
+    return calls
+
+
+def calls_of_shapes(
+    shapes: Iterable[Shape], dtype: torch.dtype, device: torch.device | str
+) -> Iterator[ConvCall]:
+    check_gpu(device, dtype)
+    octree_for = functools.cache(surface_octree)
+    for shape in shapes:
+        octree = octree_for(shape.rows, device)
+        geometry = named_geometry(kernel_name(shape.kernel_size), shape.stride)
+        kernel_map = octree_map(octree, octree.depth, geometry, nempty=True)
+        assert isinstance(kernel_map, KernelMap)
+        weights_shape = geometry.taps, shape.in_channels, shape.out_channels
+        yield ConvCall(kernel_map, weights_shape, dtype, octree.device)
+
+
+def surface_octree(rows: int, device: torch.device | str) -> Octree:
+    """A rough sphere of about `rows` leaves, with as many neighbours as an indoor scan's."""
+    generator = torch.Generator().manual_seed(0)
+    radius = math.sqrt(rows / (4 * math.pi * _LEAVES_PER_CELL_OF_AREA))
+    direction = torch.nn.functional.normalize(torch.randn(4 * rows, 3, generator=generator), dim=1)
+    cells = direction * (radius + 0.4 * torch.rand(4 * rows, 1, generator=generator))
+    # Deep enough for the downsampling of the stock models, however few the rows.
+    octree = Octree(max(6, math.ceil(math.log2(2 * radius + 2))))
+    octree.build_octree(Points((cells / 2 ** (octree.depth - 1)).to(device)))
+    return octree

@@ -1,0 +1,81 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from ocnn.train import predict
+from ocnn.train._prediction import labeller
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """Runs `predict`, perhaps until it is interrupted, and notes the files that it reads."""
+
+    def run(*arguments, stop_after=None, preview=False, **options):
+        def read_scan(path, *args, **kwargs):
+            if len(run.read) == stop_after:
+                raise KeyboardInterrupt
+            run.read.append(path.name)
+            return real(path, *args, **kwargs)
+
+        run.read = []
+        monkeypatch.setattr(labeller, "read_scan", read_scan)
+        if stop_after is None:
+            return predict(*arguments, preview=preview, **options)
+        with pytest.raises(KeyboardInterrupt):
+            predict(*arguments, preview=preview, **options)
+
+    real = labeller.read_scan
+    return run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(("model", "data"), [("segmenter", "scenes"), ("classifier", "objects")])
+def test_a_stopped_job_goes_on_to_the_results_of_a_whole_one(job, tmp_path, request, model, data):
+    run = request.getfixturevalue(model).config.output
+    files = sorted(request.getfixturevalue(data).glob("**/val/*"))
+    whole = job(run, files, tmp_path / "whole")
+    job(run, files, tmp_path / "out", stop_after=2)
+    report = job(run, files, tmp_path / "out", resume=True)
+    assert job.read == [path.name for path in files[2:]]
+    assert (report.skipped, list(report.written)) == (tuple(files[:2]), files)
+    assert report.scores == whole.scores != {}
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert not (tmp_path / "whole" / ".progress").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*are made again")
+@pytest.mark.parametrize("change", ["input", "copy", "record", "checkpoint", "option", "other job"])
+def test_a_result_is_kept_only_while_it_is_what_would_be_made(
+    job, scenes, checkpoint, tmp_path, change
+):
+    (tmp_path / "in").mkdir()
+    source, output = Path(shutil.copy(scenes / "val" / "2.laz", tmp_path / "in")), tmp_path / "out"
+    arguments = shutil.copy(checkpoint, tmp_path), source, output
+    job(*arguments, resume=True)
+    assert job(*arguments, resume=True).skipped == (source,)
+    if change == "input":
+        os.utime(source, (0, 0))
+    elif change == "copy":
+        (output / "2.laz").unlink()
+    elif change == "record":
+        next(output.glob(".progress/*")).write_text("[")
+    elif change == "checkpoint":
+        torch.save(torch.load(checkpoint) | {"epoch": 9}, arguments[0])
+    elif change == "other job":
+        job(*arguments, keep=[2])
+    job(*arguments, resume=True, confidence=change == "option")
+    assert job.read == ["2.laz"]
+
+
+def test_copies_without_a_record_are_made_again_and_it_is_said_why(
+    job, scenes, checkpoint, tmp_path
+):
+    job(checkpoint, scenes / "val" / "2.laz", tmp_path)
+    with pytest.warns(match="1 copies, such as .* keeps its records only with --resume"):
+        assert job(checkpoint, scenes / "val" / "2.laz", tmp_path, resume=True).skipped == ()
