@@ -1,0 +1,312 @@
+"""Submanifold, regular, inverse and transposed convolution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ocnn._runtime import outside_compiled_graphs
+from ocnn._support import cast_to, positive_int
+from ocnn.nn._fusion import (
+    MappedConv,
+    NotFusable,
+    check_no_global_hooks,
+    fusable,
+    fuse,
+    plain_state,
+)
+from ocnn.nn._ops import convolve
+from ocnn.nn.kernels._backends import ConvOptions
+from ocnn.spconv._voxels import PerAxis
+from ocnn.spconv._window_layer import WindowLayer
+from ocnn.spconv.core import ConvAlgo, SparseConvTensor
+
+__all__ = [
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvolution",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SubMConv2d",
+    "SubMConv3d",
+]
+
+
+class SparseConvolution(WindowLayer):
+    """The base class of the convolutions. Each subclass fixes `ndim` and the kind.
+
+    Args:
+        ndim: The number of axes, 2 or 3.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: One size, or one for each axis.
+        stride: One stride, or one for each axis.
+        padding: The cells added at both ends of each axis.
+        dilation: The distance between taps.
+        groups: Must be 1.
+        bias: If True, adds a learnable bias.
+        subm: If True, the layer is submanifold.
+        output_padding: Must be 0.
+        transposed: If True, the layer is transposed.
+        inverse: If True, the layer inverts that of `indice_key`.
+        indice_key: The name by which an inverse layer finds this one.
+        algo: Ignored, since the tuner picks the kernels.
+        fp32_accum: Ignored, since sums are always float32.
+        record_voxel_count: Must be False.
+        large_kernel_fast_algo: Ignored.
+        name: Kept, and not used.
+
+    Attributes:
+        weight: Of shape (out_channels, *kernel_size, in_channels). A kernel of one tap at stride 1
+            reads that memory as an (in_channels, out_channels) matrix, as spconv does.
+        bias: Of shape (out_channels,), or None.
+
+    Shape:
+        - Input: A `SparseConvTensor` with in_channels.
+        - Output: A `SparseConvTensor` with out_channels.
+    """
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        *,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = kernel_size, stride, padding, dilation
+        super().__init__(ndim, *window, indice_key, record_voxel_count, name)
+        if groups != 1 or torch.as_tensor(output_padding).any():
+            raise ValueError("Sparse convolutions take neither groups nor output_padding.")
+        if subm and not all(size % 2 for size in self.kernel_size):
+            raise ValueError(
+                f"A submanifold kernel needs a centre. Give odd sizes, not {self.kernel_size}."
+            )
+        self.in_channels = positive_int(in_channels, "in_channels")
+        self.out_channels = positive_int(out_channels, "out_channels")
+        self.subm, self.transposed, self.inverse = subm, transposed, inverse
+        self.groups, self.algo, self.fp32_accum = groups, algo, fp32_accum
+        self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
+        if self.conv1x1 and not subm and any(self.padding):
+            raise ValueError("A kernel of one tap at stride 1 takes no padding. Leave it out.")
+        self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the weight and the bias uniformly within 1 / sqrt(in_channels * taps)."""
+        bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        bias = ", bias=False" if self.bias is None else ""
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{bias}"
+
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        """Applies the convolution.
+
+        Args:
+            input: A tensor with `in_channels`.
+            add_input: A tensor with the result's indices and channels, which is added to it.
+        """
+        out, _ = self._convolve(input, [])
+        return out if add_input is None else out + add_input
+
+    def _run_before(self, input: Any, following: Sequence[nn.Module]) -> tuple[Any, int]:
+        if not following or type(following[0]) is not nn.BatchNorm1d:
+            return self(input), 0
+        try:  # Fusing skips `__call__`, which must therefore do nothing but run our `forward`.
+            plain_state(self, *_FUSABLE)
+            check_no_global_hooks()
+        except NotFusable:
+            return self(input), 0
+        has_relu = len(following) > 1 and type(following[1]) is nn.ReLU
+        return self._convolve(input, following[: 1 + has_relu])
+
+    @outside_compiled_graphs
+    def _convolve(
+        self, input: SparseConvTensor, to_fuse: Sequence[nn.Module]
+    ) -> tuple[SparseConvTensor, int]:
+        """The result, and how many of the layers `to_fuse` it includes: all or none."""
+        self._check_input(input)
+        if self.conv1x1 and not self.inverse:
+            x = input.features
+            bias = None if self.bias is None else cast_to(self.bias, x.dtype)
+            weight = cast_to(self._matrix().t(), x.dtype)
+            return input.replace_feature(nn.functional.linear(x, weight, bias)), 0
+
+        link = self._link(input)
+        x, key = link.inputs.merge(input.features), None if self.inverse else self.indice_key
+        weights = self._matrix()[None] if self.conv1x1 else self.weight.flatten(1, -2).movedim(0, 2)
+        weights = (weights.transpose(1, 2) if link.transposed else weights).contiguous()
+        # A norm counts rows, and the fused op has only the voxels.
+        if to_fuse and not link.outputs.has_duplicates and type(weights) is Tensor:
+            conv = MappedConv(weights, self.bias, link.kernel_map, link.transposed)
+            norm, relu, *_ = *to_fuse, None
+            if (fused := fuse(lambda: [([(conv, norm, relu)], None)], x, None, 0)) is not None:
+                return input._following(link, key, fused), len(to_fuse)
+        y = convolve(x, weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
+        return input._following(link, key, y), 0
+
+    def _matrix(self) -> Tensor:
+        return self.weight.reshape(self.in_channels, self.out_channels)
+
+    def _check_input(self, input: SparseConvTensor) -> None:
+        super()._check_input(input)
+        features = input.features
+        if features.shape[1:] != (self.in_channels,):
+            raise ValueError(
+                f"Expected features of shape (rows, {self.in_channels}), to match in_channels, but "
+                f"got {tuple(features.shape)}."
+            )
+        shape = self.out_channels, *self.kernel_size, self.in_channels
+        for parameter, expected in (self.weight, shape), (self.bias, shape[:1]):
+            if parameter is None:
+                continue
+            if parameter.shape != expected:
+                raise ValueError(
+                    f"A parameter has the shape {tuple(parameter.shape)} in place of {expected}."
+                )
+            if parameter.device != features.device:
+                raise ValueError(
+                    f"The features are on {features.device} but the layer on {parameter.device}; "
+                    f"use model.to('{features.device}')."
+                )
+
+
+class _OfOneKind(SparseConvolution):
+    _ndim: ClassVar[int]
+    _kind: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        **options: Any,
+    ) -> None:
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation
+        options |= {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, **self._kind}
+        super().__init__(self._ndim, *shape, groups, bias, **options)
+
+
+class _Inverse(SparseConvolution):
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: Any,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum}
+        super().__init__(
+            self._ndim, in_channels, out_channels, kernel_size, bias=bias, inverse=True, **options
+        )
+
+
+class SubMConv3d(_OfOneKind):
+    """Submanifold convolution: `conv3d` with a centred kernel, read at the input's voxels.
+
+    The sizes must be odd, and `stride` and `padding` are ignored. The result has the input's rows,
+    in their order. For the arguments, see `SparseConvolution`.
+
+    Example:
+        >>> indices = (torch.rand(2, 8, 8, 8) < 0.2).nonzero().int()
+        >>> x = ocnn.spconv.SparseConvTensor(torch.randn(len(indices), 4), indices, [8, 8, 8], 2)
+        >>> ocnn.spconv.SubMConv3d(4, 16, 5)(x).features.shape == (len(indices), 16)
+        True
+    """
+
+    _ndim, _kind = 3, {"subm": True}
+
+
+class SubMConv2d(_OfOneKind):
+    """`SubMConv3d` on two axes."""
+
+    _ndim, _kind = 2, {"subm": True}
+
+
+class SparseConv3d(_OfOneKind):
+    """Regular convolution: `conv3d`, read wherever the kernel meets an active voxel.
+
+    The result's rows are sorted by their indices. For the arguments, see `SparseConvolution`.
+    """
+
+    _ndim = 3
+
+
+class SparseConv2d(_OfOneKind):
+    """`SparseConv3d` on two axes."""
+
+    _ndim = 2
+
+
+class SparseConvTranspose3d(_OfOneKind):
+    """Transposed convolution: `conv_transpose3d`, read wherever an active voxel reaches.
+
+    The result's rows are sorted by their indices. For the arguments, see `SparseConvolution`.
+    """
+
+    _ndim, _kind = 3, {"transposed": True}
+
+
+class SparseConvTranspose2d(_OfOneKind):
+    """`SparseConvTranspose3d` on two axes."""
+
+    _ndim, _kind = 2, {"transposed": True}
+
+
+class SparseInverseConv3d(_Inverse):
+    """`conv_transpose3d`, read at the rows that the earlier layer with `indice_key` was given.
+
+    It needs that layer's `kernel_size`, and takes over its stride, padding and dilation.
+    For the other arguments, see `SparseConvolution`.
+    """
+
+    _ndim = 3
+
+
+class SparseInverseConv2d(_Inverse):
+    """`SparseInverseConv3d` on two axes."""
+
+    _ndim = 2
+
+
+_FUSABLE = tuple(map(fusable, (*_OfOneKind.__subclasses__(), *_Inverse.__subclasses__())))

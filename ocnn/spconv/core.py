@@ -1,0 +1,200 @@
+"""The sparse tensor."""
+
+import copy
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from ocnn._runtime import outside_compiled_graphs
+from ocnn._support import check_tensors, positive_int
+from ocnn.spconv._voxels import Link, VoxelSet, check_indices, per_axis
+
+__all__ = ["ConvAlgo", "SparseConvTensor"]
+
+
+class ConvAlgo(enum.Enum):
+    """What spconv code passes as `algo`. It is ignored, since the tuner picks the kernels."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
+
+
+class SparseConvTensor:
+    """Features at the active voxels of a batch of 2-D or 3-D grids.
+
+    Rows may come in any order. Rows with the same indices are one voxel, which holds their mean.
+    `indices` may be assigned or edited in place, and the next layer then sees the new values.
+
+    Args:
+        features: Of shape (rows, channels).
+        indices: Int32 of shape (rows, 1 + axes): the sample, then the cell along each axis.
+        spatial_shape: The number of cells along each axis.
+        batch_size: The number of samples.
+        grid: Kept, and not used.
+        voxel_num: Kept, and not used.
+        indice_dict: What earlier layers stored under their `indice_key`.
+        benchmark: Kept, and not used.
+        permanent_thrust_allocator: Ignored.
+        enable_timer: Ignored.
+        force_algo: Kept, and not used.
+
+    Example:
+        >>> indices = torch.tensor([[0, 1, 2], [0, 0, 0]], dtype=torch.int32)
+        >>> x = ocnn.spconv.SparseConvTensor(torch.tensor([[5.0], [7.0]]), indices, [2, 3], 1)
+        >>> x.dense().tolist()
+        [[[[7.0, 0.0, 0.0], [0.0, 0.0, 5.0]]]]
+    """
+
+    # Code that copies a tensor field by field reads these too.
+    thrust_allocator = _timer = int8_scale = None
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, Any] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        check_tensors(features=features)
+        self.spatial_shape = _checked_shape(spatial_shape)
+        check_indices(indices, len(self.spatial_shape))
+        self._features, self.indices = features, indices
+        self.batch_size = positive_int(batch_size, "batch_size")
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.grid, self.voxel_num, self.force_algo = grid, voxel_num, force_algo
+        self.benchmark, self.benchmark_record = benchmark, dict[str, Any]()
+        self._voxels: VoxelSet | None = None
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> Self:
+        """The cells of a dense array in which any channel is not zero.
+
+        Args:
+            x: Of shape (batch, *spatial_shape, channels).
+        """
+        is_active = x.ne(0).any(-1)
+        return cls(x[is_active], is_active.nonzero().int(), x.shape[1:-1], len(x))
+
+    @property
+    def features(self) -> Tensor:
+        """Of shape (rows, channels). To change them, call `replace_feature`."""
+        return self._features
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        raise ValueError("features cannot be assigned. Write x = x.replace_feature(features).")
+
+    @property
+    def spatial_size(self) -> int:
+        """The number of cells in one grid."""
+        return math.prod(self.spatial_shape)
+
+    def replace_feature(self, feature: Tensor) -> Self:
+        """A tensor with the same indices and `indice_dict`, and other features.
+
+        Args:
+            feature: Of shape (rows, any channels).
+        """
+        result = copy.copy(self)
+        result._features = feature
+        return result
+
+    def shadow_copy(self) -> Self:
+        """A tensor that shares everything with this one."""
+        return copy.copy(self)
+
+    def find_indice_pair(self, key: Any) -> Any:
+        """What a layer stored under a key, or None. Only layers can read its content.
+
+        Args:
+            key: The layer's `indice_key`.
+        """
+        return self.indice_dict.get(key)
+
+    @outside_compiled_graphs
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """The whole grids, with zeros at the inactive cells.
+
+        Args:
+            channels_first: If True, the shape is (batch, channels, *spatial_shape). Otherwise the
+                channels come last.
+        """
+        voxels = self._voxel_set()
+        features = voxels.merge(self.features)
+        sample, *cells = voxels.coordinates.long().unbind(1)
+        shape = list(voxels.extent)
+        shape.insert(1 if channels_first else len(shape), features.shape[1])
+        result = features.new_zeros(shape)
+        (result.movedim(1, -1) if channels_first else result)[sample, *cells] = features
+        return result
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> Self:
+        if isinstance(other, SparseConvTensor):
+            other = self._features_of(other)
+        return self.replace_feature(self.features + other)
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"
+
+    def _features_of(self, other: "SparseConvTensor") -> Tensor:
+        """The features of a tensor that is to be combined with this one row by row."""
+        if other.indices is not self.indices and not other.indices.equal(self.indices):
+            raise ValueError(
+                "The two tensors differ in their indices or in their order, so their rows cannot "
+                "be combined. To add them voxel by voxel, use functional.sparse_add."
+            )
+        return other.features
+
+    def _voxel_set(self, known: Link | None = None) -> VoxelSet:
+        """The voxels as they are now. A tensor that was made anew finds them again in `known`."""
+        extent = positive_int(self.batch_size, "batch_size"), *_checked_shape(self.spatial_shape)
+        features, indices = self.features, self.indices
+        check_indices(indices, len(extent) - 1)
+        if features.dim() != 2 or len(features) != len(indices):
+            raise ValueError(
+                f"features must have a row for each of the {len(indices)} rows of indices, and a "
+                f"column for each channel, but have the shape {tuple(features.shape)}."
+            )
+        if features.device != indices.device:
+            raise ValueError(
+                f"features are on {features.device} but indices on {indices.device}. "
+                "Move one of them with .to(device)."
+            )
+        for voxels in self._voxels, known and known.outputs:
+            if isinstance(voxels, VoxelSet) and voxels.describes(indices, extent):
+                break
+        else:
+            voxels = VoxelSet.of_indices(indices, extent)
+        self._voxels = voxels
+        return voxels
+
+    def _following(self, link: Link, key: Any, features: Tensor) -> Self:
+        """A layer's result, from its features at the voxels of `link.outputs`."""
+        voxels = link.outputs
+        result = self.replace_feature(voxels.spread(features))
+        result.indice_dict = self.indice_dict | ({} if key is None else {key: link})
+        if not link.is_submanifold:
+            result.indices, result.spatial_shape = voxels.indices(), list(voxels.extent[1:])
+            result._voxels = voxels
+        return result
+
+
+def _checked_shape(shape: Sequence[int]) -> list[int]:
+    if not hasattr(shape, "__len__") or len(shape) not in (2, 3):
+        raise ValueError(f"spatial_shape must give the lengths of 2 or 3 axes, not {shape!r}.")
+    if isinstance(shape, Tensor):
+        shape = shape.tolist()
+    return per_axis(shape, "spatial_shape", len(shape))

@@ -1,0 +1,162 @@
+"""The base class of sparse layers, their container, and layers that act on each row."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from ocnn.spconv.core import SparseConvTensor
+
+__all__ = [
+    "Identity",
+    "RemoveGrid",
+    "SparseBatchNorm",
+    "SparseIdentity",
+    "SparseModule",
+    "SparseReLU",
+    "SparseSequential",
+    "ToDense",
+    "is_spconv_module",
+]
+
+
+class SparseModule(nn.Module):
+    """The base class of modules to which `SparseSequential` passes the whole sparse tensor.
+
+    Args:
+        name: Kept, and not used.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+    def _run_before(self, input: Any, following: Sequence[nn.Module]) -> tuple[Any, int]:
+        """The result of this layer and of some that follow it, and how many of those it ran."""
+        return self(input), 0
+
+
+class SparseSequential(SparseModule):
+    """Runs layers in turn. One that is no `SparseModule` gets only the features.
+
+    On the Triton kernels, a convolution runs as one op with an `nn.BatchNorm1d` that follows it,
+    and with an `nn.ReLU` after that.
+
+    Args:
+        *args: The layers, or one `OrderedDict` of them.
+        **kwargs: More layers, by name.
+
+    Shape:
+        - Input: What the first layer takes, usually a `SparseConvTensor`.
+        - Output: What the last layer gives.
+    """
+
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        is_named = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, layer in (*(args[0].items() if is_named else enumerate(args)), *kwargs.items()):
+            self.add(layer, str(name))
+
+    def add(self, module: nn.Module, name: str | None = None) -> Self:
+        """Appends a layer.
+
+        Args:
+            module: The layer.
+            name: By default, its position.
+        """
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise KeyError(f"There is already a layer named {name!r}. Give another name.")
+        self.add_module(name, module)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self._modules.values())[index]
+
+    def forward(self, input: Any) -> Any:
+        layers: list[Any] = list(self._modules.values())
+        while layers:
+            layer = layers.pop(0)
+            if isinstance(layer, SparseModule):
+                input, absorbed = layer._run_before(input, layers)
+                del layers[:absorbed]
+            elif isinstance(input, SparseConvTensor) and not is_spconv_module(layer):
+                input = input.replace_feature(layer(input.features))
+            else:
+                input = layer(input)
+        return input
+
+
+class SparseBatchNorm(nn.BatchNorm1d):
+    """`nn.BatchNorm1d`, which also takes a `SparseConvTensor`."""
+
+    def forward(self, input: Any) -> Any:
+        """Normalises the features.
+
+        Args:
+            input: A sparse tensor, or only its features.
+        """
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseReLU(nn.ReLU):
+    """`nn.ReLU`, which also takes a `SparseConvTensor`."""
+
+    def forward(self, input: Any) -> Any:
+        """Sets the negative features to zero.
+
+        Args:
+            input: A sparse tensor, or only its features.
+        """
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+Identity = SparseIdentity = nn.Identity
+
+
+class ToDense(SparseModule):
+    """`SparseConvTensor.dense` as a layer.
+
+    Args:
+        name: Kept, and not used.
+
+    Shape:
+        - Input: A `SparseConvTensor`.
+        - Output: (batch, channels, *spatial_shape).
+    """
+
+    def forward(self, x: SparseConvTensor) -> Tensor:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    """Sets a tensor's `grid` to None.
+
+    Args:
+        name: Kept, and not used.
+
+    Shape:
+        - Input: A `SparseConvTensor`.
+        - Output: The same one.
+    """
+
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    """Whether a layer takes the whole sparse tensor, and not only its features.
+
+    Args:
+        module: The layer.
+    """
+    return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)

@@ -1,0 +1,84 @@
+"""`SparseSequential` on the kernels equals its layers run in turn, in float64 on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from ocnn import spconv
+from tests.conftest import INTERPRETED
+from tests.conv.oracle import dtype_of
+from tests.conv.test_fusion import randomized
+from tests.relu_masks import record_relus, replay_relus
+from tests.spconv.oracle import random_tensor
+from tests.tolerances import assert_close, assert_each_close
+
+pytestmark = pytest.mark.triton
+
+CHANNELS, ROWS, SHAPE = (4, 30, [4, 4, 6]) if INTERPRETED else (32, 3000, [16, 18, 20])
+
+
+def block(conv):
+    return [conv, nn.BatchNorm1d(CHANNELS, eps=1e-3, momentum=0.01), nn.ReLU()]
+
+
+def network():
+    return spconv.SparseSequential(
+        *block(spconv.SubMConv3d(CHANNELS, CHANNELS, 3)),
+        *block(spconv.SparseConv3d(CHANNELS, CHANNELS, 2, 2, bias=False, indice_key="down")),
+        *block(spconv.SparseInverseConv3d(CHANNELS, CHANNELS, 2, "down"))[:2],
+    )
+
+
+def twins(net, device, dtype=torch.float32, duplicates=0):
+    x = random_tensor(SHAPE, CHANNELS, ROWS, duplicates, dtype, device)
+    features = x.features.detach().cpu().double().requires_grad_()
+    exact = spconv.SparseConvTensor(features, x.indices.cpu(), SHAPE, 2)
+    return copy.deepcopy(randomized(net)).double(), exact, net.to(device), x
+
+
+def is_fused(x):
+    return type(x.features.grad_fn).__name__ == "_FusedBackward"
+
+
+def test_training(precision, triton_device):
+    if INTERPRETED and precision != torch.float32:
+        pytest.skip("one precision is enough for the slow interpreter")
+    oracle, exact, net, x = twins(network(), triton_device, dtype_of(precision))
+    with record_relus() as masks:
+        got = net(x)
+    with replay_relus(masks):
+        want = oracle(exact)
+    assert is_fused(got)
+    grad = torch.randn_like(got.features)
+    got.features.backward(grad)
+    want.features.backward(grad.cpu().double())
+
+    def results(net, x, out):
+        return out.features, x.features.grad, *(p.grad for p in net.parameters()), *net.buffers()
+
+    # A bias before a norm has no gradient, and the oracle's is rounding noise.
+    for layer in oracle[0], oracle[6]:
+        assert layer.bias.grad.norm() < 1e-9
+        layer.bias.grad.zero_()
+    assert_each_close(results(net, x, got), results(oracle, exact, want), ("layers", precision))
+
+
+def test_inference(triton_device, monkeypatch):
+    oracle, exact, net, x = twins(network().eval(), triton_device)
+    want = oracle(exact)
+    monkeypatch.setattr(nn.functional, "batch_norm", None)
+    with torch.no_grad():
+        assert_close(net(x).features, want.features)
+
+
+@pytest.mark.parametrize("obstacle", ["hook", "duplicates"])
+def test_what_cannot_be_fused_runs_in_turn(obstacle, triton_device):
+    net = spconv.SparseSequential(*block(spconv.SubMConv3d(CHANNELS, CHANNELS, 3)))
+    if obstacle == "hook":
+        net[0].register_forward_hook(lambda layer, args, out: out.replace_feature(-out.features))
+    oracle, exact, net, x = twins(net, triton_device, duplicates=20 * (obstacle == "duplicates"))
+    got = net(x)
+    assert not is_fused(got)
+    assert_close(got.features, oracle(exact).features)

@@ -1,0 +1,156 @@
+"""Keys, edited indices and bad input."""
+
+import copy
+
+import pytest
+import torch
+
+from ocnn import spconv
+from ocnn.spconv import SparseConv3d, SparseConvTensor, SparseInverseConv3d, SubMConv3d
+from ocnn.spconv._voxels import links
+from tests.spconv.oracle import check_layer, random_tensor
+from tests.tolerances import assert_close
+
+
+def tensor(**options):
+    return random_tensor([6, 6, 6], dtype=torch.float32, **options)
+
+
+def flip_in_place(x):
+    x.indices[:, 1] = 5 - x.indices[:, 1]
+
+
+def assign(x):
+    x.indices = x.indices.flip(0)
+
+
+def shrink(x):
+    x.indices, x._features = x.indices[:9], x.features[:9]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("edit", [flip_in_place, assign, shrink])
+def test_edited_indices_are_noticed(edit, inference, device):
+    layer = SubMConv3d(3, 3, 3, indice_key="same").to(device).double()
+    with torch.inference_mode(inference):
+        x = layer(random_tensor([6, 6, 6], device=device))
+        edit(x)
+        fresh = SparseConvTensor(x.features, x.indices.clone(), [6, 6, 6], 2)
+        assert_close(layer(x).features, layer(fresh).features)
+
+
+def test_an_edit_through_numpy_is_noticed():
+    x, layer = random_tensor([6, 6, 6]), SubMConv3d(3, 3, 3).double()
+    layer(x)
+    x.indices.numpy()[:, 1:] = x.indices.numpy()[:, :0:-1].copy()
+    check_layer(layer, x)
+
+
+def test_an_inverse_layer_gives_the_indices_as_they_were():
+    x = tensor()
+    before, down = x.indices.clone(), SparseConv3d(3, 3, 2, 2, indice_key="down")(x)
+    x.indices.zero_()
+    assert SparseInverseConv3d(3, 3, 2, "down")(down).indices.equal(before)
+
+
+def test_a_table_is_built_once_also_for_a_tensor_that_was_made_anew(monkeypatch):
+    built, build = [], links._kernel_map
+    monkeypatch.setattr(links, "_kernel_map", lambda *args: built.append(args) or build(*args))
+    x = tensor()
+    out = SubMConv3d(3, 3, 3)(SubMConv3d(3, 3, 3, padding=1, indice_key="a")(x))
+    anew = SparseConvTensor(out.features, out.indices, [6, 6, 6], 2, None, None, out.indice_dict)
+    SubMConv3d(3, 3, 3, indice_key="a")(SubMConv3d(3, 3, 1, indice_key="a")(anew))
+    assert len(built) == 1 and not x.indice_dict and list(out.indice_dict) == ["a"]
+
+
+def test_a_tensor_that_was_used_in_inference_mode_can_be_trained_on():
+    x = random_tensor([6, 6, 6], duplicates=3)
+    layer = SubMConv3d(3, 3, 3).double()
+    with torch.inference_mode():
+        layer(x)
+    check_layer(layer, x)
+
+
+def test_duplicates_give_the_same_bits_each_time(device):
+    x = random_tensor([6, 6, 6], 32, duplicates=5000, dtype=torch.float32, device=device)
+    layer = SubMConv3d(32, 32, 3).to(device)
+
+    def run():
+        out = layer(SparseConvTensor(x.features, x.indices, [6, 6, 6], 2)).features
+        return out, *torch.autograd.grad((out * x.features).sum(), [x.features, layer.weight])
+
+    assert all(a.equal(b) for a, b in zip(run(), run(), strict=True))
+
+
+def edited(x, **changes):
+    x = copy.copy(x)
+    vars(x).update(changes)
+    return x
+
+
+def down(x):
+    return SparseConv3d(3, 3, 2, 2, indice_key="a")(x)
+
+
+def keyed(x, size=3):
+    return SubMConv3d(3, 3, size, indice_key="a")(x)
+
+
+def reordered(x):
+    return edited(x, indices=x.indices.flip(0))
+
+
+MISTAKES = {
+    "int32": lambda x: SparseConvTensor(x.features, x.indices.long(), [6, 6, 6], 2),
+    "must be a tensor": lambda x: SparseConvTensor([[1.0]], x.indices, [6, 6, 6], 2),
+    r"shape \(rows, 3\)": lambda x: SparseConvTensor(x.features, x.indices, [6, 6], 2),
+    "2 or 3 axes": lambda x: SparseConvTensor(x.features, x.indices, [6], 2),
+    "spatial_shape must be a whole": lambda x: SparseConvTensor(
+        x.features, x.indices, [6.5] * 3, 2
+    ),
+    r"Column 3 .* spatial_shape \[6, 6, 3\]": lambda x: keyed(edited(x, spatial_shape=[6, 6, 3])),
+    "Column 0 .* batch_size 1": lambda x: edited(x, batch_size=1).dense(),
+    "runs from -1": lambda x: down(edited(x, indices=x.indices - 1)),
+    "too large": lambda x: keyed(edited(x, spatial_shape=[2**21] * 3)),
+    "a row for each": lambda x: keyed(x.replace_feature(x.features[1:])),
+    "in_channels": lambda x: SubMConv3d(4, 3, 3)(x),
+    "floating-point": lambda x: keyed(x.replace_feature(x.features.long())),
+    "takes a SparseConvTensor": lambda x: keyed(x.features),
+    "takes 2 axes": lambda x: spconv.SubMConv2d(3, 3, 3)(x),
+    "replace_feature": lambda x: setattr(x, "features", x.features),
+    r"'a' was used .*\[3, 3, 3\]": lambda x: keyed(keyed(x), 5),
+    r"'a' was used .*stride=\[2": lambda x: down(down(x)),
+    r"'b'.* has \['a'\]": lambda x: SparseInverseConv3d(3, 3, 2, "b")(down(x)),
+    "No earlier layer": lambda x: SparseInverseConv3d(3, 3, 3, "a")(keyed(x)),
+    "Give both the same": lambda x: SparseInverseConv3d(3, 3, 3, "a")(down(x)),
+    "reverse order": lambda x: SparseInverseConv3d(3, 3, 2, "a")(reordered(down(x))),
+    "sparse_add": lambda x: x + reordered(x),
+    "one batch_size": lambda x: spconv.functional.sparse_add(x, down(x)),
+    "leaves nothing": lambda x: SparseConv3d(3, 3, 7)(x),
+    "odd sizes": lambda x: SubMConv3d(3, 3, 2),
+    "groups": lambda x: SubMConv3d(4, 4, 3, groups=2),
+    "stride must be": lambda x: SparseConv3d(3, 3, 3, (2, 2)),
+    "3,375 taps": lambda x: SparseConv3d(3, 3, 333),
+    "no padding": lambda x: SparseConv3d(3, 3, 1, padding=1),
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_mistake_is_named(words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        MISTAKES[words](tensor())
+
+
+def test_points_go_to_their_voxels_and_back(device):
+    points = torch.tensor([[3.5, 0.5], [0.5, 1.5], [3.2, 0.1], [torch.nan, 1], [2, 2], [4, 0]])
+    to_voxels = spconv.utils.PointToVoxel([1, 1], [0, 0, 4, 4], 2, 2, 3)
+    grouped, cells, counts, ids = to_voxels.generate_voxel_with_id(points.to(device), True, True)
+    assert cells.tolist() == [[0, 3], [1, 0]] and counts.tolist() == [2, 1]
+    assert_close(grouped[0], torch.stack([points[0], points[2], (points[0] + points[2]) / 2]))
+    back = spconv.utils.gather_features_by_pc_voxel_id(counts, ids, -7)
+    assert back.tolist() == [2, 1, 2, -7, -7, -7]
+    assert to_voxels(points[:0].to(device))[0].shape == (0, 3, 2)
+    with pytest.raises(ValueError, match="num_point_features"):
+        to_voxels(torch.zeros(5, 3))
+    with pytest.raises(ValueError, match="lower corner first"):
+        spconv.utils.PointToVoxel([1, 1], [4, 4, 0, 0], 2, 2, 3)
