@@ -1,0 +1,5 @@
+"""A checkpoint as one ONNX file."""
+
+from ocnn.train._export.checkpoint import export
+
+__all__ = ["export"]

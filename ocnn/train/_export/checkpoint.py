@@ -1,0 +1,91 @@
+"""What `predict` does with one tile or one object, as a graph that can be exported."""
+
+import os
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ocnn._export import Pipeline, SymbolicOctree, in_box, require_onnx, write_onnx
+from ocnn.octree import Octree, Points, merge_points
+from ocnn.octree._cells import UNIT_BOX
+from ocnn.train._config import Config
+from ocnn.train._data import clip_to_cube, to_cube
+from ocnn.train._export.example import invented_cloud
+from ocnn.train._tasks import Classification, Segmentation, find_checkpoint, load_task
+
+
+def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> float:
+    """Writes a trained model as one ONNX file, which takes a cloud as it is in its file.
+
+    The file takes `points`, float64 (N, 3), and if the model needs them, `features`, float32 with
+    a column for each of `data.fields`, and `normals`. It gives `probabilities`, (N, classes) or
+    (1, classes). Needs the `export` extra.
+
+    Args:
+        checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
+        output: The file to create or replace.
+
+    Returns:
+        The largest difference between the probabilities of onnxruntime and PyTorch, on invented
+        clouds.
+
+    Raises:
+        ValueError: The checkpoint cannot be loaded, or the two disagree. Nothing is written then.
+
+    Example:
+        ```python
+        export("runs/site", "site.onnx")
+        ```
+    """
+    require_onnx()
+    path, checkpoint = Path(output), find_checkpoint(checkpoint)
+    if path.suffix == ".ckpt" or path.is_dir() or (path.exists() and path.samefile(checkpoint)):
+        raise ValueError(f"{path} is a checkpoint or a folder. Name a file, such as model.onnx.")
+    task = load_task(checkpoint, "cpu")
+    return write_onnx(_TaskPipeline(task), path, invented_cloud(task), _metadata(task.config))
+
+
+class _TaskPipeline(Pipeline):
+    def __init__(self, task: Classification | Segmentation) -> None:
+        super().__init__()
+        self.task, self.model, self.config = task, task.model, task.config
+
+    def traced(self, cloud: Points) -> Tensor:
+        cloud = to_cube(cloud, self.config)
+        if self.config.octree.orient_normals:
+            cloud.orient_normal(self.config.octree.orient_normals)
+        # The task makes its inputs as ever, but with an octree that can be traced.
+        with mock.patch.object(self.task, "build_octree", self._build_octree):
+            arguments: list[Any] = [*self.task._model_inputs(cloud)]
+        if isinstance(self.task, Segmentation):
+            arguments.append(torch.nn.functional.pad(cloud.points.clamp(-1, 1), (0, 1)))
+        return self.model(*arguments)
+
+    def expected(self, cloud: Points) -> Tensor:
+        view, _ = clip_to_cube(to_cube(cloud, self.config), self.config)
+        return self.task(merge_points([view]))
+
+    def _build_octree(self, cloud: Points) -> Octree:
+        settings = self.config.octree
+        reason = f"the cloud is more than {settings.side:g} wide or high: cut it into tiles"
+        placed = in_box(cloud.points, settings.depth, UNIT_BOX, reason)
+        return SymbolicOctree(cloud, placed, settings.depth, settings.full_depth, torch.float32)
+
+
+def _metadata(config: Config) -> dict[str, Any]:
+    data, side = config.data, None if config.octree.voxel_size is None else config.octree.side
+    metadata = {
+        "task": config.task,
+        "classes": list(data.classes),
+        "labels": [labels[0] for labels in data.classes.values()],
+        "fields": data.fields,
+        "max_extent": side,
+    }
+    if config.task == "segmentation":
+        tiles = config.tiles
+        size = tiles.size or (side and side - 2 * tiles.margin)
+        metadata |= {"tile_size": size, "tile_margin": tiles.margin, "max_points": tiles.max_points}
+    return metadata
