@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import io
+import itertools
+import logging
 import random
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -16,6 +20,9 @@ from benchmarks.scenes import Batch, batch_of
 from benchmarks.task import Task
 
 Figures = dict[str, Any]
+
+CLOUDS_IN_TURN = 8
+"""Steps go through so many parts of their scene, which have 95 to 100 % of its points."""
 
 
 class Step:
@@ -68,7 +75,12 @@ class Bench:
             from benchmarks.libraries.octrees import octree_with_tables
 
             return functools.partial(octree_with_tables, batch, self.ours)
-        return functools.partial(self.step(case), batch)
+        return self._on_changing_clouds(self.step(case), batch)
+
+    def _on_changing_clouds(self, step: Step, batch: Batch) -> timing.Call:
+        shares = (1 - 0.05 * i / (CLOUDS_IN_TURN - 1) for i in range(CLOUDS_IN_TURN))
+        parts = itertools.cycle([batch.part(share) for share in shares])
+        return lambda: step(next(parts))
 
     def measure(self, case: Case) -> Figures:
         if case.is_layer:
@@ -78,7 +90,7 @@ class Bench:
             return {name: timing.device_ms(build, self.device) for name, build in builders.items()}
         if case.suite == "start":
             return self._measure_start(case)
-        return self._measure_step(case)
+        return self._measure_sizes(case) if case.suite == "sizes" else self._measure_step(case)
 
     def _measure_layer(self, case: Case) -> Figures:
         batch, figures = self.batch(case), Figures()
@@ -96,12 +108,17 @@ class Bench:
 
     def _plan_builders(self, case: Case) -> dict[str, timing.Call]:
         from benchmarks.libraries.octrees import build_octree
-        from ocnn.nn._octree_maps import node_map
-        from ocnn.nn.kernels._triton.plan import pair_plan, tile_plan
+        from ocnn.nn.kernels._core import MapSpec
+        from ocnn.nn.kernels._triton import pair_plan, tile_plan
+        from ocnn.octree._core import neighbor_table
 
         octree = build_octree(self.batch(case))
-        table = node_map(octree, octree.depth - case.level, "333", 1, True)
-        return {"tiles_ms": lambda: tile_plan(table), "pairs_ms": lambda: pair_plan(table)}
+        table = neighbor_table(octree, octree.depth - case.level, nempty=True)
+        spec = MapSpec(len(table), *table.shape)
+        return {
+            "tiles_ms": lambda: tile_plan(table, spec),
+            "pairs_ms": lambda: pair_plan(table, spec),
+        }
 
     def _measure_step(self, case: Case) -> Figures:
         batch = self.batch(case)
@@ -122,18 +139,37 @@ class Bench:
             figures |= timing.memory(two_steps, self.device)
             step = self.step(case)
             figures["parameters"] = sum(p.numel() for p in step.network.parameters())
-            call = functools.partial(step, batch)
-        repeats = 1 if self.task.quick else 15 if self.device == "cuda" else 3
+            call = self._on_changing_clouds(step, batch)
+        repeats = 1 if self.task.quick else 2 * CLOUDS_IN_TURN if self.device == "cuda" else 3
         return figures | {"ms": timing.wall_ms(call, self.device, repeats)}
+
+    def _fourfold_shares(self, count: int) -> list[float]:
+        count = 3 if self.task.quick else count
+        shares = [4 ** -(i / (count - 1)) for i in range(count)]
+        random.Random(0).shuffle(shares)
+        return shares
+
+    def _measure_sizes(self, case: Case) -> Figures:
+        gc.collect()
+        torch.cuda.empty_cache()
+        step, batch = self.step(case), self.batch(case)
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+
+        def all_steps() -> None:
+            for share in self._fourfold_shares(300):
+                step(batch.part(share))
+
+        with mock.patch.object(logging.getLogger("ocnn.graphs"), "info") as captures:
+            seconds = timing.seconds(all_steps, self.device)
+        reserved = torch.cuda.max_memory_reserved() / 1e6
+        return {"seconds": seconds, "captures": captures.call_count, "reserved_mb": reserved}
 
     def _measure_start(self, case: Case) -> Figures:
         step, batch = self.step(case), self.batch(case)
         figures = {"first": self._watch(lambda: step(batch))}
         if case.kind == "warm":
-            count = 3 if self.task.quick else 50
-            shares = [4 ** -(i / (count - 1)) for i in range(count)]
-            random.Random(0).shuffle(shares)
-            parts = [batch.part(share) for share in shares]
+            parts = [batch.part(share) for share in self._fourfold_shares(50)]
             for name in ("varied", "repeated"):
                 figures[name] = self._watch(lambda: [step(part) for part in parts])
         return figures

@@ -32,7 +32,10 @@ _REHEARSAL_SECONDS = 150  # What is left by then is compiled during tuning.
 
 def rehearse_ours(task: Task) -> None:
     """Runs each distinct shape once in a pool of processes, which save no tuning results."""
-    distinct = {dataclasses.replace(case, suite="", scene="", level=0): case for case in task.cases}
+    distinct = {
+        dataclasses.replace(case, suite="", scene="", level=0, graphed=False): case
+        for case in task.cases
+    }
     longest_first = sorted(distinct.values(), key=lambda case: case.is_layer)
     # Each process compiles its candidates on several threads.
     processes = min(len(distinct), _CORES // 2)

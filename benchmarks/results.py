@@ -20,6 +20,7 @@ class Results:
     figures: dict[Case, dict[str, Record]] = dataclasses.field(default_factory=dict)
 
     def get(self, case: Case, library: str, name: str = "ms") -> Any:
+        case = case if library == OURS else case.for_peers
         return self.figures.get(case, {}).get(library, {}).get(name)
 
     def cases(self, suite: str) -> list[Case]:

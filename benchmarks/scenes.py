@@ -58,9 +58,10 @@ def clouds_of(scene: str, scans: Path | None, device: str) -> tuple[list[Tensor]
     if scene == "room":
         metres = _scanned_room(scans) if scans else _generated_room()
         return _turned_copies(metres.to(device), voxel=0.02, depth=10), 10
-    if scene == "lidar":
+    if scene in ("lidar", "sweep"):
         metres = _read_scans(scans, "lidar")[0] if scans else _generated_sweep()
-        return _turned_copies(metres.to(device), voxel=0.05, depth=12), 12
+        copies = _turned_copies(metres.to(device), voxel=0.05, depth=12)
+        return copies if scene == "lidar" else copies[:1], 12
     raise ValueError(f"unknown scene {scene!r}")
 
 

@@ -16,6 +16,7 @@ _TITLES = {
     "scaling": "Scaling",
     "large": "More than 2^31 elements",
     "step": "From points to updated weights",
+    "sizes": "300 steps whose point counts vary fourfold",
     "start": "Starting up",
     "cpu": "A training step on the CPU, wall ms",
 }
@@ -32,6 +33,7 @@ def markdown(results: Results) -> str:
     sections: dict[str, Callable[[Results, list[Case]], Iterator[str]]] = {
         "scaling": _scaling,
         "step": _steps,
+        "sizes": _sizes,
         "start": _start,
         "cpu": lambda results, cases: _comparison(results, cases, "ms", ",.0f"),
     }
@@ -148,6 +150,24 @@ def _comparison(results: Results, cases: list[Case], name: str, spec: str) -> It
         [
             {"case": case.label, "precision": case.precision}
             | _by_library(results, cases, case, name, spec)
+            for case in cases
+        ]
+    )
+
+
+def _sizes(results: Results, cases: list[Case]) -> Iterator[str]:
+    columns = {
+        "seconds": ("seconds", ".1f"),
+        "captures": ("captures", "d"),
+        "reserved_mb": ("reserved MB", ",.0f"),
+    }
+    yield _table(
+        [
+            {"case": f"{case.label}, {case.precision}"}
+            | {
+                heading: _cell(results.get(case, OURS, name), spec)
+                for name, (heading, spec) in columns.items()
+            }
             for case in cases
         ]
     )

@@ -42,4 +42,4 @@ def group_of(case: Case, library: str) -> str:
         return case.suite
     # The coarse levels of this scene have ten times the rows of the others'. In a process of its
     # own, spconv cannot carry over a kernel that it chose for those.
-    return "lidar" if library == SPCONV and case.scene == "lidar" else "main"
+    return "lidar" if library == SPCONV and case.scene in ("lidar", "sweep") else "main"

@@ -1,6 +1,7 @@
 """Clocks and gauges. Off the GPU, times are wall times and the rest is left out."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -37,7 +38,7 @@ def seconds(call: Call, device: str) -> float:
 
 def wall_ms(call: Call, device: str, repeats: int) -> float:
     """Median wall time, after calls that let the allocator settle."""
-    for _ in range(3 if device == "cuda" else 1):
+    for _ in range(8 if device == "cuda" else 1):
         call()
     return 1e3 * statistics.median(seconds(call, device) for _ in range(repeats))
 
@@ -59,19 +60,29 @@ def memory(call: Call, device: str) -> dict[str, float]:
     return {"peak_mb": (peak - before) / 1e6, "retained_mb": (retained - before) / 1e6}
 
 
-def profile(call: Call) -> dict[str, float]:
-    """How many kernels, copies and fills one call puts on the GPU, and the sum of their times."""
+def profile(call: Call, repeats: int) -> dict[str, float]:
+    """How many kernels, copies and fills a call puts on the GPU, and for how long any runs."""
     call()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        call()
+        for _ in range(repeats):
+            call()
         torch.cuda.synchronize()
-    spans = [
-        event.time_range.elapsed_us()
+    spans = sorted(
+        (event.time_range.start, event.time_range.end)
         for event in profiler.events() or []
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-    ]
-    return {"gpu_ms": sum(spans) / 1e3, "launches": len(spans)}
+    )
+    return {"gpu_ms": covered(spans) / 1e3 / repeats, "launches": round(len(spans) / repeats)}
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """The length of the union of sorted intervals. Those of two streams may overlap."""
+    total, reached = 0.0, -math.inf
+    for start, end in spans:
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def ceilings() -> dict[str, float]:

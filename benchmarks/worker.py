@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import results, timing
-from benchmarks.bench import Bench, Figures
+from benchmarks.bench import CLOUDS_IN_TURN, Bench, Figures
 from benchmarks.cases import OURS, PACKAGES, SPCONV, Case
 from benchmarks.task import PHASES, Task
 
@@ -63,7 +63,7 @@ class Worker:
         # The profiler comes last, because launches stay slower once it has been attached.
         for case in task.cases:
             if self.on_gpu and case.suite == "step":
-                record(case, lambda case: timing.profile(self.bench.call(case)))
+                record(case, lambda case: timing.profile(self.bench.call(case), CLOUDS_IN_TURN))
 
     def _run_all_cases(self) -> None:
         for case in self.task.cases:
@@ -95,6 +95,7 @@ class Worker:
 
 
 def _attempt(case: Case, action: Callable[[Case], Figures]) -> Figures:
+    gc.collect()  # The graphs of an earlier case hold their memory until then.
     start = time.monotonic()
     try:
         figures = action(case)

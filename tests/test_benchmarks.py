@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import libraries, results, scenes, tables
+from benchmarks import libraries, results, scenes, tables, timing
 from benchmarks.__main__ import main
 from benchmarks.cases import LAYER_KINDS, OCNN_2, OURS, SPCONV, SPCONV_TRITON, Case, all_cases
 from benchmarks.libraries import octrees, voxels
@@ -58,6 +58,19 @@ def test_the_check_passes_a_right_layer_and_stops_a_wrong_one(kind, batch):
 def test_the_timed_unet_is_the_default_one():
     model = UNet(scenes.CHANNELS, scenes.CLASSES)
     assert libraries.UNET._asdict().items() <= vars(model).items()
+
+
+def test_the_hand_written_unet_computes_what_ours_does(batch):
+    widths = libraries.Widths([8, 8, 16], [16, 12, 8], [2, 1], [1, 2], 6)
+    ours, by_hand = (
+        octrees.OctreeLibrary().network(Case("step", kind, "", "float32"), batch, widths).double()
+        for kind in ("train", "by-hand")
+    )
+    ours_in_order = ours.model.conv1, ours.model.downsample, ours.model.encoder, ours.model.upsample
+    ours_in_order += ours.model.decoder, ours.model.header
+    values = [value for part in ours_in_order for value in part.state_dict().values()]
+    by_hand.load_state_dict(dict(zip(by_hand.state_dict(), values, strict=True)))
+    assert torch.allclose(by_hand(batch, torch.float64), ours(batch, torch.float64))
 
 
 def test_voxels_are_the_octrees_leaves(batch):
@@ -149,3 +162,7 @@ def test_bad_arguments_are_explained(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_gpu_time_counts_overlapping_kernels_once():
+    assert timing.covered([(0, 4), (1, 2), (3, 6), (8, 9)]) == 7

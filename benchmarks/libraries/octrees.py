@@ -6,7 +6,8 @@ from torch import Tensor, nn
 import ocnn
 from benchmarks import reference
 from benchmarks.cases import Case
-from benchmarks.libraries import DTYPES, UNET, Layer, Widths
+from benchmarks.libraries import DTYPES, UNET, Layer, Widths, voxels
+from benchmarks.libraries.by_hand import HandWrittenUNet
 from benchmarks.scenes import CHANNELS, CLASSES, Batch
 from ocnn.octree import Octree, Points
 
@@ -22,15 +23,23 @@ class OctreeLibrary:
         return Layer(lambda x: conv(x, octree, depth), next(conv.parameters()), x, octree)
 
     def network(self, case: Case, batch: Batch, widths: Widths) -> nn.Module:
-        if case.kind == "resnet":
-            return _FromPoints(ocnn.models.ResNet(CHANNELS, CLASSES, 3, 4), per_point=False)
+        if case.kind == "spconv-api":
+            return voxels.UNet(ocnn.spconv, voxels.Grid(batch, batch.depth), widths)
 
         class UNet(ocnn.models.UNet):
             def config_network(self) -> None:
                 super().config_network()
                 vars(self).update(widths._asdict())
 
-        return _FromPoints(UNet(CHANNELS, CLASSES, "nearest", nempty=True), per_point=True)
+        model: nn.Module
+        if case.kind == "resnet":
+            model = ocnn.models.ResNet(CHANNELS, CLASSES, 3, 4)
+        elif case.kind == "by-hand":
+            model = HandWrittenUNet(widths)
+        else:
+            model = UNet(CHANNELS, CLASSES, "nearest", nempty=True)
+        model = ocnn.graphed(model) if case.graphed else model
+        return _FromPoints(model, per_point=case.kind != "resnet")
 
 
 class _FromPoints(nn.Module):
@@ -58,20 +67,23 @@ def build_octree(batch: Batch) -> Octree:
 def octree_with_tables(batch: Batch, ours: bool) -> Octree:
     """A new octree, after asking for each table that UNet's layers ask for."""
     octree = build_octree(batch)
+    get_table = Octree.get_neigh
     if ours:
         # Our layers do not call `get_neigh`, which would add an int64 copy.
-        from ocnn.nn._octree_maps import node_map
+        from ocnn.octree._core import neighbor_table
+
+        get_table = neighbor_table  # type: ignore[assignment]
     coarsest = batch.depth - len(UNET.encoder_blocks)
     tables = [(depth, "333", 1) for depth in range(coarsest, batch.depth + 1)]
     tables += [(depth, "222", 2) for depth in range(coarsest + 1, batch.depth + 1)]
     for table in tables:
-        (node_map if ours else Octree.get_neigh)(octree, *table, True)
+        get_table(octree, *table, True)
     return octree
 
 
 def check_layer(case: Case, layer: Layer) -> tuple[float, int]:
     """The error of our layer against the reference, and how many pairs of rows it joins."""
-    from ocnn.tuning._full_search import ERROR_LIMITS  # Not at the top: ocnn 2.3.3 lacks it.
+    from ocnn.tuning._search import ERROR_LIMITS  # Not at the top: ocnn 2.3.3 lacks it.
 
     def cells(level: int) -> Tensor:
         depth = layer.octree.depth - level
