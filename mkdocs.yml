@@ -16,11 +16,15 @@ nav:
       - octrees.md
       - models.md
       - files.md
+      - graphs.md
       - compiling.md
       - tuning.md
   - Training:
+      - walkthrough.md
+      - inspecting.md
       - training.md
       - prediction.md
+      - onnx.md
       - multi-gpu.md
       - recipes.md
   - Switching:
@@ -29,12 +33,16 @@ nav:
   - Internals:
       - benchmarks.md
       - kernels.md
+      - convolution.md
+      - glossary.md
       - contributing.md
   - API reference:
+      - api/ocnn.md
       - api/ocnn.octree.md
       - api/ocnn.nn.md
       - api/ocnn.modules.md
       - api/ocnn.models.md
+      - api/ocnn.spconv.md
       - api/ocnn.io.md
       - api/ocnn.dataset.md
       - api/ocnn.train.md

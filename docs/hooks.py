@@ -42,7 +42,7 @@ def reference(module_name: str) -> str:
     for name in module.__all__:
         value = getattr(module, name)
         home = getattr(value, "__module__", module_name)
-        if inspect.ismodule(value):
+        if inspect.ismodule(value) or name == "__version__":
             continue
         if callable(value) and (home.startswith("torch.") or value.__name__ != name):
             sections.append(f"## {name}\n\nAnother name for `{value.__name__}`.")
