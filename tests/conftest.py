@@ -11,6 +11,8 @@ import torch
 _scratch = tempfile.TemporaryDirectory()
 os.environ["OCNN_AUTOTUNE_CACHE_PATH"] = f"{_scratch.name}/autotune.json"
 os.environ.setdefault("OCNN_AUTOTUNE", "off")
+# Otherwise most tests would end before the kernels that they are meant for were compiled.
+os.environ.setdefault("OCNN_QUICK_START", "0")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -16,6 +16,7 @@ from ocnn._graphs.padded_pass import PaddedPass, StandIn
 from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.refusal import NotGraphable
 from ocnn._runtime import one_capture_lane
+from ocnn.nn.kernels._tuner import shared_tuner
 
 
 class BadBatch(Exception):
@@ -42,7 +43,7 @@ class Capture:
     ) -> None:
         self._model, self._forward = model, forward
         self._inputs = PaddedInputs(call, capacities)
-        with recorder.rehearsal():
+        with shared_tuner.rehearsal(), recorder.rehearsal():
             self._rehearse(call)
         self._before: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -64,6 +65,7 @@ class Capture:
                 self._replay_backward = recorder.record(backward_pass)
         self.state, self.has_graphs = ModelState(model), True
         self.random_state: Tensor | None = None
+        self._revision = shared_tuner.revision
 
     def release(self) -> None:
         """Frees the graphs' memory, although an old loss may still refer to this capture."""
@@ -75,6 +77,11 @@ class Capture:
     @property
     def needs_grad(self) -> bool:
         return bool(self._wanted)
+
+    def has_latest_kernels(self) -> bool:
+        """False once faster kernels may have been compiled or found."""
+        shared_tuner.keep_up()
+        return self._revision == shared_tuner.revision
 
     def serves(self, call: Call) -> bool:
         """False if a norm would have a single row, so that the eager model can say so."""

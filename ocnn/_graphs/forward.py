@@ -147,6 +147,9 @@ class GraphedForward:
             if len(self._rooms) >= _MAX_KINDS:
                 del self._rooms[next(k for k in self._rooms if k not in self._captures)]
             room = self._rooms[kind] = Room()
+        if kind in self._captures and not self._captures[kind].has_latest_kernels():
+            self._attempts -= len(self._captures)  # Capturing these again is no fault of the model.
+            self._drop_graphs()
         suits = room.suits(call.counts)
         if not (suits and kind in self._captures):
             self._renew(kind, call, room, suits)

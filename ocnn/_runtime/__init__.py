@@ -1,17 +1,18 @@
-"""How code is run: settings, devices, PyTorch's modes, the choice of route, and launching.
+"""How code is run: settings, devices, PyTorch's modes, routes, compiling and launching.
 
 Importing this package does not import Triton.
 """
 
+from ocnn._runtime.backlog import Backlog
 from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.launch import (
     Kernel,
     Types,
     ceil_div,
-    load_all,
     specialize,
     unaligned,
 )
+from ocnn._runtime.loading import load_all
 from ocnn._runtime.memory import aligned_contiguous, allocate
 from ocnn._runtime.modes import (
     Mode,
@@ -24,6 +25,7 @@ from ocnn._runtime.modes import (
     savable,
 )
 from ocnn._runtime.padding import is_padding_active, padded_rows, true_row_count
+from ocnn._runtime.progress import Wait, quiet_waits
 from ocnn._runtime.route import (
     TRITON_DISABLED,
     Route,
@@ -40,17 +42,26 @@ from ocnn._runtime.settings import (
     flag,
 )
 from ocnn._runtime.side_stream import join_side_stream, on_side_stream, using_side_stream
-from ocnn._runtime.streams import current_lane, join_stream, one_capture_lane, zeroed_counters
+from ocnn._runtime.streams import (
+    current_lane,
+    is_foreign_capture,
+    join_stream,
+    one_capture_lane,
+    zeroed_counters,
+)
 from ocnn._runtime.tensor_cache import TensorCache, device_constant
+from ocnn._runtime.triton_cache import writable_cache
 
 __all__ = [
     "TRITON_DISABLED",
+    "Backlog",
     "Gpu",
     "Kernel",
     "Mode",
     "Route",
     "TensorCache",
     "Types",
+    "Wait",
     "aligned_contiguous",
     "allocate",
     "autotune_mode",
@@ -68,6 +79,7 @@ __all__ = [
     "flag",
     "gpu_of",
     "is_batched",
+    "is_foreign_capture",
     "is_padding_active",
     "join_side_stream",
     "join_stream",
@@ -78,11 +90,13 @@ __all__ = [
     "outside_compiled_graphs",
     "outside_inference_mode",
     "padded_rows",
+    "quiet_waits",
     "savable",
     "specialize",
     "true_row_count",
     "unaligned",
     "using_side_stream",
     "why_not_triton",
+    "writable_cache",
     "zeroed_counters",
 ]

@@ -6,9 +6,8 @@ without a GPU compile exactly what a GPU would run.
 """
 
 import functools
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ import torch
 from ocnn._runtime.cuda_driver import DirectLaunch, Signature, direct_launcher
 from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.settings import flag
+from ocnn._runtime.triton_cache import compile_once, find_compiled
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -32,11 +32,12 @@ Types = tuple["torch.dtype | str | Types", ...]
 
 
 class Kernel:
-    """A `@triton.jit` function with its constants, which are its last parameters, filled in.
+    """A `@triton.jit` function with its constants filled in.
 
-    `types` describes the leading parameters. A dtype stands for a 16-byte aligned tensor, a string
-    for a Triton type such as "fp32" or `unaligned(dtype)`, and a tuple for a tuple of these. Any
-    further parameters are int32, and the first must be a tensor. A launch checks none of this.
+    `types` describes the first of the other parameters. A dtype stands for a 16-byte aligned
+    tensor, a string for a Triton type such as "fp32" or `unaligned(dtype)`, and a tuple for a tuple
+    of these. Any further parameters are int32. The very first must be a tensor, and no constant may
+    come before an aligned one. A launch checks none of this.
     """
 
     def __init__(
@@ -51,33 +52,40 @@ class Kernel:
         self._types = types
         self._options = {"enable_fp_fusion": True, **dict(options)}
         self._constants = {n: constants[n] for n in function.arg_names if n in constants}
+        self._parameters = [n for n in function.arg_names if n not in constants]
+        self._compiled_for: set[Gpu] = set()
         self._loaded: dict[int, tuple[DirectLaunch | None, Callable[[int], int], bool, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function, options = self._function.fn, tuple(self._options.items())
+        settings = self._types, options, self._constants
+        return _unpickled, (function.__module__, function.__name__, *settings)
 
     @property
     def signature(self) -> Signature:
         """Triton's names for the types of the parameters that are not constants."""
-        integers = len(self._function.arg_names) - len(self._constants) - len(self._types)
-        return _spelled(self._types) + ("i32",) * integers
+        return _spelled(self._types) + ("i32",) * (len(self._parameters) - len(self._types))
 
     def compile(self, gpu: Gpu) -> Any:
         """Triton's compiled kernel, through its disk cache. `gpu` need not be present."""
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
+        compiled = compile_once(self._source(), _target(gpu), self._options)
+        self._compiled_for.add(gpu)
+        return compiled
 
-        types = dict(zip(self._function.arg_names, self.signature, strict=False))
-        types |= dict.fromkeys(self._constants, "constexpr")
-        aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
-        if gpu.vendor == "amd":
-            target = GPUTarget("hip", gpu.architecture, gpu.warp_size)
-        else:
-            target = GPUTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
-        source = ASTSource(self._function, types, self._constants, aligned)
-        return triton.compile(source, target=target, options=self._options)
+    def is_compiled(self, gpu: Gpu) -> bool:
+        """Whether the disk cache has it. The interpreter needs nothing compiled."""
+        if self._interpreted or gpu in self._compiled_for:
+            return True
+        if find_compiled(self._source(), _target(gpu), self._options):
+            self._compiled_for.add(gpu)
+        return gpu in self._compiled_for
+
+    def is_loaded(self, device: torch.device) -> bool:
+        return self._interpreted or device.index in self._loaded
 
     def load(self, device: torch.device) -> None:
         """Makes the kernel ready to launch. Raises if it does not compile or fit."""
-        if self._interpreted or device.index in self._loaded:
+        if self.is_loaded(device):
             return
         gpu = gpu_of(device)
         compiled = self.compile(gpu)
@@ -89,7 +97,7 @@ class Kernel:
     def __call__(self, programs: int, *args: Any) -> None:
         """Launches on the current stream of the first tensor's device."""
         if self._interpreted:
-            self._function[programs,](*_as_declared(args), **self._constants)
+            self._function[programs,](*self._with_constants(args))
             return
         index = args[0].get_device()
         if index not in self._loaded:
@@ -101,8 +109,27 @@ class Kernel:
         # If the direct launch fails, Triton's launcher either sets up the CUDA context that a new
         # thread lacks, or raises the error.
         elif programs and (direct is None or direct(programs, current_stream(index), args)):
-            values = *_as_declared(args), *self._constants.values()
-            compiled[programs, 1, 1](*values, stream=current_stream(index))
+            compiled[programs, 1, 1](*self._with_constants(args), stream=current_stream(index))
+
+    def _with_constants(self, args: tuple) -> list[Any]:
+        values = dict(zip(self._parameters, _as_declared(args), strict=True)) | self._constants
+        return [values[name] for name in self._function.arg_names]
+
+    def _source(self) -> Any:
+        from triton.compiler import ASTSource
+
+        given = dict(zip(self._parameters, self.signature, strict=True))
+        types = {name: given.get(name, "constexpr") for name in self._function.arg_names}
+        aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
+        return ASTSource(self._function, types, self._constants, aligned)
+
+
+def _target(gpu: Gpu) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    if gpu.vendor == "amd":
+        return GPUTarget("hip", gpu.architecture, gpu.warp_size)
+    return GPUTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
 
 
 def _direct_launcher(compiled: Any, signature: Signature) -> DirectLaunch | None:
@@ -147,11 +174,8 @@ def specialize(
     return Kernel(function, types, options, constants)
 
 
-def load_all(kernels: Iterable[Kernel], device: torch.device) -> dict[Kernel, BaseException]:
-    """Loads the kernels in parallel, and returns why some of them cannot run."""
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        loading = {kernel: pool.submit(kernel.load, device) for kernel in dict.fromkeys(kernels)}
-    return {kernel: error for kernel, done in loading.items() if (error := done.exception())}
+def _unpickled(module: str, name: str, *settings: Any) -> Kernel:
+    return Kernel(getattr(importlib.import_module(module), name), *settings)
 
 
 @functools.cache

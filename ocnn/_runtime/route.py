@@ -8,6 +8,7 @@ import torch
 
 from ocnn._runtime.modes import Mode, current_mode
 from ocnn._runtime.settings import flag
+from ocnn._runtime.triton_cache import writable_cache
 
 TRITON_DISABLED = "OCNN_DISABLE_TRITON is set"
 
@@ -102,6 +103,7 @@ def _probe_triton(device: torch.device, dtype: torch.dtype) -> str | None:
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
     try:
+        writable_cache()
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # Triton builds its driver here, and fails in many ways.
         return (

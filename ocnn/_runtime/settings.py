@@ -9,6 +9,8 @@ _FLAG_DEFAULTS = {
     "OCNN_DISABLE_TRITON": False,
     "OCNN_ALLOW_TF32": True,
     "OCNN_AUTOSAVE_AUTOTUNE": True,
+    "OCNN_QUICK_START": True,
+    "OCNN_PROGRESS": True,
     "TRITON_PRINT_AUTOTUNING": False,
     "TRITON_INTERPRET": False,
 }

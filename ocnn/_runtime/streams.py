@@ -40,6 +40,11 @@ def one_capture_lane() -> Iterator[None]:
         _shared_capture.reset(token)
 
 
+def is_foreign_capture(device: int) -> bool:
+    """Whether a graph is being captured that is not ours, and that we thus cannot capture again."""
+    return not isinstance(current_lane(device), int) and _shared_capture.get() is None
+
+
 def zeroed_counters(like: Tensor, size: int) -> tuple[Tensor, bool]:
     """Int32 zeros by which a kernel's programs coordinate, and whether the launch is captured.
 

@@ -1,8 +1,6 @@
-"""`ocnn tune`: the full search, for a stock model or a list of shapes."""
+"""`ocnn tune`: prepares a machine for a training config, a stock model or a list of shapes."""
 
 import argparse
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,9 +9,11 @@ from ocnn import _runtime, models
 from ocnn.nn._ops import ConvCall
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._core import PRECISION_DTYPES
+from ocnn.octree import Octree, merge_octrees
 from ocnn.octree._core import row_count
-from ocnn.tuning import Shape, format_table
+from ocnn.tuning import Shape, finish_compiling, format_table
 from ocnn.tuning._search import (
+    calls_of,
     calls_of_model,
     calls_of_shapes,
     check_gpu,
@@ -25,19 +25,25 @@ from ocnn.tuning._search import (
 def register(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "tune",
-        help="search for the fastest kernel configs on this GPU",
-        description="Times every candidate config on generated surfaces, checks each winner and "
-        "saves it in the cache. Run it again to continue. For a model of your own, call "
-        "ocnn.tuning.tune_model.",
+        help="find the fastest kernel configs on this GPU, and compile the kernels",
+        description="Times every candidate config, checks each winner and saves it in the cache. "
+        "Then compiles all that the model needs. Run it again to continue. For a model of your "
+        "own, call ocnn.tuning.tune_model and ocnn.tuning.finish_compiling.",
     )
     add = parser.add_argument
     add("shapes", nargs="*", type=_parse_shape, metavar="IN:OUT:ROWS[:KERNEL[:STRIDE]]")
+    add("--config", nargs="+", metavar=("FILE", "KEY=VALUE"), help="as for ocnn train")
     add("--model", choices=("unet", "resnet"), help="default: unet, unless shapes are given")
     add("--rows", nargs="+", type=int, default=[300_000], help="the model's non-empty leaves")
     add("--in-channels", type=int, default=4, help="of the model (default: 4)")
     add("--all-nodes", action="store_true", help="the model has nempty=False")
     add("--precision", nargs="+", choices=PRECISION_DTYPES, default=["bfloat16"])
-    add("--budget", type=float, metavar="SECONDS", help="start no search after this long")
+    add(
+        "--budget",
+        type=float,
+        metavar="SECONDS",
+        help="start no search after this; 0 only compiles",
+    )
     add("--device", default="cuda")
     add("--presets", type=Path, metavar="FILE", help="also write the winners as a preset file")
     parser.set_defaults(run=_run)
@@ -55,35 +61,80 @@ def _parse_shape(text: str) -> Shape:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if args.config and (args.shapes or args.model):
+        raise ValueError("--config names the model itself. Give no shapes and no --model with it.")
     check_gpu(args.device)
     if min(args.rows) < 1:
         raise ValueError(f"--rows must be positive, not {min(args.rows)}.")
-    processes = max(1, min(16, (os.cpu_count() or 1) - 2))
-    # TF32 is a global setting, so each precision is a search of its own, with an equal budget.
-    budget = None if args.budget is None else args.budget / len(args.precision)
-    for precision in args.precision:
-        config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-        calls = list(_calls(args, PRECISION_DTYPES[precision]))
-        print(format_table(tune_calls(calls, budget, True, processes, args.presets)), flush=True)
+    (_prepare_for_config if args.config else _prepare_for_precisions)(args)
+    finish_compiling()
     if _runtime.flag("OCNN_AUTOSAVE_AUTOTUNE"):
         print(f"The cache is {_runtime.cache_path()}")
     else:
         print("Nothing was saved in the cache, because OCNN_AUTOSAVE_AUTOTUNE is 0.")
+    print(f"The compiled kernels are in {_runtime.writable_cache()}")
 
 
-def _calls(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[ConvCall]:
-    yield from calls_of_shapes(args.shapes, dtype, args.device)
-    if args.shapes and not args.model:
-        return
+def _prepare_for_config(args: argparse.Namespace) -> None:
+    from ocnn.train import load_config
+    from ocnn.train._run import trial_steps
+
+    file, *overrides = args.config
+    with trial_steps(load_config(file, overrides), torch.device(args.device)) as steps:
+        _search(calls_of(steps), args.budget, args.presets)
+        steps()
+
+
+def _prepare_for_precisions(args: argparse.Namespace) -> None:
+    model = _stock_model(args) if args.model or not args.shapes else None
+    # TF32 is a global setting, so each precision is a search of its own, with an equal budget.
+    budget = None if args.budget is None else args.budget / len(args.precision)
+    for precision in args.precision:
+        config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        dtype = PRECISION_DTYPES[precision]
+        calls = list(calls_of_shapes(args.shapes, dtype, args.device))
+        if model:
+            with _autocast(dtype):
+                for octree in (surface_octree(rows, args.device) for rows in args.rows):
+                    calls += calls_of_model(model, *_inputs(args, octree))
+        _search(calls, budget, args.presets)
+        if model:
+            _run_in_both_modes(model, args, dtype)
+            # Most programs leave this off, and their 1x1x1 layers then need other kernels.
+            torch.backends.cuda.matmul.allow_tf32 = False
+            _run_in_both_modes(model, args, dtype)
+
+
+def _search(calls: list[ConvCall], budget: float | None, presets: Path | None) -> None:
+    print(format_table(tune_calls(calls, budget, True, presets)), flush=True)
+
+
+def _stock_model(args: argparse.Namespace) -> torch.nn.Module:
     nempty = not args.all_nodes
     model: torch.nn.Module
     if args.model == "resnet":
         model = models.ResNet(args.in_channels, 2, resblock_num=2, stages=4, nempty=nempty)
     else:
         model = models.UNet(args.in_channels, 2, nempty=nempty)
-    model.to(args.device, dtype).eval()
-    for rows in args.rows:
-        octree = surface_octree(rows, args.device)
-        shape = row_count(octree, octree.depth, nempty), args.in_channels
-        data = torch.zeros(shape, dtype=dtype, device=args.device)
-        yield from calls_of_model(model, data, octree, octree.depth)
+    return model.to(args.device).eval()
+
+
+def _run_in_both_modes(
+    model: torch.nn.Module, args: argparse.Namespace, dtype: torch.dtype
+) -> None:
+    # A classifier's norms need two samples in training.
+    inputs = _inputs(args, merge_octrees([surface_octree(min(args.rows), args.device)] * 2))
+    with _autocast(dtype):
+        loss = model.train()(*inputs).sum()
+    loss.backward()
+    with _autocast(dtype), torch.no_grad():
+        model.eval()(*inputs)
+
+
+def _inputs(args: argparse.Namespace, octree: Octree) -> tuple[torch.Tensor, Octree, int]:
+    rows = row_count(octree, octree.depth, not args.all_nodes)
+    return torch.zeros(rows, args.in_channels, device=args.device), octree, octree.depth
+
+
+def _autocast(dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast("cuda", dtype, enabled=dtype != torch.float32)

@@ -61,7 +61,7 @@ def test_every_kernel_compiles(architecture):
 
     gpu = GPUS[architecture]
     kernels = set(NormLauncher(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
-    kernels.update([plan.invert_kernel(8), probe_kernel()])
+    kernels.update([plan.invert_kernel(), probe_kernel()])
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
         kernels.add(rows.max_pool_kernel(torch.bfloat16, 8, adjoint))
@@ -77,11 +77,13 @@ def test_every_kernel_compiles(architecture):
         Problem("depthwise", "float16", 8, 48, 48),
         Problem("depthwise_weight_grad", "float16", 8, 1, 48),
     ]:
-        launcher = launchers.launcher_for(problem, default_config(problem, gpu), gpu)
-        kernels.update(launcher.kernels)
+        config = default_config(problem, gpu)
+        kernels.update(launchers.launcher_for(problem, config, gpu).kernels)
         if problem.op == "forward":
-            gemm, add_up = launcher.variant(False, torch.float32)
-            kernels.update([gemm, add_up.kernel])
+            kernels.update(launchers.launcher_for(problem, config, gpu, torch.float32).kernels)
+    for op in "forward", "depthwise":
+        general = launchers.general_launcher(Problem(op, "bfloat16", 8, 5, 5), gpu, default_config)
+        kernels.update(general.kernels)
     assert_fits(kernels, gpu)
 
 

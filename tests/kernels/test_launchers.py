@@ -79,16 +79,13 @@ def test_an_epilogue_on_capped_registers(split_k, precision, triton_device):
     gamma, beta, mean, variance = torch.rand(4, 96, device=triton_device) + 0.5
     job = DENSE.convolve_job(x, w, None, kernel_map, False)
     config = Config(128, 32, 96, warps=4, stages=3, split_k=split_k)
-    launcher = launcher_for(job.problem, config, gpu_of(job.device))
+    launcher = launcher_for(job.problem, config, gpu_of(job.device), torch.float32)
     got = launcher(*job.args, Epilogue(gamma, beta, mean, variance, residual, 1e-5, True, RELU))
     out = brute_force(kernel_map.table, x, w, residual)[0].to(triton_device)
     want = (out - mean) / (variance.double() + 1e-5).sqrt() * gamma + beta + residual
     assert_close(got, want.relu(), precision)
     if gpu_of(job.device).vendor == "nvidia":
-        compiled = launcher.variant(precision == "tf32", torch.float32)[0].compile(
-            gpu_of(job.device)
-        )
-        assert compiled.metadata.maxnreg == 168
+        assert launcher.kernels[0].compile(gpu_of(job.device)).metadata.maxnreg == 168
 
 
 @pytest.mark.parametrize("rows, c_in, c_out", [(5, 7, 20), (1300, 200, 96)])

@@ -1,81 +1,22 @@
 """What the tuner chooses, and when it may time. The GPU is a stand-in, except where marked."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ocnn
 from ocnn.cli import main
-from ocnn.nn.kernels._core import Config, Job, Problem
-from ocnn.nn.kernels._tuner import presets, search, tuner
-from ocnn.nn.kernels._tuner.candidates import default_config, list_candidates, smallest_config
+from ocnn.nn.kernels._core import Config, Job
+from ocnn.nn.kernels._tuner import search
+from ocnn.nn.kernels._tuner.candidates import list_candidates, smallest_config
 from ocnn.nn.kernels._tuner.presets import preset_key
-from ocnn.nn.kernels._tuner.results import UserCache, cache_key
 from ocnn.tuning._search import full_search, surface_octree, workloads
 from tests.conv.oracle import check_layer, features, make_octree
+from tests.kernels.fake_gpu import ANY, DEFAULT, FULL, MINE, PRESET, PROBLEM, QUICK, entry
 from tests.kernels.test_candidates import HOPPER
 
 pytest.importorskip("triton")
-
-from ocnn.nn.kernels import _triton
-
-PROBLEM = Problem("forward", "float16", 27, 64, 64)
-DEFAULT = default_config(PROBLEM, HOPPER)
-QUICK, FULL = (list_candidates(PROBLEM, HOPPER, mode)[-1] for mode in ("quick", "full"))
-MINE, PRESET, ANY = (Config(stages=stages) for stages in (2, 3, 4))
-
-
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("OCNN_AUTOTUNE_CACHE_PATH", str(tmp_path / "cache.json"))
-    monkeypatch.setenv("OCNN_AUTOTUNE", "quick")
-    return tmp_path / "cache.json"
-
-
-@pytest.fixture
-def world(own_cache, monkeypatch):
-    """A GPU on which a launcher returns its config, and the later candidates are the faster."""
-    world = SimpleNamespace(timed=[], broken=set(), too_big=set(), presets={}, recording=False)
-
-    @dataclasses.dataclass(frozen=True)
-    class Launcher:
-        config: Config
-
-        def __call__(self, *args):
-            return self.config
-
-    def gpu_ms(call, device, repeats):
-        world.timed.append(call())
-        if call() in world.too_big:
-            raise torch.OutOfMemoryError
-        return 1 / (1 + list_candidates(PROBLEM, HOPPER, "full").index(call()))
-
-    def load(wanted, device):
-        return {one: OSError("does not fit") for one in wanted if one.config in world.broken}
-
-    def restart():
-        world.cache = UserCache()
-        world.tuner = tuner.Tuner(world.cache)
-        world.timed.clear()
-
-    for module in (tuner, search):
-        monkeypatch.setattr(module, "gpu_of", lambda device: HOPPER)
-    monkeypatch.setattr(search, "gpu_ms", gpu_ms)
-    monkeypatch.setattr(tuner, "is_recording", lambda device: world.recording)
-    monkeypatch.setattr(_triton, "launcher_for", lambda problem, config, gpu: Launcher(config))
-    monkeypatch.setattr(_triton, "load_launchers", load)
-    monkeypatch.setattr(presets, "_presets", lambda: {"sm_90": world.presets})
-    world.restart = restart
-    world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
-    restart()
-    return world
-
-
-def entry(config, bucket=8):
-    return {cache_key(PROBLEM, bucket): {"config": config.to_mapping(), "search": "quick"}}
 
 
 def test_lookup_order_is_own_device_any_device_preset_search(world):
@@ -207,6 +148,8 @@ def test_tuning_names_what_is_missing():
         main(["tune", "--device", "cpu"])
     with pytest.raises(SystemExit):
         main(["tune", "32:64"])
+    with pytest.raises(SystemExit, match="no --model"):
+        main(["tune", "--model", "unet", "--config", "site.yaml"])
 
 
 @pytest.mark.gpu

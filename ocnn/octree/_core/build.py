@@ -75,9 +75,10 @@ def _moved(built: Built, device: torch.device) -> Built:
 def _build_with_kernels(
     cloud: Points, box: Box, depth: int, full_depth: int, start_depth: int
 ) -> Built:
-    from ocnn.octree._triton import build_levels, leaf_means
+    from ocnn.octree._triton import build_levels, leaf_means, load_common_kernels
 
     xyz, grid = widened(cloud.points).contiguous(), grid_of(box, depth)
+    load_common_kernels(xyz.device, xyz.dtype)
     levels, grouping = build_levels(cloud, xyz, box, depth, full_depth, start_depth)
     signals = {"points": leaf_means("points", xyz, grouping, grid, depth)}
     for name, values in _fields(cloud).items():

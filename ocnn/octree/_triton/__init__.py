@@ -5,6 +5,7 @@ Triton. `_core` has the PyTorch code that defines each result. Depths, counts, b
 options are run-time arguments, so only a new dtype causes a recompilation.
 """
 
+from ocnn.octree._triton.common import load_common_kernels
 from ocnn.octree._triton.keys import find_keys
 from ocnn.octree._triton.levels import build_levels
 from ocnn.octree._triton.neighbors import fill_table
@@ -17,6 +18,7 @@ __all__ = [
     "fill_table",
     "find_keys",
     "leaf_means",
+    "load_common_kernels",
     "search_keys",
     "search_points",
 ]

@@ -1,5 +1,6 @@
 """A training run: the loop, and the folder that it writes to."""
 
 from ocnn.train._run.loop import main, train
+from ocnn.train._run.trial import trial_steps
 
-__all__ = ["main", "train"]
+__all__ = ["main", "train", "trial_steps"]

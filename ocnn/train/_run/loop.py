@@ -79,7 +79,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
         raise ValueError("output is not set. Name a folder for the checkpoint and the logs.")
     folder = Path(config.output).expanduser()
     checkpoint = folder / LAST_NAME
-    task, (train_set, val_set), notes = _set_up(task_type, config, stored_run(checkpoint))
+    task, (train_set, val_set), notes = set_up(task_type, config, stored_run(checkpoint))
     config, processes = task.config, find_processes(config.train)
     is_main_process = processes.rank == 0
     # Lightning takes this from SLURM_PROCID, though the task of a SLURM job may be a run by itself.
@@ -155,7 +155,7 @@ def main(task_type: type[Task], argv: Sequence[str] | None = None) -> None:
         train(load_config(args.config, args.overrides, task_type.schema), task_type)
 
 
-def _set_up(
+def set_up(
     task_type: type[Task], config: Config, stored: dict[str, Any] | None
 ) -> tuple[Task, tuple[Any, Any], list[str]]:
     """The task with its first weights, its data sets, and lines on where the weights are from."""

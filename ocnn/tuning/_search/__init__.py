@@ -3,9 +3,11 @@
 from ocnn.tuning._search.full_search import ERROR_LIMITS, Tuned, format_table, tune_calls
 from ocnn.tuning._search.workloads import (
     Shape,
+    calls_of,
     calls_of_model,
     calls_of_shapes,
     check_gpu,
+    finish_compiling,
     surface_octree,
     tune_model,
     tune_shapes,
@@ -15,9 +17,11 @@ __all__ = [
     "ERROR_LIMITS",
     "Shape",
     "Tuned",
+    "calls_of",
     "calls_of_model",
     "calls_of_shapes",
     "check_gpu",
+    "finish_compiling",
     "format_table",
     "surface_octree",
     "tune_calls",

@@ -4,21 +4,25 @@ import contextlib
 import dataclasses
 import functools
 import math
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ocnn._runtime import gpu_of
+from ocnn._runtime import Backlog, gpu_of, quiet_waits
 from ocnn._support import require
 from ocnn.nn._ops import ConvCall
 from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, TorchBackend, TritonBackend, tap_groups
 from ocnn.nn.kernels._core import Job, KernelMap, Problem
-from ocnn.nn.kernels._tuner import Result, list_candidates, save_presets, search_configs, user_cache
+from ocnn.nn.kernels._tuner import (
+    Result,
+    candidate_kernels,
+    save_presets,
+    search_configs,
+    user_cache,
+)
 
 # The largest relative error against float64 that a winner may have. The benchmarks use it too.
 ERROR_LIMITS = {"float32": 1e-5, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2}
@@ -54,30 +58,21 @@ class _Task(NamedTuple):
 
 
 def tune_calls(
-    calls: Sequence[ConvCall],
-    budget: float | None,
-    progress: bool,
-    processes: int = 0,
-    presets: Path | None = None,
+    calls: Sequence[ConvCall], budget: float | None, progress: bool, presets: Path | None = None
 ) -> list[Tuned]:
-    """Runs the full search for every kernel of `calls` that has no full result in the cache.
-
-    With `processes`, the candidates are compiled in that many other processes. Otherwise threads
-    compile them, which the GIL limits to a few times the speed of one core. Processes need a main
-    module that is safe to import.
-    """
+    """Runs the full search for every kernel of `calls` that has no full result in the cache."""
     deadline = time.monotonic() + (math.inf if budget is None else budget)
     tasks = list({task[:2]: task for call in calls for task in _tasks_of(call)}.values())
     user_cache.refresh()
     pending = [task for task in tasks if not _saved(task)]
     with contextlib.ExitStack() as stack:
-        compiling = _compile_in_processes(pending, processes, stack) if processes else {}
+        stack.enter_context(quiet_waits())
+        if time.monotonic() < deadline:
+            stack.callback(_compile_ahead(pending).stop)
         if progress:
             bar = require("tqdm", "tune").tqdm(pending, "Tuning", unit="kernel")
             pending = stack.enter_context(bar)
         for task in pending:
-            left = deadline - time.monotonic()
-            wait(compiling.get(task.problem, []), None if budget is None else max(left, 0))
             if time.monotonic() >= deadline:
                 break
             with contextlib.suppress(torch.OutOfMemoryError):
@@ -122,6 +117,15 @@ def format_table(results: Sequence[Tuned]) -> str:
 def _saved(task: _Task) -> Result | None:
     result = user_cache.find(task.problem, task.bucket, gpu_of(task.device))
     return result if result and result.search == "full" else None
+
+
+def _compile_ahead(tasks: Sequence[_Task]) -> Backlog:
+    """Starts compiling the candidates on all cores, in the order in which they will be timed."""
+    backlog = Backlog()
+    for problem, gpu in dict.fromkeys((task.problem, gpu_of(task.device)) for task in tasks):
+        backlog.order(candidate_kernels(problem, gpu, "full"), gpu)
+    backlog.start()
+    return backlog
 
 
 def _search(task: _Task) -> None:
@@ -178,18 +182,3 @@ def _prepare(call: ConvCall, transposed: bool | None) -> tuple[Job, Callable[[],
     x, wide_weights = b if transposed else a, weights.double().view(-1, c_in, c_out)
     job = fast.convolve_job(x, weights, None, kernel_map, transposed)
     return job, lambda: exact.convolve(x.double(), wide_weights, None, with_table(), transposed)
-
-
-def _compile_in_processes(
-    tasks: Sequence[_Task], processes: int, stack: contextlib.ExitStack
-) -> dict[Problem, list[Future]]:
-    from ocnn.nn.kernels._triton import compile_ahead
-
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    stack.callback(pool.shutdown, cancel_futures=True)
-    compiling = {}
-    for problem, gpu in dict.fromkeys((task.problem, gpu_of(task.device)) for task in tasks):
-        # Split-K is decided at launch, so configs that differ only in it are one kernel.
-        configs = {dataclasses.replace(c, split_k=0) for c in list_candidates(problem, gpu, "full")}
-        compiling[problem] = [pool.submit(compile_ahead, problem, c, gpu) for c in configs]
-    return compiling

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ocnn._geometry import KernelSize, check_stride, kernel_name, named_geometry
 from ocnn._support import positive_int
 from ocnn.nn._ops import ConvCall, noted_calls, octree_map
 from ocnn.nn.kernels._core import KernelMap
+from ocnn.nn.kernels._tuner import shared_tuner
 from ocnn.octree import Octree, Points
 from ocnn.tuning._search.full_search import Tuned, tune_calls
 
@@ -95,6 +96,20 @@ def tune_shapes(
     return tune_calls(list(calls_of_shapes(shapes, dtype, device)), budget, progress)
 
 
+def finish_compiling() -> None:
+    """Compiles the kernels of every convolution that this process has run, and waits for them.
+
+    A convolution starts on a general kernel, and its own is compiled in the background. After this
+    call it runs on its own, and later processes find that compiled, whatever their row counts. Call
+    it after one step of each kind, before timing a model or to prepare a machine. It uses all
+    cores, and does nothing if no convolution has run on a GPU.
+
+    Example:
+        >>> ocnn.tuning.finish_compiling()
+    """
+    shared_tuner.settle_for_any_rows()
+
+
 def check_gpu(device: torch.device | str, dtype: torch.dtype = torch.float32) -> None:
     device = torch.device(device)
     if device.type != "cuda" or not torch.cuda.is_available():
@@ -104,11 +119,15 @@ def check_gpu(device: torch.device | str, dtype: torch.dtype = torch.float32) ->
 
 
 def calls_of_model(model: torch.nn.Module, *inputs: Any) -> list[ConvCall]:
+    return calls_of(lambda: copy.deepcopy(model)(*inputs))
+
+
+def calls_of(run: Callable[[], object]) -> list[ConvCall]:
     calls: list[ConvCall] = []
     token = noted_calls.set(calls)
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
-            copy.deepcopy(model)(*inputs)
+            run()
     finally:
         noted_calls.reset(token)
     if not calls:

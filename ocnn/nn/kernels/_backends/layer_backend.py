@@ -13,9 +13,9 @@ from torch import Tensor
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._backends.triton_backend import TritonBackend
 from ocnn.nn.kernels._core import Epilogue, Job, KernelMap
-from ocnn.nn.kernels._tuner import is_recording, shared_tuner
+from ocnn.nn.kernels._tuner import shared_tuner
 
-_GENERAL = TritonBackend(depthwise=False)
+_DENSE = TritonBackend(depthwise=False)
 
 
 def launch_settings() -> Hashable:
@@ -29,8 +29,8 @@ class LayerBackend:
 
     def __init__(self, settings: Hashable) -> None:
         self._settings = settings
-        # Those of the convolution by `transposed`, and that of the weight gradient under None.
-        self._launchers: dict[bool | None, Any] = {}
+        # Those of the convolution by direction and epilogue, and the weight gradient's under None.
+        self._launchers: dict[Hashable, Any] = {}
 
     def convolve(
         self,
@@ -41,22 +41,21 @@ class LayerBackend:
         transposed: bool,
         *epilogue: Epilogue,
     ) -> Tensor:
-        if (launcher := self._launchers.get(transposed)) is None:
-            job = _GENERAL.convolve_job(x, weights, bias, kernel_map, transposed)
-            launcher = self._find(transposed, job, with_gradients=not epilogue)
+        norm_dtype = epilogue[0].gamma.dtype if epilogue else None
+        if (launcher := self._launchers.get(product := (transposed, norm_dtype))) is None:
+            job = _DENSE.convolve_job(x, weights, bias, kernel_map, transposed)
+            launcher = self._find(product, job._replace(norm_dtype=norm_dtype), not epilogue)
         return launcher(x, weights, bias, kernel_map, transposed, *epilogue)
 
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
         if (launcher := self._launchers.get(None)) is None:
-            launcher = self._find(
-                None, _GENERAL.weight_grad_job(at_sources, at_targets, kernel_map)
-            )
+            launcher = self._find(None, _DENSE.weight_grad_job(at_sources, at_targets, kernel_map))
         return launcher(at_sources, at_targets, kernel_map)
 
-    def _find(self, product: bool | None, job: Job, with_gradients: bool = False) -> Any:
+    def _find(self, product: Hashable, job: Job, with_gradients: bool = False) -> Any:
         launcher = shared_tuner.launcher(job, with_gradients)
-        # The settings may have changed since the forward pass, and a capture's choice is untuned.
-        if launch_settings() == self._settings and not is_recording(job.device):
+        # The settings may have changed since the forward pass.
+        if launch_settings() == self._settings and shared_tuner.keeps(job, launcher):
             self._launchers[product] = launcher
         return launcher
 
@@ -65,6 +64,7 @@ def backend_of_layer(
     settings: Hashable, device: int, dtype: torch.dtype, shape: torch.Size, kernel_map: KernelMap
 ) -> LayerBackend:
     """The backend that all layers share whose weights have `shape`, at about this many rows."""
+    shared_tuner.keep_up()
     spec = kernel_map.spec
     sizes = (spec.sources - 1).bit_length(), (spec.targets - 1).bit_length()
     key = settings, device, dtype, shape, sizes

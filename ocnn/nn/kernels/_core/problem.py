@@ -48,6 +48,10 @@ class Problem(NamedTuple):
         return self.taps > 1
 
     @property
+    def is_weight_grad(self) -> bool:
+        return self.op.endswith("weight_grad")
+
+    @property
     def precision_class(self) -> str:
         """The precision, with "half" for float16 and bfloat16, which are equally fast."""
         return "half" if self.dtype.itemsize == 2 else self.precision
@@ -66,11 +70,15 @@ class Problem(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A problem with the arguments of its launcher, the first of which is a tensor."""
+    """A problem with the arguments of its launcher, the first of which is a tensor.
+
+    If the launcher is to apply an epilogue, `norm_dtype` is the dtype of that epilogue's vectors.
+    """
 
     problem: Problem
     rows: int
     args: tuple[Any, ...]
+    norm_dtype: torch.dtype | None = None
 
     @property
     def device(self) -> torch.device:

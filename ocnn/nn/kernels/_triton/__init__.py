@@ -6,16 +6,17 @@ that depends only on the inputs, the config and the GPU model, so a repeated cal
 bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
 
-from ocnn.nn.kernels._triton.conv.launchers import compile_ahead, launcher_for, load_launchers
+from ocnn.nn.kernels._triton.conv.launchers import launcher_for, load_launchers
 from ocnn.nn.kernels._triton.conv.plan import pair_plan, tile_plan
+from ocnn.nn.kernels._triton.general import general_launcher
 from ocnn.nn.kernels._triton.norm import NormLauncher, norm_launcher
 from ocnn.nn.kernels._triton.rows import gather_rows, max_pool, max_unpool, scatter_add_rows
 from ocnn.nn.kernels._triton.segments import run_means
 
 __all__ = [
     "NormLauncher",
-    "compile_ahead",
     "gather_rows",
+    "general_launcher",
     "launcher_for",
     "load_launchers",
     "max_pool",

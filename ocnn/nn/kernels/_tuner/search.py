@@ -4,12 +4,12 @@ import contextlib
 import functools
 import statistics
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 
-from ocnn._runtime import Mode, current_mode, flag, gpu_of
-from ocnn.nn.kernels._core import Config, Job
+from ocnn._runtime import Gpu, Kernel, Mode, Wait, current_mode, flag, gpu_of
+from ocnn.nn.kernels._core import Config, Job, Problem
 from ocnn.nn.kernels._tuner.candidates import default_config, list_candidates
 from ocnn.nn.kernels._tuner.results import Result
 
@@ -44,6 +44,14 @@ def gpu_ms(call: Callable[[], object], device: torch.device, repeats: int) -> fl
     return statistics.median(start.elapsed_time(end) for start, end in spans)
 
 
+def candidate_kernels(problem: Problem, gpu: Gpu, mode: str) -> list[Kernel]:
+    """What has to be compiled for `search_configs`."""
+    from ocnn.nn.kernels._triton import launcher_for
+
+    launchers = (launcher_for(problem, c, gpu) for c in list_candidates(problem, gpu, mode))
+    return list(dict.fromkeys(kernel for launcher in launchers for kernel in launcher.kernels))
+
+
 def search_configs(
     job: Job, mode: str, is_right: Callable[[torch.Tensor], bool] | None = None
 ) -> Result | None:
@@ -58,15 +66,16 @@ def search_configs(
     ready = {c: launcher_for(problem, c, gpu) for c in list_candidates(problem, gpu, mode)}
     broken = load_launchers(ready.values(), device)
 
-    def measure(configs: Iterable[Config], repeats: int) -> dict[Config, float]:
-        times = {}
-        for config in configs:
+    def measure(configs: list[Config], repeats: int) -> dict[Config, float]:
+        times, progress = {}, Wait("timing kernel configs", len(configs))
+        for done, config in enumerate(configs, 1):
             # A trial that fails is usually out of memory. Other errors recur in the real launch.
             with contextlib.suppress(RuntimeError):
                 times[config] = gpu_ms(functools.partial(ready[config], *job.args), device, repeats)
+            progress.update(done)
         return dict(sorted(times.items(), key=lambda item: item[1]))
 
-    screened = measure((c for c in ready if ready[c] not in broken), _SCREENING_REPEATS)
+    screened = measure([c for c in ready if ready[c] not in broken], _SCREENING_REPEATS)
     # The winner of many short trials is partly lucky, so the best few are timed again for longer.
     default = default_config(problem, gpu)
     leaders = [c for i, c in enumerate(screened) if i < _FINALISTS or c == default]

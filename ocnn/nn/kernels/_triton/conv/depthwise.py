@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ocnn._runtime import Gpu, ceil_div, specialize
 from ocnn.nn.kernels._core import Config, KernelMap, Problem
-from ocnn.nn.kernels._triton.conv.indexing import gather, within
+from ocnn.nn.kernels._triton.conv.indexing import gather, split_sizes, within
 from ocnn.nn.kernels._triton.conv.plan import gathering_map
 
 
@@ -25,40 +25,44 @@ def _depthwise_kernel(
     rows: tl.tensor,
     has_bias: tl.tensor,
     mirrored: tl.tensor,
-    TAPS: tl.constexpr,
-    C: tl.constexpr,
+    taps: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    row = (tl.program_id(0) // BLOCKS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
-    inside = within(channel, C, BLOCK)
+    channels = channels // MULTIPLE * MULTIPLE  # No change, but the compiler can now vectorise.
+    blocks = tl.cdiv(channels, BLOCK)
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row = (tl.program_id(0) // blocks * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+    inside = within(channel, channels, BLOCK)
 
     acc = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
     acc += tl.load(bias_ptr + channel, mask=inside & (has_bias != 0), other=0.0)[None, :]
-    for column in tl.range(TAPS, loop_unroll_factor=3):
-        source = tl.load(table_ptr + row * TAPS + column, mask=row < rows, other=-1)
-        tap = tl.where(mirrored != 0, TAPS - 1 - column, column)
-        w = tl.load(w_ptr + tap * C + channel[None, :], mask=inside[None, :], other=0.0)
-        acc += gather(x_ptr, source, channel, C, BLOCK).to(tl.float32) * w.to(tl.float32)
+    for column in tl.range(taps, loop_unroll_factor=3):
+        source = tl.load(table_ptr + row * taps + column, mask=row < rows, other=-1)
+        tap = tl.where(mirrored != 0, taps - 1 - column, column)
+        w = tl.load(w_ptr + tap * channels + channel[None, :], mask=inside[None, :], other=0.0)
+        acc += gather(x_ptr, source, channel, channels, BLOCK).to(tl.float32) * w.to(tl.float32)
     mask = (row < rows)[:, None] & inside[None, :]
-    tl.store(y_ptr + row[:, None] * C + channel[None, :], acc, mask=mask)
+    tl.store(y_ptr + row[:, None] * channels + channel[None, :], acc, mask=mask)
 
 
 class Depthwise:
     """Launches the op "depthwise". Its transpose is the same kernel on the inverse table."""
 
-    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+    def __init__(
+        self, problem: Problem, config: Config, gpu: Gpu, is_general: bool = False
+    ) -> None:
         self._block_rows = config.block_rows
         self._blocks = ceil_div(problem.c_out, config.block_out)
         dtype = problem.dtype
+        sizes, self._sizes = split_sizes(is_general, taps=problem.taps, channels=problem.c_out)
         self._convolve = specialize(
             _depthwise_kernel,
             (dtype, dtype, torch.float32, dtype, torch.int32),
             config.compiler_options,
-            TAPS=problem.taps,
-            C=problem.c_out,
+            **sizes,
             BLOCK_ROWS=config.block_rows,
             BLOCK=config.block_out,
         )
@@ -78,5 +82,5 @@ class Depthwise:
         y = x.new_empty(rows, x.shape[1])
         pointers = x, weights, y if bias is None else bias, y, kernel_map.table
         programs = ceil_div(rows, self._block_rows) * self._blocks
-        self._convolve(programs, *pointers, rows, bias is not None, mirrored)
+        self._convolve(programs, *pointers, rows, bias is not None, mirrored, *self._sizes)
         return y

@@ -12,7 +12,13 @@ from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
 from ocnn.nn.kernels import _core
 from ocnn.nn.kernels._core import Config, Epilogue, KernelMap, Problem
 from ocnn.nn.kernels._triton.common.epilogue import apply_epilogue, specialize_with_epilogue
-from ocnn.nn.kernels._triton.conv.indexing import gather, gathered_width, identity_rows, within
+from ocnn.nn.kernels._triton.conv.indexing import (
+    gather,
+    gathered_width,
+    identity_rows,
+    split_sizes,
+    within,
+)
 from ocnn.nn.kernels._triton.conv.partition_plan import TAPS as PARTITION_TAPS
 from ocnn.nn.kernels._triton.conv.partition_plan import (
     partition_kernels,
@@ -50,17 +56,17 @@ def _load_weights(
     w_ptr: tl.tensor,
     ins: tl.tensor,
     outs: tl.tensor,
-    C_IN: tl.constexpr,
-    C_OUT: tl.constexpr,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
     BLOCK_IN: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     if TRANSPOSED:
-        offsets = outs[None, :] * C_IN + ins[:, None]
+        offsets = outs[None, :] * c_in + ins[:, None]
     else:
-        offsets = ins[:, None] * C_OUT + outs[None, :]
-    mask = within(ins, C_IN, BLOCK_IN)[:, None] & within(outs, C_OUT, BLOCK_OUT)[None, :]
+        offsets = ins[:, None] * c_out + outs[None, :]
+    mask = within(ins, c_in, BLOCK_IN)[:, None] & within(outs, c_out, BLOCK_OUT)[None, :]
     return tl.load(w_ptr + offsets, mask=mask, other=0.0)
 
 
@@ -73,15 +79,15 @@ def _store_output(
     outs: tl.tensor,
     add_bias: tl.tensor,
     epilogue: tl.tensor,
-    C_OUT: tl.constexpr,
+    c_out: tl.tensor,
     BLOCK_OUT: tl.constexpr,
 ) -> None:
-    inside = within(outs, C_OUT, BLOCK_OUT)
+    inside = within(outs, c_out, BLOCK_OUT)
     acc += tl.load(bias_ptr + outs, mask=inside & add_bias, other=0.0)[None, :]
-    offsets = row.to(tl.int64)[:, None] * C_OUT + outs[None, :]
+    offsets = row.to(tl.int64)[:, None] * c_out + outs[None, :]
     mask = (row >= 0)[:, None] & inside[None, :]
     if epilogue is not None:
-        acc = apply_epilogue(acc, offsets, mask, outs, C_OUT, epilogue)
+        acc = apply_epilogue(acc, offsets, mask, outs, c_out, epilogue)
     tl.store(y_ptr + offsets, acc, mask=mask)
 
 
@@ -99,9 +105,11 @@ def _implicit_gemm_kernel(
     has_bias: tl.tensor,
     mirrored: tl.tensor,
     epilogue: tl.tensor,
-    TAPS: tl.constexpr,
-    C_IN: tl.constexpr,
-    C_OUT: tl.constexpr,
+    taps: tl.tensor,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    HAS_TABLE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -111,14 +119,15 @@ def _implicit_gemm_kernel(
 ) -> None:
     """A program computes BLOCK_ROWS rows by HEAD + TAIL channels, over one split of the sum."""
     BLOCK_OUT: tl.constexpr = HEAD + TAIL
-    IN_BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN
-    OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
     PARTS: tl.constexpr = TILE // BLOCK_ROWS
+    # This keeps the values, and tells the compiler that it can vectorise.
+    c_in, c_out = c_in // MULTIPLE * MULTIPLE, c_out // MULTIPLE * MULTIPLE
+    in_blocks, out_blocks = tl.cdiv(c_in, BLOCK_IN), tl.cdiv(c_out, BLOCK_OUT)
     program = tl.program_id(0)
-    first_out = program % OUT_BLOCKS * BLOCK_OUT
-    slots = program // OUT_BLOCKS % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    split = program // (OUT_BLOCKS * PARTS) % splits
-    tile = program // (OUT_BLOCKS * PARTS) // splits
+    first_out = program % out_blocks * BLOCK_OUT
+    slots = program // out_blocks % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    split = program // (out_blocks * PARTS) % splits
+    tile = program // (out_blocks * PARTS) // splits
     # `tile_size` is already a multiple of LANES. Telling the compiler so lets it vectorise.
     tile_ptr = tiles_ptr + tile.to(tl.int64) * (tile_size // LANES * LANES)
 
@@ -130,41 +139,41 @@ def _implicit_gemm_kernel(
 
     # Loop over the pairs of a live tap (one that some row of the tile has) and a channel block.
     # Nested loops would restart the software pipeline for each tap.
-    steps = IN_BLOCKS if TAPS == 1 else tl.load(tile_ptr + TILE + LANES - 1) * IN_BLOCKS
+    steps = tl.load(tile_ptr + TILE + LANES - 1) * in_blocks if HAS_TABLE else in_blocks
     for step in range(steps * split // splits, steps * (split + 1) // splits):
-        column = step // IN_BLOCKS
-        ins = step % IN_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
-        if TAPS == 1:
-            source, slice_ptr = identity_rows(tile * TILE + slots, rows), w_ptr
-        else:
+        column = step // in_blocks
+        ins = step % in_blocks * BLOCK_IN + tl.arange(0, BLOCK_IN)
+        if HAS_TABLE:
             source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
             tap = tl.load(tile_ptr + TILE + column)
-            tap = tl.where(mirrored != 0, TAPS - 1 - tap, tap)
-            slice_ptr = w_ptr + tap.to(tl.int64) * (C_IN * C_OUT)
-        x = gather(x_ptr, source, ins, C_IN, BLOCK_IN)
-        w = _load_weights(slice_ptr, ins, outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
+            tap = tl.where(mirrored != 0, taps - 1 - tap, tap)
+            slice_ptr = w_ptr + tap.to(tl.int64) * (c_in * c_out)
+        else:
+            source, slice_ptr = identity_rows(tile * TILE + slots, rows), w_ptr
+        x = gather(x_ptr, source, ins, c_in, BLOCK_IN)
+        w = _load_weights(slice_ptr, ins, outs, c_in, c_out, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
         acc = tl.dot(x, w, acc, input_precision=PRECISION)
         if TAIL:
             tail_w = _load_weights(
-                slice_ptr, ins, tail_outs, C_IN, C_OUT, BLOCK_IN, BLOCK_OUT, TRANSPOSED
+                slice_ptr, ins, tail_outs, c_in, c_out, BLOCK_IN, BLOCK_OUT, TRANSPOSED
             )
             tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
 
-    row = identity_rows(tile * TILE + slots, rows) if TAPS == 1 else tl.load(tile_ptr + slots)
+    row = tl.load(tile_ptr + slots) if HAS_TABLE else identity_rows(tile * TILE + slots, rows)
     add_bias = (has_bias != 0) & (split == 0)
     # `splits` is a run-time value, so that a new row count does not recompile the kernel.
     if splits == 1:
-        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, C_OUT, BLOCK_OUT)
+        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, c_out, BLOCK_OUT)
         if TAIL:
             _store_output(
-                y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, epilogue, C_OUT, BLOCK_OUT
+                y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, epilogue, c_out, BLOCK_OUT
             )
     else:
-        part_ptr = partials_ptr + split.to(tl.int64) * rows * C_OUT
-        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, None, C_OUT, BLOCK_OUT)
+        part_ptr = partials_ptr + split.to(tl.int64) * rows * c_out
+        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, None, c_out, BLOCK_OUT)
         if TAIL:
             _store_output(
-                part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, None, C_OUT, BLOCK_OUT
+                part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, None, c_out, BLOCK_OUT
             )
 
 
@@ -172,10 +181,21 @@ class ImplicitGemm:
     """Launches the ops "forward" and "adjoint", which is the transposed convolution.
 
     For both, the weights have the shape (taps, in, out) of the forward convolution.
+
+    Args:
+        norm_dtype: That of the vectors in the epilogue that every call has, or None if none has.
+        is_general: Whether the kernel takes its sizes as arguments.
     """
 
-    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
-        self._problem, self._config, self._gpu = problem, config, gpu
+    def __init__(
+        self,
+        problem: Problem,
+        config: Config,
+        gpu: Gpu,
+        norm_dtype: torch.dtype | None = None,
+        is_general: bool = False,
+    ) -> None:
+        self._problem = problem
         self._c_in = gathered_width(problem.c_in, problem.dtype, problem.has_table)
         self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
             TILE.value // config.block_rows
@@ -194,17 +214,21 @@ class ImplicitGemm:
         if problem.precision == "tf32" and problem.op == "forward":
             self._rows_to_transpose = 0 if problem.has_table else _WORK_TO_TRANSPOSE // work_per_row
 
-        self._variants: dict[tuple[bool, torch.dtype | None], tuple[Kernel, SumPartials]] = {}
-        for_few_rows, for_many_rows = (
-            self.variant(rows >= self._rows_to_transpose, None) for rows in (1, 2**31)
+        sizes, self._sizes = split_sizes(
+            is_general, taps=problem.taps, c_in=self._c_in, c_out=problem.c_out
         )
+        # By whether the kernel is given a transposed copy of the weights.
+        self._gemms = {
+            copies: _specialize(problem, config, gpu, norm_dtype, copies, sizes)
+            for copies in (rows >= self._rows_to_transpose for rows in (2**31, 1))
+        }
+        self._sum = SumPartials(problem.dtype, problem.c_out, norm_dtype=norm_dtype)
         may_be_partition = problem.op == "adjoint" and problem.taps == PARTITION_TAPS.value
         self.kernels = (
-            for_many_rows[0],
-            for_many_rows[1].kernel,
-            for_few_rows[0],
+            *self._gemms.values(),
+            self._sum.kernel,
             *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
-            *(tile_kernels(problem.taps) if problem.has_table else ()),
+            *(tile_kernels() if problem.has_table else ()),
             *(partition_kernels() if may_be_partition else ()),
         )
 
@@ -229,9 +253,6 @@ class ImplicitGemm:
             weights = pad(weights, (0, missing) if transposed else (0, 0, 0, missing))
         if copies_weights := rows >= self._rows_to_transpose:
             weights = transpose_weights(weights, spec.taps, self._c_in, c_out)
-        gemm, sum_partials = self.variant(
-            copies_weights, epilogue[0].gamma.dtype if epilogue else None
-        )
 
         programs = count * self._programs_per_tile
         has_one_tap = transposed and spec.partition
@@ -241,9 +262,11 @@ class ImplicitGemm:
             partials = allocate(x, (splits, rows, c_out), torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
         flags = bias is not None, transposed and spec.symmetric
-        gemm(programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue)
+        self._gemms[copies_weights](
+            programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue, *self._sizes
+        )
         if splits > 1:
-            sum_partials(partials, y, splits, rows * c_out, False, *epilogue)
+            self._sum(partials, y, splits, rows * c_out, False, *epilogue)
         return y
 
     def _plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
@@ -252,40 +275,33 @@ class ImplicitGemm:
         build = tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan
         return gathering_map(kernel_map, transposed).plan(build)
 
-    def variant(
-        self, copies_weights: bool, norm_dtype: torch.dtype | None
-    ) -> tuple[Kernel, SumPartials]:
-        """The matrix kernel and its split-K reduction, specialised on first use.
 
-        `copies_weights` says that the kernel is given a transposed copy of the weights.
-        `norm_dtype` is the dtype of the epilogue's vectors, or None for no epilogue.
-        """
-        if kernels := self._variants.get((copies_weights, norm_dtype)):
-            return kernels
-        problem, config, dtype = self._problem, self._config, self._problem.dtype
-        head, tail = config.head_and_tail
-        options = config.compiler_options
-        accumulators = config.block_rows * config.block_out // (config.warps * 32)
-        if norm_dtype and self._gpu.vendor == "nvidia" and (config.warps, accumulators) == (4, 96):
-            # The epilogue needs a few more registers, and then only two programs would fit on a
-            # multiprocessor. The cap keeps room for three.
-            options += (("maxnreg", 168),)
-        gemm = specialize_with_epilogue(
-            _implicit_gemm_kernel,
-            (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
-            dtype,
-            norm_dtype,
-            options=options,
-            TAPS=problem.taps,
-            C_IN=self._c_in,
-            C_OUT=problem.c_out,
-            TRANSPOSED=problem.op == "adjoint" or copies_weights,
-            PRECISION="tf32" if problem.precision == "tf32" and self._gpu.has_tf32 else "ieee",
-            BLOCK_ROWS=config.block_rows,
-            BLOCK_IN=config.block_in,
-            HEAD=head,
-            TAIL=tail,
-        )
-        kernels = gemm, SumPartials(dtype, problem.c_out, norm_dtype=norm_dtype)
-        self._variants[copies_weights, norm_dtype] = kernels
-        return kernels
+def _specialize(
+    problem: Problem,
+    config: Config,
+    gpu: Gpu,
+    norm_dtype: torch.dtype | None,
+    copies_weights: bool,
+    sizes: dict[str, int],
+) -> Kernel:
+    dtype, options, (head, tail) = problem.dtype, config.compiler_options, config.head_and_tail
+    accumulators = config.block_rows * config.block_out // (config.warps * 32)
+    if norm_dtype and gpu.vendor == "nvidia" and (config.warps, accumulators) == (4, 96):
+        # The epilogue needs a few more registers, and then only two programs would fit on a
+        # multiprocessor. The cap keeps room for three.
+        options += (("maxnreg", 168),)
+    return specialize_with_epilogue(
+        _implicit_gemm_kernel,
+        (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
+        dtype,
+        norm_dtype,
+        options=options,
+        **sizes,
+        HAS_TABLE=problem.has_table,
+        TRANSPOSED=problem.op == "adjoint" or copies_weights,
+        PRECISION="tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee",
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_IN=config.block_in,
+        HEAD=head,
+        TAIL=tail,
+    )

@@ -1,17 +1,21 @@
-"""How the convolution's kernels address and gather rows."""
+"""How the convolution's kernels address and gather rows.
+
+A kernel's taps and channel counts are constants if it is specialised, and arguments if it is
+general. The source is the same, since the compiler folds what is constant.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
+# The channel counts of a general kernel are multiples of this, so that its loads are wide.
+GENERAL_MULTIPLE = 8
+
 
 @triton.jit
-def within(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """`index < SIZE`, or a constant where whole blocks cover SIZE exactly."""
-    if SIZE % BLOCK == 0:
-        return tl.full(index.shape, True, tl.int1)
-    else:
-        return index < SIZE
+def within(index: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index < size`. It folds away if `size` is a constant that whole blocks cover exactly."""
+    return (index < size) | (size % BLOCK == 0)
 
 
 @triton.jit
@@ -22,12 +26,19 @@ def identity_rows(row: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gather(
-    x_ptr: tl.tensor, row: tl.tensor, channel: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr: tl.tensor, row: tl.tensor, channel: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """x[row, channel] of a matrix with C columns; zero for row -1 and beyond the last column."""
-    pointers = x_ptr + row.to(tl.int64)[:, None] * C + channel[None, :]
-    mask = (row >= 0)[:, None] & within(channel, C, BLOCK)[None, :]
+    """x[row, channel] of a matrix with `width` columns; zero for row -1 and beyond those."""
+    pointers = x_ptr + row.to(tl.int64)[:, None] * width + channel[None, :]
+    mask = (row >= 0)[:, None] & within(channel, width, BLOCK)[None, :]
     return tl.load(pointers, mask=mask, other=0.0)
+
+
+def split_sizes(is_general: bool, **sizes: int) -> tuple[dict[str, int], tuple[int, ...]]:
+    """A kernel's sizes, as the constants to compile it with and the arguments to launch it with."""
+    if is_general:
+        return {"MULTIPLE": GENERAL_MULTIPLE}, tuple(sizes.values())
+    return {**sizes, "MULTIPLE": 1}, ()
 
 
 def gathered_width(channels: int, dtype: torch.dtype, has_table: bool) -> int:

@@ -2,35 +2,38 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Protocol
 
 import torch
 
-from ocnn._runtime import Gpu, load_all
+from ocnn._runtime import Gpu, Kernel, load_all
 from ocnn.nn.kernels._core import Config, Problem
 from ocnn.nn.kernels._triton.conv.depthwise import Depthwise
 from ocnn.nn.kernels._triton.conv.implicit_gemm import ImplicitGemm
 from ocnn.nn.kernels._triton.conv.weight_grad import WeightGrad
 
-Launcher = ImplicitGemm | WeightGrad | Depthwise
 
-_LAUNCHERS: dict[str, type[Launcher]] = {
-    "forward": ImplicitGemm,
-    "adjoint": ImplicitGemm,
-    "weight_grad": WeightGrad,
-    "depthwise": Depthwise,
-    "depthwise_weight_grad": WeightGrad,
-}
+class Launcher(Protocol):
+    """It is called with a job's arguments, and then with the epilogue if the job has one."""
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """What has to be compiled before it can run."""
 
 
 @functools.cache
-def launcher_for(problem: Problem, config: Config, gpu: Gpu) -> Launcher:
-    return _LAUNCHERS[problem.op](problem, config, gpu)
-
-
-def compile_ahead(problem: Problem, config: Config, gpu: Gpu) -> None:
-    """Compiles a launcher's kernels into Triton's disk cache, without using the GPU."""
-    for kernel in launcher_for(problem, config, gpu).kernels:
-        kernel.compile(gpu)
+def launcher_for(
+    problem: Problem,
+    config: Config,
+    gpu: Gpu,
+    norm_dtype: torch.dtype | None = None,
+    is_general: bool = False,
+) -> ImplicitGemm | WeightGrad | Depthwise:
+    if problem.is_weight_grad:
+        return WeightGrad(problem, config, gpu, is_general)
+    if problem.op == "depthwise":
+        return Depthwise(problem, config, gpu, is_general)
+    return ImplicitGemm(problem, config, gpu, norm_dtype, is_general)
 
 
 def load_launchers(

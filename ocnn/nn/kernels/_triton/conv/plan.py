@@ -9,7 +9,7 @@ if any of the tile's rows has a neighbour there. Each tile is one row of an int3
     TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap
 
 The pair plan lists, for each tap, the (source, target) rows that it joins, in target order.
-In both, -1 is padding.
+In both, -1 is padding. The number of taps is an argument, so one compilation serves every table.
 """
 
 import functools
@@ -39,11 +39,11 @@ class PairPlan(NamedTuple):
 
 @triton.jit
 def _load_rows(
-    table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, TAPS: tl.constexpr
+    table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, taps: tl.tensor
 ) -> tl.tensor:
     tap = tl.arange(0, LANES)[None, :]
-    pointers = table_ptr + row.to(tl.int64)[:, None] * TAPS + tap
-    return tl.load(pointers, mask=valid[:, None] & (tap < TAPS), other=-1)
+    pointers = table_ptr + row.to(tl.int64)[:, None] * taps + tap
+    return tl.load(pointers, mask=valid[:, None] & (tap < taps), other=-1)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _sort_key_kernel(
     rows: tl.tensor,
     window_bits: tl.tensor,
     dropped_bits: tl.tensor,
-    TAPS: tl.constexpr,
+    taps: tl.tensor,
 ) -> None:
     """Computes each row's sort key: the position of its bit mask of taps in Gray code order.
 
@@ -61,20 +61,20 @@ def _sort_key_kernel(
     """
     tap = tl.arange(0, LANES)
     bit = tap
-    if TAPS == 27:
+    if taps == 27:
         # The rarest taps (corners, then edges) get the most significant bits, and opposite taps get
         # adjacent bits.
         distance = tl.abs(tap // 9 - 1) + tl.abs(tap // 3 % 3 - 1) + tl.abs(tap % 3 - 1)
-        rarity = tl.where(tap < TAPS, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
+        rarity = tl.where(tap < taps, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
         bit = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.int32), 1)
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    present = _load_rows(table_ptr, row, row < rows, TAPS) >= 0
+    present = _load_rows(table_ptr, row, row < rows, taps) >= 0
     key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
     for power in tl.static_range(5):
         key ^= key >> (1 << power)
     # The index of the row's window goes in the highest bits. If the key then exceeds 31 bits, its
     # lowest bits are dropped.
-    key = ((row >> window_bits).to(tl.int64) << TAPS | key) >> dropped_bits
+    key = ((row >> window_bits).to(tl.int64) << taps | key) >> dropped_bits
     tl.store(keys_ptr + row, key, mask=row < rows)
 
 
@@ -85,18 +85,18 @@ def _tile_kernel(
     tiles_ptr: tl.tensor,
     rows: tl.tensor,
     is_sorted: tl.tensor,
-    TAPS: tl.constexpr,
+    taps: tl.tensor,
 ) -> None:
     slot = tl.arange(0, TILE)
     row = tl.program_id(0) * TILE + slot
     valid = row < rows
     if is_sorted:
         row = tl.load(order_ptr + row, mask=valid, other=0).to(tl.int32)
-    sources = _load_rows(table_ptr, row, valid, TAPS)
+    sources = _load_rows(table_ptr, row, valid, taps)
     live = tl.max(sources, 0) >= 0
     column = tl.cumsum(live.to(tl.int32), 0) - 1
 
-    tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * (TILE + LANES + TAPS * TILE)
+    tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * (TILE + LANES + taps * TILE)
     tl.store(tile_ptr + slot, tl.where(valid, row, -1))
     tl.store(tile_ptr + TILE + column, tl.arange(0, LANES), mask=live)
     tl.store(tile_ptr + TILE + LANES - 1, tl.sum(live.to(tl.int32)))
@@ -106,22 +106,22 @@ def _tile_kernel(
 
 @triton.jit
 def _invert_kernel(
-    table_ptr: tl.tensor, inverse_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+    table_ptr: tl.tensor, inverse_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor
 ) -> None:
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    sources = _load_rows(table_ptr, row, row < rows, TAPS)
-    pointers = inverse_ptr + sources.to(tl.int64) * TAPS + tl.arange(0, LANES)[None, :]
+    sources = _load_rows(table_ptr, row, row < rows, taps)
+    pointers = inverse_ptr + sources.to(tl.int64) * taps + tl.arange(0, LANES)[None, :]
     tl.store(pointers, row[:, None], mask=sources >= 0)
 
 
 @triton.jit
 def _count_pairs_kernel(
-    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, TAPS: tl.constexpr
+    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor
 ) -> None:
     tap = tl.arange(0, LANES)
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    count = tl.sum((_load_rows(table_ptr, row, row < rows, TAPS) >= 0).to(tl.int32), 0)
-    tl.store(counts_ptr + tap * tl.num_programs(0) + tl.program_id(0), count, mask=tap < TAPS)
+    count = tl.sum((_load_rows(table_ptr, row, row < rows, taps) >= 0).to(tl.int32), 0)
+    tl.store(counts_ptr + tap * tl.num_programs(0) + tl.program_id(0), count, mask=tap < taps)
 
 
 @triton.jit
@@ -130,22 +130,22 @@ def _list_pairs_kernel(
     ends_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     rows: tl.tensor,
-    TAPS: tl.constexpr,
+    taps: tl.tensor,
 ) -> None:
     block, blocks = tl.program_id(0), tl.num_programs(0)
     capacity = blocks.to(tl.int64) * TILE
     tap, slot = tl.arange(0, LANES), tl.arange(0, TILE)
     row = block * TILE + slot
-    sources = _load_rows(table_ptr, row, row < rows, TAPS)
+    sources = _load_rows(table_ptr, row, row < rows, taps)
     present = sources >= 0
-    start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < TAPS) & (block > 0), other=0)
+    start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < taps) & (block > 0), other=0)
     lists_ptr = (pairs_ptr + tap * 2 * capacity)[None, :]
     pair_ptr = lists_ptr + start[None, :] + tl.cumsum(present.to(tl.int32), 0) - 1
     tl.store(pair_ptr, sources, mask=present)
     tl.store(pair_ptr + capacity, row[:, None], mask=present)
 
     if block == blocks - 1:
-        count = tl.load(ends_ptr + tap * blocks + block, mask=tap < TAPS, other=0)
+        count = tl.load(ends_ptr + tap * blocks + block, mask=tap < taps, other=0)
         after = count[None, :] + slot[:, None]
         padding = after < (tl.cdiv(count, TILE) * TILE)[None, :]
         tl.store(lists_ptr + after, -1, mask=padding)
@@ -153,23 +153,23 @@ def _list_pairs_kernel(
 
 
 @functools.cache
-def invert_kernel(taps: int) -> Kernel:
-    return specialize(_invert_kernel, (torch.int32,) * 2, TAPS=taps)
+def invert_kernel() -> Kernel:
+    return specialize(_invert_kernel, (torch.int32,) * 2)
 
 
 @functools.cache
-def tile_kernels(taps: int) -> tuple[Kernel, Kernel]:
+def tile_kernels() -> tuple[Kernel, Kernel]:
     return (
-        specialize(_sort_key_kernel, (torch.int32,) * 2, TAPS=taps),
-        specialize(_tile_kernel, (torch.int32, torch.int64, torch.int32), TAPS=taps),
+        specialize(_sort_key_kernel, (torch.int32,) * 2),
+        specialize(_tile_kernel, (torch.int32, torch.int64, torch.int32)),
     )
 
 
 @functools.cache
-def pair_kernels(taps: int) -> tuple[Kernel, Kernel]:
+def pair_kernels() -> tuple[Kernel, Kernel]:
     return (
-        specialize(_count_pairs_kernel, (torch.int32,) * 2, TAPS=taps),
-        specialize(_list_pairs_kernel, (torch.int32,) * 3, TAPS=taps),
+        specialize(_count_pairs_kernel, (torch.int32,) * 2),
+        specialize(_list_pairs_kernel, (torch.int32,) * 3),
     )
 
 
@@ -190,7 +190,7 @@ def _inverse_map(table: torch.Tensor, spec: MapSpec) -> KernelMap:
         )
     rows, taps = spec.targets, spec.taps
     inverse = table.new_full((spec.sources, taps), -1)
-    invert_kernel(taps)(ceil_div(rows, TILE.value), table, inverse, rows)
+    invert_kernel()(ceil_div(rows, TILE.value), table, inverse, rows, taps)
     return KernelMap(inverse, MapSpec(rows, spec.sources, taps))
 
 
@@ -200,30 +200,30 @@ def unsorted_tile_plan(table: torch.Tensor, spec: MapSpec) -> torch.Tensor:
 
 def tile_plan(table: torch.Tensor, spec: MapSpec, is_sorted: bool = True) -> torch.Tensor:
     rows, taps = spec.targets, spec.taps
-    make_keys, make_tiles = tile_kernels(taps)
+    make_keys, make_tiles = tile_kernels()
     count = ceil_div(rows, TILE.value)
     order = table  # not read unless sorted
     if is_sorted:
         keys = table.new_empty(rows)
         window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
         dropped_bits = max(0, (rows - 1 >> window_bits).bit_length() + taps - 31)
-        make_keys(count, table, keys, rows, window_bits, dropped_bits)
+        make_keys(count, table, keys, rows, window_bits, dropped_bits, taps)
         # Sort in descending order, so that the cheapest tiles run last and fill idle
         # multiprocessors.
         order = keys.argsort(descending=True, stable=True)
     tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
-    make_tiles(count, table, order, tiles, rows, int(is_sorted))
+    make_tiles(count, table, order, tiles, rows, int(is_sorted), taps)
     return tiles
 
 
 def pair_plan(table: torch.Tensor, spec: MapSpec) -> PairPlan:
     rows, taps = spec.targets, spec.taps
-    count_pairs, list_pairs = pair_kernels(taps)
+    count_pairs, list_pairs = pair_kernels()
     blocks = ceil_div(rows, TILE.value)
     ends = table.new_empty(taps, blocks)
-    count_pairs(blocks, table, ends, rows)
+    count_pairs(blocks, table, ends, rows, taps)
     ends.cumsum_(1)
     # Allocate for a table with no missing neighbour, since only the device knows the true length.
     pairs = table.new_empty(taps, 2, blocks * TILE.value)
-    list_pairs(blocks, table, ends, pairs, rows)
+    list_pairs(blocks, table, ends, pairs, rows, taps)
     return PairPlan(pairs, ends)

@@ -31,12 +31,12 @@ def unscale(
     exponents_ptr: tl.tensor,
     ins: tl.tensor,
     outs: tl.tensor,
-    C_IN: tl.constexpr,
-    C_OUT: tl.constexpr,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
 ) -> tl.tensor:
-    """Undoes the scaling of both operands. The exponents are C_IN for one, then C_OUT."""
-    shift = -tl.load(exponents_ptr + ins, mask=ins < C_IN, other=0)[:, None]
-    shift -= tl.load(exponents_ptr + C_IN + outs, mask=outs < C_OUT, other=0)[None, :]
+    """Undoes the scaling of both operands. The exponents are c_in for one, then c_out."""
+    shift = -tl.load(exponents_ptr + ins, mask=ins < c_in, other=0)[:, None]
+    shift -= tl.load(exponents_ptr + c_in + outs, mask=outs < c_out, other=0)[None, :]
     # Scale in two steps, since the whole factor can overflow where the result does not.
     return product * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1))
 

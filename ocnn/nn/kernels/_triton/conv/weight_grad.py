@@ -12,7 +12,13 @@ from torch.nn.functional import pad
 from ocnn._runtime import Gpu, allocate, ceil_div, specialize
 from ocnn.nn.kernels import _core
 from ocnn.nn.kernels._core import Config, KernelMap, Problem
-from ocnn.nn.kernels._triton.conv.indexing import gather, gathered_width, identity_rows, within
+from ocnn.nn.kernels._triton.conv.indexing import (
+    gather,
+    gathered_width,
+    identity_rows,
+    split_sizes,
+    within,
+)
 from ocnn.nn.kernels._triton.conv.plan import LANES, TILE, pair_kernels, pair_plan
 from ocnn.nn.kernels._triton.conv.scaled_half import ScaleToHalf, unscale
 from ocnn.nn.kernels._triton.conv.split_k import SumPartials
@@ -37,9 +43,9 @@ def _assign_pairs(
     window: tl.tensor,
     worker: tl.tensor,
     workers: tl.tensor,
-    TAPS: tl.constexpr,
+    taps: tl.tensor,
+    size: tl.tensor,
     BLOCK_PAIRS: tl.constexpr,
-    SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Gives each tap workers in proportion to its pairs, and returns the work of `worker`.
 
@@ -50,24 +56,22 @@ def _assign_pairs(
     so that they find each other's rows in the L2 cache. A worker that is not needed gets no blocks.
 
     If there are more workers than taps, program 0 also stores the index at which each tap's workers
-    end. These indices follow the partial results, which have SIZE values each.
+    end. These indices follow the partial results, which have `size` values each.
     """
-    taps = tl.arange(0, LANES)
+    tap = tl.arange(0, LANES)
     first_tile, end_tile, tiles = window
-    counts_ptr = pair_ends_ptr + taps * tiles - 1
-    before = tl.load(counts_ptr + first_tile, mask=(taps < TAPS) & (first_tile > 0), other=0)
+    counts_ptr = pair_ends_ptr + tap * tiles - 1
+    before = tl.load(counts_ptr + first_tile, mask=(tap < taps) & (first_tile > 0), other=0)
     skipped = tl.cdiv(before, BLOCK_PAIRS)
-    steps = (
-        tl.cdiv(tl.load(counts_ptr + end_tile, mask=taps < TAPS, other=0), BLOCK_PAIRS) - skipped
-    )
-    at_least = (taps < TAPS).to(tl.int32)
+    steps = tl.cdiv(tl.load(counts_ptr + end_tile, mask=tap < taps, other=0), BLOCK_PAIRS) - skipped
+    at_least = (tap < taps).to(tl.int32)
 
     # A load is the number of blocks per worker. Rounding up each tap's number of workers can need
     # more workers than there are. So try several loads, from the ideal one to one that is sure to
     # fit, and take the smallest that fits.
     total = tl.sum(steps)
     ideal = tl.maximum(tl.cdiv(total, workers), 1)
-    safe = tl.minimum(tl.cdiv(total, tl.maximum(workers - TAPS, 1)), tl.max(steps))
+    safe = tl.minimum(tl.cdiv(total, tl.maximum(workers - taps, 1)), tl.max(steps))
     safe = tl.maximum(safe, ideal)
     loads = ideal + (safe - ideal) * tl.arange(1, 9) // 8
     needed = tl.sum(tl.maximum(tl.cdiv(steps[None, :], loads[:, None]), at_least[None, :]), 1)
@@ -76,16 +80,16 @@ def _assign_pairs(
     )
 
     ends = tl.cumsum(tap_workers, 0)
-    writes_ends = (taps < TAPS) & (tl.program_id(0) == 0) & (workers > TAPS)
+    writes_ends = (tap < taps) & (tl.program_id(0) == 0) & (workers > taps)
     tl.store(
-        partials_ptr + workers.to(tl.int64) * SIZE + taps, ends.to(tl.float32), mask=writes_ends
+        partials_ptr + workers.to(tl.int64) * size + tap, ends.to(tl.float32), mask=writes_ends
     )
     is_own_tap = ((ends - tap_workers <= worker) & (worker < ends)).to(tl.int32)
     first, end = (
         tl.sum(is_own_tap * (skipped + worker - ends + tap_workers)),
         tl.sum(is_own_tap * (skipped + steps)),
     )
-    return tl.sum(is_own_tap * taps), first, tl.maximum(tl.sum(is_own_tap * tap_workers), 1), end
+    return tl.sum(is_own_tap * tap), first, tl.maximum(tl.sum(is_own_tap * tap_workers), 1), end
 
 
 @triton.jit
@@ -95,14 +99,14 @@ def _store_partial(
     acc: tl.tensor,
     ins: tl.tensor,
     outs: tl.tensor,
-    C_IN: tl.constexpr,
-    C_OUT: tl.constexpr,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
     SCALED: tl.constexpr,
 ) -> None:
     if SCALED:
-        acc = unscale(acc, exponents_ptr, ins, outs, C_IN, C_OUT)
-    mask = (ins < C_IN)[:, None] & (outs < C_OUT)[None, :]
-    tl.store(partial_ptr + ins[:, None] * C_OUT + outs[None, :], acc, mask=mask)
+        acc = unscale(acc, exponents_ptr, ins, outs, c_in, c_out)
+    mask = (ins < c_in)[:, None] & (outs < c_out)[None, :]
+    tl.store(partial_ptr + ins[:, None] * c_out + outs[None, :], acc, mask=mask)
 
 
 @triton.jit
@@ -117,9 +121,11 @@ def _weight_grad_kernel(
     workers: tl.tensor,
     first_tile: tl.tensor,
     end_tile: tl.tensor,
-    TAPS: tl.constexpr,
-    C_IN: tl.constexpr,
-    C_OUT: tl.constexpr,
+    taps: tl.tensor,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    HAS_TABLE: tl.constexpr,
     PRECISION: tl.constexpr,
     SCALED: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -129,15 +135,17 @@ def _weight_grad_kernel(
 ) -> None:
     """A program sums one worker's pairs for a block of BLOCK_IN by HEAD + TAIL weights."""
     BLOCK_OUT: tl.constexpr = HEAD + TAIL
-    OUT_BLOCKS: tl.constexpr = (C_OUT + BLOCK_OUT - 1) // BLOCK_OUT
-    BLOCKS: tl.constexpr = (C_IN + BLOCK_IN - 1) // BLOCK_IN * OUT_BLOCKS
-    worker, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    if TAPS == 1:
+    # This keeps the values, and tells the compiler that it can vectorise.
+    c_in, c_out = c_in // MULTIPLE * MULTIPLE, c_out // MULTIPLE * MULTIPLE
+    out_blocks = tl.cdiv(c_out, BLOCK_OUT)
+    blocks = tl.cdiv(c_in, BLOCK_IN) * out_blocks
+    worker, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    if not HAS_TABLE:
         first, stride, steps = worker, workers, tl.cdiv(rows, BLOCK_PAIRS)
     else:
         window = first_tile, end_tile, tl.cdiv(rows, TILE)
         tap, first, stride, steps = _assign_pairs(
-            pair_ends_ptr, partials_ptr, window, worker, workers, TAPS, BLOCK_PAIRS, C_IN * C_OUT
+            pair_ends_ptr, partials_ptr, window, worker, workers, taps, c_in * c_out, BLOCK_PAIRS
         )
         capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
         sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
@@ -148,15 +156,15 @@ def _weight_grad_kernel(
         next_source = tl.load(sources_ptr + first_offset)
         next_target = tl.load(sources_ptr + capacity + first_offset)
 
-    ins = block // OUT_BLOCKS * BLOCK_IN + tl.arange(0, BLOCK_IN)
-    outs = block % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, HEAD)
+    ins = block // out_blocks * BLOCK_IN + tl.arange(0, BLOCK_IN)
+    outs = block % out_blocks * BLOCK_OUT + tl.arange(0, HEAD)
     acc = tl.zeros((BLOCK_IN, HEAD), tl.float32)
     if TAIL:
-        tail_outs = block % OUT_BLOCKS * BLOCK_OUT + HEAD + tl.arange(0, TAIL)
+        tail_outs = block % out_blocks * BLOCK_OUT + HEAD + tl.arange(0, TAIL)
         tail_acc = tl.zeros((BLOCK_IN, TAIL), tl.float32)
 
     for step in range(tl.cdiv(steps - first, stride)):
-        if TAPS == 1:
+        if not HAS_TABLE:
             source = identity_rows(
                 (first + step * stride) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS), rows
             )
@@ -168,19 +176,19 @@ def _weight_grad_kernel(
             next_target = tl.load(sources_ptr + capacity + ahead)
         # Load `a` in transposed order, since Triton does not pipeline small tiles that go through
         # `tl.trans`.
-        a_mask = within(ins, C_IN, BLOCK_IN)[:, None] & (source >= 0)[None, :]
-        a_ptrs = a_ptr + source.to(tl.int64)[None, :] * C_IN + ins[:, None]
+        a_mask = within(ins, c_in, BLOCK_IN)[:, None] & (source >= 0)[None, :]
+        a_ptrs = a_ptr + source.to(tl.int64)[None, :] * c_in + ins[:, None]
         a = tl.load(a_ptrs, mask=a_mask, other=0.0)
-        b = gather(b_ptr, target, outs, C_OUT, BLOCK_OUT)
+        b = gather(b_ptr, target, outs, c_out, BLOCK_OUT)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
         if TAIL:
-            tail_b = gather(b_ptr, target, tail_outs, C_OUT, BLOCK_OUT)
+            tail_b = gather(b_ptr, target, tail_outs, c_out, BLOCK_OUT)
             tail_acc = tl.dot(a, tail_b, tail_acc, input_precision=PRECISION)
 
-    partial_ptr = partials_ptr + worker.to(tl.int64) * (C_IN * C_OUT)
-    _store_partial(partial_ptr, exponents_ptr, acc, ins, outs, C_IN, C_OUT, SCALED)
+    partial_ptr = partials_ptr + worker.to(tl.int64) * (c_in * c_out)
+    _store_partial(partial_ptr, exponents_ptr, acc, ins, outs, c_in, c_out, SCALED)
     if TAIL:
-        _store_partial(partial_ptr, exponents_ptr, tail_acc, ins, tail_outs, C_IN, C_OUT, SCALED)
+        _store_partial(partial_ptr, exponents_ptr, tail_acc, ins, tail_outs, c_in, c_out, SCALED)
 
 
 @triton.jit
@@ -195,18 +203,20 @@ def _depthwise_weight_grad_kernel(
     workers: tl.tensor,
     first_tile: tl.tensor,
     end_tile: tl.tensor,
-    TAPS: tl.constexpr,
-    C: tl.constexpr,
+    taps: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Computes only the diagonal of what `_weight_grad_kernel` does, from the same arguments."""
-    BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
-    worker = tl.program_id(0) // BLOCKS
-    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    channels = channels // MULTIPLE * MULTIPLE
+    blocks = tl.cdiv(channels, BLOCK)
+    worker = tl.program_id(0) // blocks
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     window = first_tile, end_tile, tl.cdiv(rows, TILE)
     tap, first, stride, steps = _assign_pairs(
-        pair_ends_ptr, partials_ptr, window, worker, workers, TAPS, BLOCK_PAIRS, C
+        pair_ends_ptr, partials_ptr, window, worker, workers, taps, channels, BLOCK_PAIRS
     )
     capacity = tl.cdiv(rows, TILE).to(tl.int64) * TILE
     sources_ptr = pairs_ptr + tap * 2 * capacity + tl.arange(0, BLOCK_PAIRS)
@@ -214,17 +224,19 @@ def _depthwise_weight_grad_kernel(
     acc = tl.zeros((BLOCK_PAIRS, BLOCK), tl.float32)
     for step in range(tl.cdiv(steps - first, stride)):
         offset = (first + step * stride) * BLOCK_PAIRS
-        a = gather(a_ptr, tl.load(sources_ptr + offset), channel, C, BLOCK)
-        b = gather(b_ptr, tl.load(sources_ptr + capacity + offset), channel, C, BLOCK)
+        a = gather(a_ptr, tl.load(sources_ptr + offset), channel, channels, BLOCK)
+        b = gather(b_ptr, tl.load(sources_ptr + capacity + offset), channel, channels, BLOCK)
         acc += a.to(tl.float32) * b.to(tl.float32)
-    partial_ptr = partials_ptr + worker.to(tl.int64) * C
-    tl.store(partial_ptr + channel, tl.sum(acc, 0), mask=within(channel, C, BLOCK))
+    partial_ptr = partials_ptr + worker.to(tl.int64) * channels
+    tl.store(partial_ptr + channel, tl.sum(acc, 0), mask=within(channel, channels, BLOCK))
 
 
 class WeightGrad:
     """Launches the ops "weight_grad" and "depthwise_weight_grad". The result is float32."""
 
-    def __init__(self, problem: Problem, config: Config, gpu: Gpu) -> None:
+    def __init__(
+        self, problem: Problem, config: Config, gpu: Gpu, is_general: bool = False
+    ) -> None:
         scaled = config.variant == "scaled_half"
         dtype = torch.float16 if scaled else problem.dtype
         taps, c_in, c_out = problem.taps, problem.c_in, problem.c_out
@@ -242,13 +254,14 @@ class WeightGrad:
         pointers = (dtype, dtype, torch.float32, *[torch.int32] * 3)
         if problem.op == "depthwise_weight_grad":
             function = _depthwise_weight_grad_kernel
-            constants: dict[str, object] = {"C": c_out, "BLOCK": config.block_out}
+            sizes, self._sizes = split_sizes(is_general, taps=taps, channels=c_out)
+            constants: dict[str, object] = {"BLOCK": config.block_out}
         else:
             function = _weight_grad_kernel
+            sizes, self._sizes = split_sizes(is_general, taps=taps, c_in=c_in, c_out=c_out)
             head, tail = config.head_and_tail
             constants = {
-                "C_IN": c_in,
-                "C_OUT": c_out,
+                "HAS_TABLE": problem.has_table,
                 "PRECISION": "tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee",
                 "SCALED": scaled,
                 "BLOCK_IN": config.block_in,
@@ -259,17 +272,17 @@ class WeightGrad:
             function,
             pointers,
             config.compiler_options,
-            TAPS=taps,
+            **sizes,
             BLOCK_PAIRS=config.block_rows,
             **constants,
         )
-        many_partials = taps * c_in * c_out <= _SMALL_WEIGHTS
+        many_partials = not is_general and taps * c_in * c_out <= _SMALL_WEIGHTS
         self._sum = SumPartials(torch.float32, c_out, segments=taps, many_partials=many_partials)
         self.kernels = (
             self._multiply,
             self._sum.kernel,
             *(self._scale.kernels if self._scale else ()),
-            *(pair_kernels(taps) if problem.has_table else ()),
+            *(pair_kernels() if problem.has_table else ()),
         )
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor, kernel_map: KernelMap) -> torch.Tensor:
@@ -295,7 +308,7 @@ class WeightGrad:
         for i in range(windows):
             window = tiles * i // windows, tiles * (i + 1) // windows
             pointers = a, b, partials, pairs, pair_ends, exponents
-            self._multiply(workers * self._blocks, *pointers, rows, workers, *window)
+            self._multiply(workers * self._blocks, *pointers, rows, workers, *window, *self._sizes)
             if workers > taps:
                 self._sum(partials, grad, workers, c_in * c_out, i > 0)
         if self._unpadded:

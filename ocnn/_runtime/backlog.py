@@ -1,0 +1,143 @@
+"""Kernels that are compiled in the background, while the program goes on without them.
+
+Threads would take the interpreter's lock from the training loop, so a helper process compiles each
+batch into Triton's disk cache, and then ends. It is a fresh interpreter: unlike a fork it inherits
+no CUDA state, and unlike `multiprocessing` it does not import the user's script.
+"""
+
+import atexit
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from ocnn._runtime.device import Gpu
+from ocnn._runtime.launch import Kernel
+from ocnn._runtime.loading import COMPILING
+from ocnn._runtime.progress import Wait
+
+Order = tuple[Kernel, Gpu]
+
+_LOWEST_PRIORITY = 19
+
+
+class Backlog:
+    """What was ordered and is not compiled yet. It is not safe across threads."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Order, None] = {}
+        self._helper: _Helper | None = None
+        self._attempted: set[Order] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._helper)
+
+    def missing(self, kernels: Iterable[Kernel], gpu: Gpu) -> list[Kernel]:
+        """Those that are not compiled, and that no helper has tried to compile.
+
+        If one has tried in vain, loading the kernel compiles it or gives the reason.
+        """
+        untried = (kernel for kernel in kernels if (kernel, gpu) not in self._attempted)
+        return [k for k in untried if self._is_pending((k, gpu)) or not k.is_compiled(gpu)]
+
+    def order(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
+        """Adds kernels to the next batch, unless they are on their way."""
+        orders = ((kernel, gpu) for kernel in kernels)
+        self._waiting |= {order: None for order in orders if not self._is_pending(order)}
+
+    def start(self, is_urgent: bool = False) -> None:
+        """Hands what is waiting to a helper, unless one is at work."""
+        if self._waiting and self._helper is None:
+            self._helper, self._waiting = _Helper(self._waiting, is_urgent), {}
+
+    def collect(self) -> bool:
+        """Whether a batch has ended since the last call."""
+        if self._helper is None or self._helper.is_running():
+            return False
+        self._attempted.update(self._helper.orders)
+        self.stop()
+        return True
+
+    def finish(self) -> None:
+        """Waits until nothing that was ordered is missing."""
+        while self:
+            self.start(is_urgent=True)
+            assert self._helper is not None
+            progress = Wait(COMPILING, len(self._helper.orders))
+            while self._helper.is_running():
+                time.sleep(0.05)
+                progress.update(self._helper.count_done())
+            self.collect()
+
+    def stop(self) -> None:
+        """Ends the helper. What it has compiled stays in the cache."""
+        if self._helper is not None:
+            self._helper.stop()
+            self._helper = None
+
+    def _is_pending(self, order: Order) -> bool:
+        return order in self._waiting or (self._helper is not None and order in self._helper.orders)
+
+
+class _Helper:
+    """The process that runs `compile_helper` on one batch. One that cannot start has ended."""
+
+    def __init__(self, orders: dict[Order, None], is_urgent: bool) -> None:
+        self.orders, self._owner = orders, os.getpid()
+        self._process: subprocess.Popen | None = None
+        self._folder: Path | None = None
+        atexit.register(self.stop)
+        # In a frozen program, `sys.executable` is that program.
+        if os.name == "posix" and sys.executable and not getattr(sys, "frozen", False):
+            with contextlib.suppress(OSError):
+                self._start(is_urgent)
+
+    def _start(self, is_urgent: bool) -> None:
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="ocnn-compile-"))
+        (folder / "orders").write_bytes(pickle.dumps(list(self.orders)))
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
+        with (folder / "done").open("wb") as done:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "ocnn._runtime.compile_helper",
+                    folder,
+                    str(self._owner),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=done,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": path, "TMPDIR": str(folder)},
+                # A group of its own can be killed as a whole, and a notebook's Ctrl-C spares it.
+                process_group=0,
+            )
+        if not is_urgent:
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, _LOWEST_PRIORITY)
+
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def count_done(self) -> int:
+        with contextlib.suppress(OSError):
+            return (self._folder / "done").stat().st_size if self._folder else 0
+        return 0
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        if os.getpid() != self._owner:  # A forked child must leave its parent's helper alone.
+            return
+        if self._process is not None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
