@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import results, schedule, tables
 from benchmarks.cases import LIBRARIES, OCNN_2, OURS, PACKAGES, SUITES, select
-from benchmarks.task import GROUPS, Task, group_of
+from benchmarks.task import Task, group_of
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--scans", type=Path, metavar="DIR", help="indoor_*.npz and lidar_*.npz (default: generate)"
     )
+    add("--tiles", type=Path, metavar="DIR", help="train/ and val/ for the start suite's job")
     add("--libraries", nargs="+", choices=LIBRARIES, help="default: all that are found")
     add(
         "--peer",
@@ -76,14 +77,19 @@ def _tasks(args: argparse.Namespace, peers: dict[str, Path], journal: Path) -> l
     cases = select(args.suites or list(SUITES), args.quick)
     if args.device == "cpu":
         cases = [case for case in cases if case.kind != "plans"]  # Only the kernels have plans.
-    scans = str(args.scans) if args.scans else None
+    if not args.tiles and any(case.is_job for case in cases):
+        print("The training job is left out. To time it, give --tiles with LiDAR HD tiles.")
+        cases = [case for case in cases if not case.is_job]
+    scans, tiles = (str(folder) if folder else None for folder in (args.scans, args.tiles))
     tasks = []
-    for group in GROUPS:
+    for group in dict.fromkeys(group_of(case, name) for case in cases for name in LIBRARIES):
         device = "cpu" if group == "cpu" else args.device
         for library in dict.fromkeys(args.libraries or available):
             own = [c for c in cases if c.runs_on(library) and group_of(c, library) == group]
             if own:
-                tasks.append(Task(library, group, own, device, scans, args.quick, str(journal)))
+                tasks.append(
+                    Task(library, group, own, device, scans, args.quick, str(journal), tiles)
+                )
     if not tasks:
         raise ValueError("these libraries have no case in these suites")
     return tasks

@@ -1,20 +1,17 @@
 """Sets up the cases of one library, and measures them."""
 
-import contextlib
 import functools
 import gc
-import io
 import itertools
 import logging
 import random
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks import libraries, timing
+from benchmarks import libraries, start, timing
 from benchmarks.cases import OURS, Case
 from benchmarks.scenes import Batch, batch_of
 from benchmarks.task import Task
@@ -61,7 +58,8 @@ class Bench:
 
     def step(self, case: Case) -> Step:
         torch.manual_seed(0)
-        widths = libraries.TINY_UNET if self.task.quick else libraries.UNET
+        widths = libraries.OTHER_UNET if case.kind == "cold-other" else libraries.UNET
+        widths = libraries.TINY_UNET if self.task.quick else widths
         return Step(case, self.library.network(case, self.batch(case), widths), self.device)
 
     def call(self, case: Case) -> timing.Call:
@@ -166,23 +164,6 @@ class Bench:
         return {"seconds": seconds, "captures": captures.call_count, "reserved_mb": reserved}
 
     def _measure_start(self, case: Case) -> Figures:
-        step, batch = self.step(case), self.batch(case)
-        figures = {"first": self._watch(lambda: step(batch))}
-        if case.kind == "warm":
-            parts = [batch.part(share) for share in self._fourfold_shares(50)]
-            for name in ("varied", "repeated"):
-                figures[name] = self._watch(lambda: [step(part) for part in parts])
-        return figures
-
-    def _watch(self, call: Callable[[], object]) -> Figures:
-        """The seconds that a call takes, and the searches and compilations in them."""
-        import triton
-
-        hits: list[bool] = []
-        triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
-        # With TRITON_PRINT_AUTOTUNING, the tuner prints a line for each search.
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            elapsed = timing.seconds(call, self.device)
-        print(printed.getvalue(), end="")
-        searches = len(printed.getvalue().splitlines())
-        return {"seconds": elapsed, "searches": searches, "compiled": hits.count(False)}
+        if case.is_job:
+            return start.measure_job(str(self.task.tiles), self.task.quick)
+        return start.measure_steps(self.call(case), self.device)

@@ -1,10 +1,8 @@
-"""Fills Triton's cache on all cores, so that tuning takes seconds and not many minutes.
+"""Fills Triton's cache for a peer on all cores, so that its tuning takes seconds and not minutes.
 
 Nothing timed here is kept: each library chooses its kernels later, with the GPU to itself.
 """
 
-import dataclasses
-import functools
 import importlib
 import multiprocessing
 import os
@@ -18,40 +16,12 @@ import torch
 import triton
 from triton.runtime.jit import JITFunction, MockTensor
 
-from benchmarks.bench import Bench
-from benchmarks.cases import Case
-from benchmarks.task import Task
 from benchmarks.timing import Call, gpu_ms
 
 Launch = tuple[str, str, dict[str, Any]]  # module, kernel, arguments
 
 _LEAD_CYCLES = 500_000  # Enough to hide one launch.
 _CORES = len(os.sched_getaffinity(0))
-_REHEARSAL_SECONDS = 150  # What is left by then is compiled during tuning.
-
-
-def rehearse_ours(task: Task) -> None:
-    """Runs each distinct shape once in a pool of processes, which save no tuning results."""
-    distinct = {
-        dataclasses.replace(case, suite="", scene="", level=0, graphed=False): case
-        for case in task.cases
-    }
-    longest_first = sorted(distinct.values(), key=lambda case: case.is_layer)
-    # Each process compiles its candidates on several threads.
-    processes = min(len(distinct), _CORES // 2)
-    if processes > 1:
-        with multiprocessing.get_context("spawn").Pool(processes) as pool:
-            running = pool.map_async(functools.partial(_rehearse, task), longest_first, 1)
-            running.wait(_REHEARSAL_SECONDS)
-
-
-def _rehearse(task: Task, case: Case) -> None:
-    os.environ["OCNN_AUTOSAVE_AUTOTUNE"] = "0"
-    try:
-        Bench(task).call(case)()
-    except Exception:
-        traceback.print_exc()
-    torch.cuda.empty_cache()
 
 
 def start_compiling_peer(package: str, run_all_cases: Call, quick: bool) -> Callable[[], None]:

@@ -40,6 +40,8 @@ class WorkerProcess:
                 process_group=0,
                 bufsize=0,
             )
+        if cores := task.cases[0].cores:
+            os.sched_setaffinity(self._process.pid, sorted(os.sched_getaffinity(0))[:cores])
         os.close(reply_end)
         self._send(task.to_json())
 
@@ -119,9 +121,10 @@ def _environment(task: Task, peer: Path | None, scratch: Path) -> dict[str, str]
         "OCNN_AUTOTUNE_CACHE_PATH": str(scratch / f"{task.name}.json"),
         "OCNN_AUTOSAVE_AUTOTUNE": str(int(task.library == OURS)),
     }
-    if task.group in ("cold", "warm"):
-        settings["OCNN_AUTOTUNE_CACHE_PATH"] = str(scratch / "start.json")
-        settings["TRITON_CACHE_DIR"] = str(scratch / "triton")
+    if task.measures_start:
+        caches = scratch / task.group.replace("warm", "cold")  # It finds what the cold one left.
+        settings["OCNN_AUTOTUNE_CACHE_PATH"] = str(caches / "autotune.json")
+        settings["TRITON_CACHE_DIR"] = str(caches / "triton")
         settings["TRITON_PRINT_AUTOTUNING"] = "1"
     if task.group == "cpu":
         settings["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, ocnn 2.3.3 insists on it.

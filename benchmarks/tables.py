@@ -1,6 +1,7 @@
 """Results as Markdown."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 
@@ -27,14 +28,28 @@ _STEP_FIGURES = {
     "peak_mb": ("Peak MB", ",.0f"),
     "retained_mb": ("Retained MB", ",.0f"),
 }
+_SIZES_FIGURES = {
+    "seconds": ("seconds", ".1f"),
+    "captures": ("captures", "d"),
+    "reserved_mb": ("reserved MB", ",.0f"),
+}
+_START_FIGURES = {
+    "seconds": ("first step or whole job, s", ".1f"),
+    "compiled": ("kernels waited for", "d"),
+    "searches": ("searches", "d"),
+    "stall": ("longest later step, s", ".2f"),
+    "settled_after": ("settled after, s", ".1f"),
+    "early_ms": ("ms until then", ".1f"),
+    "ms": ("ms settled", ".1f"),
+}
 
 
 def markdown(results: Results) -> str:
     sections: dict[str, Callable[[Results, list[Case]], Iterator[str]]] = {
         "scaling": _scaling,
         "step": _steps,
-        "sizes": _sizes,
-        "start": _start,
+        "sizes": functools.partial(_figures, _SIZES_FIGURES),
+        "start": functools.partial(_figures, _START_FIGURES),
         "cpu": lambda results, cases: _comparison(results, cases, "ms", ",.0f"),
     }
     blocks = ["# Benchmark results", describe(results)]
@@ -155,12 +170,9 @@ def _comparison(results: Results, cases: list[Case], name: str, spec: str) -> It
     )
 
 
-def _sizes(results: Results, cases: list[Case]) -> Iterator[str]:
-    columns = {
-        "seconds": ("seconds", ".1f"),
-        "captures": ("captures", "d"),
-        "reserved_mb": ("reserved MB", ",.0f"),
-    }
+def _figures(
+    columns: dict[str, tuple[str, str]], results: Results, cases: list[Case]
+) -> Iterator[str]:
     yield _table(
         [
             {"case": f"{case.label}, {case.precision}"}
@@ -169,23 +181,6 @@ def _sizes(results: Results, cases: list[Case]) -> Iterator[str]:
                 for name, (heading, spec) in columns.items()
             }
             for case in cases
-        ]
-    )
-
-
-def _start(results: Results, cases: list[Case]) -> Iterator[str]:
-    stages = {"first": "first step", "varied": "steps of varied size", "repeated": "those again"}
-    yield _table(
-        [
-            {
-                "case": f"{case.label}, {case.precision}: {stage}",
-                "seconds": f"{watched['seconds']:.2f}",
-                "searches": str(watched["searches"]),
-                "kernels compiled": str(watched["compiled"]),
-            }
-            for case in cases
-            for name, stage in stages.items()
-            if (watched := results.get(case, OURS, name))
         ]
     )
 

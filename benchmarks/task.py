@@ -17,10 +17,15 @@ class Task:
     scans: str | None
     quick: bool
     journal: str
+    tiles: str | None = None
 
     @property
     def name(self) -> str:
         return f"{self.library}-{self.group}"
+
+    @property
+    def measures_start(self) -> bool:
+        return self.cases[0].suite == "start"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -31,13 +36,12 @@ class Task:
         return cls(**fields | {"cases": [Case(**case) for case in fields["cases"]]})
 
 
-GROUPS = ("main", "lidar", "large", "cold", "warm", "cpu")
-
-
 def group_of(case: Case, library: str) -> str:
     """Which of a library's processes runs a case."""
     if case.suite == "start":
-        return case.kind
+        return "-".join(
+            [case.kind] + ["graphed"] * case.graphed + [str(case.cores)] * bool(case.cores)
+        )
     if case.suite in ("large", "cpu"):
         return case.suite
     # The coarse levels of this scene have ten times the rows of the others'. In a process of its

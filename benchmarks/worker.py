@@ -25,21 +25,22 @@ class Worker:
             raise SystemExit("PyTorch sees no GPU; only the cpu suite runs without one.")
         self.task, self.bench = task, Bench(task)
         self.on_gpu = task.device == "cuda"
-        self.needs_tuning = self.on_gpu and task.group not in ("cold", "warm")
+        self.needs_tuning = self.on_gpu and not task.measures_start
         self.wait_for_compiler: Callable[[], None] = lambda: None
 
     def compile(self) -> None:
         """Runs beside the other workers, so nothing may be timed."""
         task = self.task
         for case in task.cases:
-            self.bench.batch(case)
+            if not case.is_job:
+                self.bench.batch(case)
         if not self.needs_tuning or task.library == SPCONV:
             return
-        from benchmarks import precompile
-
         if task.library == OURS:
-            precompile.rehearse_ours(task)
+            self._compile_ours()
         else:
+            from benchmarks import precompile
+
             self.wait_for_compiler = precompile.start_compiling_peer(
                 PACKAGES[task.library], self._run_all_cases, task.quick
             )
@@ -64,6 +65,15 @@ class Worker:
         for case in task.cases:
             if self.on_gpu and case.suite == "step":
                 record(case, lambda case: timing.profile(self.bench.call(case), CLOUDS_IN_TURN))
+
+    def _compile_ours(self) -> None:
+        import ocnn
+
+        self._run_all_cases()
+        ocnn.tuning.finish_compiling()
+        # From here on a layer is searched at once, as it would be in the course of a long run.
+        os.environ["OCNN_QUICK_START"] = "0"
+        ocnn.nn.kernels.autotuner.load_autotune_cache()
 
     def _run_all_cases(self) -> None:
         for case in self.task.cases:

@@ -31,6 +31,8 @@ class Widths(NamedTuple):
 
 
 UNET = Widths([32, 32, 64, 128, 256], [256, 256, 128, 96, 96], [2, 3, 4, 6], [2, 2, 2, 2], 64)
+# No preset covers its layers.
+OTHER_UNET = Widths([24, 40, 72, 112, 208], [208, 176, 112, 88, 56], [2, 3, 4, 6], [2, 2, 2, 2], 40)
 TINY_UNET = Widths([32, 32], [32, 32], [1], [1], 16)
 
 
