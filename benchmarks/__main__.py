@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import re
 import signal
 import sys
 from pathlib import Path
@@ -23,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
             journal.write_text("")
             schedule.run(tasks, peers, args.out, args.timeout)
         found = results.load(args.report or [journal])
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, re.error) as error:
         parser.error(str(error))
     _report(found, args.out)
     return int(any(found.get(case, lib, "failure") for case in found.figures for lib in LIBRARIES))
@@ -39,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--scans", type=Path, metavar="DIR", help="indoor_*.npz and lidar_*.npz (default: generate)"
     )
     add("--tiles", type=Path, metavar="DIR", help="train/ and val/ for the start suite's job")
+    add("--only", metavar="REGEX", default="", help="keep the cases whose labels it is found in")
     add("--libraries", nargs="+", choices=LIBRARIES, help="default: all that are found")
     add(
         "--peer",
@@ -75,6 +77,7 @@ def _tasks(args: argparse.Namespace, peers: dict[str, Path], journal: Path) -> l
         raise ValueError(f"{missing[0]} was not found; give --peer {missing[0]}=DIR")
 
     cases = select(args.suites or list(SUITES), args.quick)
+    cases = [case for case in cases if re.search(args.only, f"{case.label} {case.precision}")]
     if args.device == "cpu":
         cases = [case for case in cases if case.kind != "plans"]  # Only the kernels have plans.
     if not args.tiles and any(case.is_job for case in cases):

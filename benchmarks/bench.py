@@ -100,7 +100,9 @@ class Bench:
 
             figures["error"], pairs = check_layer(case, layer)
             # Each of the three products touches the input, the output and the weights once.
-            figures["flops"] = 3 * 2 * pairs * layer.weights[0].numel()
+            figures["flops"] = (
+                3 * 2 * pairs * case.c_out * (1 if case.kind == "depthwise" else case.c_in)
+            )
             figures["bytes"] = 3 * (layer.x.nbytes + layer.grad_y.nbytes + layer.weights.nbytes)
         return figures | {"rows": len(layer.x), "ms": timing.device_ms(layer, self.device)}
 

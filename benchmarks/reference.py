@@ -11,15 +11,15 @@ Pairs = list[tuple[Tensor, Tensor]]
 _CHUNK = 1 << 18  # pairs gathered at once
 
 
-def find_pairs(sources: Tensor, targets: Tensor, stride: int) -> Pairs:
-    """The pairs of a 3x3x3 kernel at stride 1 or a 2x2x2 one at stride 2.
+def find_pairs(sources: Tensor, targets: Tensor, stride: int, reach: int = 1) -> Pairs:
+    """The pairs of a kernel that has `reach` taps each way at stride 1, or of 2x2x2 at stride 2.
 
     `sources` and `targets` are int64 (rows, 4): x, y, z and the sample.
     """
     keys, order = _keys(sources).sort()
     scale = targets.new_tensor([stride, stride, stride, 1])
     pairs = []
-    for offset in product((-1, 0, 1) if stride == 1 else (0, 1), repeat=3):
+    for offset in product(range(-reach, reach + 1) if stride == 1 else (0, 1), repeat=3):
         wanted = _keys(targets * scale + targets.new_tensor([*offset, 0]))
         place = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
         found = (keys[place] == wanted).nonzero().flatten()
@@ -60,6 +60,6 @@ def check(results: list[Tensor], operands: list[Tensor], pairs: Pairs, limit: fl
 
 
 def _keys(cells: Tensor) -> Tensor:
-    """A number for each cell, with room for a neighbour beyond each wall."""
-    x, y, z, sample = (cells + 1).unbind(1)
+    """A number for each cell, with room for two neighbours beyond each wall."""
+    x, y, z, sample = (cells + 2).unbind(1)
     return sample << 54 | x << 36 | y << 18 | z

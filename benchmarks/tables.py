@@ -17,6 +17,8 @@ _TITLES = {
     "scaling": "Scaling",
     "large": "More than 2^31 elements",
     "step": "From points to updated weights",
+    "wide": "5x5x5 layers on unsorted voxels: forward and both gradients, GPU ms",
+    "voxels": "Networks written for spconv, from points to updated weights",
     "sizes": "300 steps whose point counts vary fourfold",
     "start": "Starting up",
     "cpu": "A training step on the CPU, wall ms",
@@ -48,6 +50,7 @@ def markdown(results: Results) -> str:
     sections: dict[str, Callable[[Results, list[Case]], Iterator[str]]] = {
         "scaling": _scaling,
         "step": _steps,
+        "voxels": _steps,
         "sizes": functools.partial(_figures, _SIZES_FIGURES),
         "start": functools.partial(_figures, _START_FIGURES),
         "cpu": lambda results, cases: _comparison(results, cases, "ms", ",.0f"),

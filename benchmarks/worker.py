@@ -63,7 +63,7 @@ class Worker:
             record(case, self.bench.measure)
         # The profiler comes last, because launches stay slower once it has been attached.
         for case in task.cases:
-            if self.on_gpu and case.suite == "step":
+            if self.on_gpu and case.suite in ("step", "voxels"):
                 record(case, lambda case: timing.profile(self.bench.call(case), CLOUDS_IN_TURN))
 
     def _compile_ours(self) -> None:

@@ -40,7 +40,15 @@ def ours(case, ms, flops=1e10, size=1e8):
 
 @pytest.mark.parametrize("kind", LAYER_KINDS)
 def test_the_check_passes_a_right_layer_and_stops_a_wrong_one(kind, batch):
-    case = Case("variants", kind, "sphere4", "float32", 0, 4, 4 if kind == "depthwise" else 6)
+    case = Case(
+        "wide" if kind == "wide" else "variants",
+        kind,
+        "sphere4",
+        "float32",
+        0,
+        4,
+        4 if kind == "depthwise" else 6,
+    )
     layer = octrees.OctreeLibrary().layer(case, batch)
     error, pairs = octrees.check_layer(case, layer)
     assert error < 1e-5
@@ -73,9 +81,11 @@ def test_the_hand_written_unet_computes_what_ours_does(batch):
     assert torch.allclose(by_hand(batch, torch.float64), ours(batch, torch.float64))
 
 
-def test_voxels_are_the_octrees_leaves(batch):
-    grid = voxels.Grid(batch, batch.depth)
+@pytest.mark.parametrize("is_unsorted", [False, True])
+def test_voxels_are_the_octrees_leaves(is_unsorted, batch):
+    grid = voxels.Grid(batch, batch.depth, is_unsorted)
     indices, features, voxel_of_point = grid.voxelize(batch)
+    assert (indices.tolist() != sorted(indices.tolist())) == is_unsorted
     leaves = torch.stack(octrees.build_octree(batch).xyzb(batch.depth, True)[:3], 1)
     assert sorted((indices[:, 1:] + grid.origin).tolist()) == sorted(leaves.tolist())
     assert torch.equal(features[voxel_of_point], batch.features)  # A point to each cell.
@@ -156,6 +166,7 @@ def test_our_package_cannot_pass_for_the_peer():
         (["--libraries", OCNN_2], "give --peer"),
         (["--peer", "spconv=."], "holds no package"),
         (["--scans", "."], "must hold"),
+        (["layers", "--only", "no such label"], "no case"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, message, capsys):

@@ -43,7 +43,7 @@ class Layer:
     forward: Callable[[Tensor], Tensor]
     weights: Tensor
     x: Tensor
-    octree: Any = None
+    structure: Any = None  # The octree, or the indices of the voxels.
 
     def __post_init__(self) -> None:
         self.grad_y = torch.randn_like(self.forward(self.x.requires_grad_()))
@@ -74,4 +74,6 @@ def load(name: str) -> tuple[Library, str]:
         return OctreeLibrary(), package.__version__
     from benchmarks.libraries.voxels import VoxelLibrary
 
-    return VoxelLibrary(PACKAGES[name]), package.__version__
+    constants: Any = importlib.import_module(f"{PACKAGES[name]}.constants")
+    constants.SPCONV_ALLOW_TF32 = True
+    return VoxelLibrary(importlib.import_module(f"{PACKAGES[name]}.pytorch")), package.__version__

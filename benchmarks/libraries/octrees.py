@@ -6,14 +6,17 @@ from torch import Tensor, nn
 import ocnn
 from benchmarks import reference
 from benchmarks.cases import Case
-from benchmarks.libraries import DTYPES, UNET, Layer, Widths, voxels
+from benchmarks.libraries import DTYPES, UNET, Layer, Widths
 from benchmarks.libraries.by_hand import HandWrittenUNet
+from benchmarks.libraries.voxels import VoxelLibrary
 from benchmarks.scenes import CHANNELS, CLASSES, Batch
 from ocnn.octree import Octree, Points
 
 
 class OctreeLibrary:
     def layer(self, case: Case, batch: Batch) -> Layer:
+        if case.is_for_spconv:
+            return VoxelLibrary(ocnn.spconv).layer(case, batch)
         octree = build_octree(batch)
         depth = batch.depth - case.level - case.kind.startswith("up")
         device, dtype = batch.points.device, DTYPES[case.precision]
@@ -23,8 +26,8 @@ class OctreeLibrary:
         return Layer(lambda x: conv(x, octree, depth), next(conv.parameters()), x, octree)
 
     def network(self, case: Case, batch: Batch, widths: Widths) -> nn.Module:
-        if case.kind == "spconv-api":
-            return voxels.UNet(ocnn.spconv, voxels.Grid(batch, batch.depth), widths)
+        if case.is_for_spconv:
+            return VoxelLibrary(ocnn.spconv).network(case, batch, widths)
 
         class UNet(ocnn.models.UNet):
             def config_network(self) -> None:
@@ -86,13 +89,19 @@ def check_layer(case: Case, layer: Layer) -> tuple[float, int]:
     from ocnn.tuning._search import ERROR_LIMITS  # Not at the top: ocnn 2.3.3 lacks it.
 
     def cells(level: int) -> Tensor:
-        depth = layer.octree.depth - level
-        return torch.stack(layer.octree.xyzb(depth, case.kind != "conv-all"), 1).long()
+        if case.is_for_spconv:
+            return layer.structure.roll(-1, 1).long()
+        depth = layer.structure.depth - level
+        return torch.stack(layer.structure.xyzb(depth, case.kind != "conv-all"), 1).long()
 
     strided = case.kind.startswith(("down", "up"))
-    pairs = reference.find_pairs(cells(case.level), cells(case.level + strided), 1 + strided)
+    pairs = reference.find_pairs(
+        cells(case.level), cells(case.level + strided), 1 + strided, 1 + (case.kind == "wide")
+    )
     y, grad_x, grad_w = layer()
     weights = layer.weights
+    if case.is_for_spconv:
+        weights, grad_w = (w.flatten(1, 3).permute(1, 2, 0) for w in (weights, grad_w))
     if case.kind.startswith("up"):
         pairs = [(coarse, fine) for fine, coarse in pairs]
         weights, grad_w = weights.mT, grad_w.mT

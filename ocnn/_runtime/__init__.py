@@ -13,7 +13,7 @@ from ocnn._runtime.launch import (
     unaligned,
 )
 from ocnn._runtime.loading import load_all
-from ocnn._runtime.memory import aligned_contiguous, allocate
+from ocnn._runtime.memory import aligned_cast, aligned_contiguous, allocate
 from ocnn._runtime.modes import (
     Mode,
     compute_dtype,
@@ -62,6 +62,7 @@ __all__ = [
     "TensorCache",
     "Types",
     "Wait",
+    "aligned_cast",
     "aligned_contiguous",
     "allocate",
     "autotune_mode",

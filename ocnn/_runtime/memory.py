@@ -27,3 +27,10 @@ def aligned_contiguous(tensor: Tensor) -> Tensor:
     """The tensor, or a copy that is contiguous and 16-byte aligned."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def aligned_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`aligned_contiguous(tensor.to(dtype))`, with at most one copy."""
+    if tensor.dtype is dtype:
+        return aligned_contiguous(tensor)
+    return tensor.to(dtype, memory_format=torch.contiguous_format)

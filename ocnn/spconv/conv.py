@@ -160,8 +160,7 @@ class SparseConvolution(WindowLayer):
 
         link = self._link(input)
         x, key = link.inputs.merge(input.features), None if self.inverse else self.indice_key
-        weights = self._matrix()[None] if self.conv1x1 else self.weight.flatten(1, -2).movedim(0, 2)
-        weights = (weights.transpose(1, 2) if link.transposed else weights).contiguous()
+        weights = self._by_tap(link.transposed)
         # A norm counts rows, and the fused op has only the voxels.
         if to_fuse and not link.outputs.has_duplicates and type(weights) is Tensor:
             conv = MappedConv(weights, self.bias, link.kernel_map, link.transposed)
@@ -170,6 +169,12 @@ class SparseConvolution(WindowLayer):
                 return input._following(link, key, fused), len(to_fuse)
         y = convolve(x, weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
         return input._following(link, key, y), 0
+
+    def _by_tap(self, transposed: bool) -> Tensor:
+        """A view of the weight as (taps, in, out), or as (taps, out, in) if `transposed`."""
+        if self.conv1x1:
+            return (self._matrix().t() if transposed else self._matrix())[None]
+        return self.weight.flatten(1, -2).permute((1, 0, 2) if transposed else (1, 2, 0))
 
     def _matrix(self) -> Tensor:
         return self.weight.reshape(self.in_channels, self.out_channels)

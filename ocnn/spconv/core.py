@@ -146,6 +146,12 @@ class SparseConvTensor:
 
     __radd__ = __add__
 
+    def __copy__(self) -> Self:
+        # Each layer copies a few times, and the general way takes ten times as long.
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        return result
+
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self.features.shape}]"
 
@@ -158,10 +164,20 @@ class SparseConvTensor:
             )
         return other.features
 
+    def _extent(self) -> tuple[int, ...]:
+        """The batch size and the spatial shape, which the user may have assigned."""
+        shape, voxels = self.spatial_shape, self._voxels
+        if (
+            type(shape) is list
+            and voxels is not None
+            and (self.batch_size, *shape) == voxels.extent
+        ):
+            return voxels.extent
+        return positive_int(self.batch_size, "batch_size"), *_checked_shape(shape)
+
     def _voxel_set(self, known: Link | None = None) -> VoxelSet:
         """The voxels as they are now. A tensor that was made anew finds them again in `known`."""
-        extent = positive_int(self.batch_size, "batch_size"), *_checked_shape(self.spatial_shape)
-        features, indices = self.features, self.indices
+        extent, features, indices = self._extent(), self.features, self.indices
         check_indices(indices, len(extent) - 1)
         if features.dim() != 2 or len(features) != len(indices):
             raise ValueError(

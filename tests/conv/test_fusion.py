@@ -22,6 +22,7 @@ BLOCKS = {
     "conv": lambda: modules.OctreeConvBnRelu(7, 40, "311", nempty=True),
     "down": lambda: modules.OctreeConvBn(7, 7, 2, 2),
     "up": lambda: modules.OctreeDeconvBnRelu(7, 7, 2, 2, nempty=True),
+    "wide": lambda: modules.OctreeConvBnRelu(7, 7, (1, 5, 7), nempty=True),
     "pointwise": lambda: modules.Conv1x1BnRelu(7, 40),
     "residual": lambda: modules.OctreeResBlock2(7, 7, nempty=True),
     "bottleneck": lambda: modules.OctreeResBlock(7, 28, nempty=True),
@@ -286,7 +287,7 @@ def test_checkpointing_gives_the_same_gradients(octree):
     assert_same_step(ours, exact, run=lambda *args: checkpoint(*args, use_reentrant=False))
 
 
-@pytest.mark.parametrize("name", ["bottleneck", "run"])
+@pytest.mark.parametrize("name", ["bottleneck", "run", "wide"])
 def test_second_derivatives_through_a_shortcut(name, octree):
     def penalty_gradient(block, x, *where):
         (first,) = torch.autograd.grad(block(x, *where).sin().sum(), x, create_graph=True)
@@ -325,14 +326,14 @@ def test_a_parameter_that_is_edited_before_the_backward_pass_is_noticed(name, oc
         out.sum().backward()
 
 
-@pytest.mark.parametrize("size, dilation, is_fused", [(3, 2, True), (5, 1, False), (1, 1, False)])
-def test_a_block_follows_the_geometry_of_its_convolution(size, dilation, is_fused, octree):
+@pytest.mark.parametrize("size, dilation", [(3, 2), (5, 1), (1, 1)])
+def test_a_block_follows_the_geometry_of_its_convolution(size, dilation, octree):
     block = modules.OctreeConvBnRelu(4, 4, nempty=True)
     block.conv = OctreeConv(4, 4, size, nempty=True, dilation=dilation)
     block.to(octree.device)
     x = torch.randn(int(octree.nnum_nempty[-1]), 4, device=octree.device)
     got = block(x, octree, octree.depth)
-    assert (type(got.grad_fn).__name__ == "_FusedBackward") == is_fused
+    assert type(got.grad_fn).__name__ == "_FusedBackward"
     assert_close(got, block.bn(block.conv(x, octree, octree.depth)).relu())
 
 

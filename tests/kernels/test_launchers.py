@@ -15,7 +15,7 @@ from tests.tolerances import assert_close
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from ocnn.nn.kernels._backends import TritonBackend
+from ocnn.nn.kernels._backends import GroupedBackend, TritonBackend, tap_groups
 from ocnn.nn.kernels._triton.conv import implicit_gemm, partition_plan, plan, weight_grad
 from ocnn.nn.kernels._triton.conv.launchers import launcher_for
 
@@ -163,6 +163,19 @@ def test_a_partition_plan_holds_each_row_once_with_its_parent(parents, density, 
         rebuilt[parent[rows >= 0], tap] = rows[rows >= 0]
         seen += (rows >= 0).sum()
     assert torch.equal(rebuilt, table) and seen == kernel_map.spec.sources
+
+
+@pytest.mark.parametrize("taps", [33, 64, 125])
+def test_groups_of_taps_copy_no_table_and_share_their_plans(taps, triton_device, monkeypatch):
+    # Row i reads the rows around it, so the table is symmetric.
+    reads = torch.arange(70)[:, None] + 2 * torch.arange(taps) - (taps - 1)
+    table = reads.where((reads >= 0) & (reads < 70), -1).int().to(triton_device)
+    kernel_map = map_of(table, 70, symmetric=True)
+    _, x, w, grad = operands(triton_device, torch.float32, 70, 70, taps, 4, 4)
+    monkeypatch.setattr(plan, "_inverse_map", None)
+    got = GroupedBackend(depthwise=False).convolve(grad, w, None, kernel_map, True)
+    assert_close(got, brute_force(table, x, w, grad)[1])
+    assert all(group.table._base is table for group in kernel_map.plan(tap_groups))
 
 
 def test_a_long_weight_gradient_is_summed_over_windows(triton_device, monkeypatch):

@@ -132,9 +132,9 @@ def test_a_wide_kernel_is_tuned_as_its_groups_of_taps(monkeypatch):
     (call,) = workloads.calls_of_model(layer, features(layer, octree, 4), octree, 4)
     problems = [str(task.problem) for task in full_search._tasks_of(call)]
     assert problems == [
-        "forward float32 27x3x4",
-        "adjoint float32 27x4x3",
-        "weight_grad float32 27x3x4",
+        "forward float32 25x3x4",
+        "adjoint float32 25x4x3",
+        "weight_grad float32 25x3x4",
     ]
 
 

@@ -17,15 +17,16 @@ from tests.tolerances import assert_close, assert_each_close
 pytestmark = pytest.mark.triton
 
 CHANNELS, ROWS, SHAPE = (4, 30, [4, 4, 6]) if INTERPRETED else (32, 3000, [16, 18, 20])
+SIZES = [3, (3, 3, 5)]  # The second runs in groups of taps.
 
 
 def block(conv):
     return [conv, nn.BatchNorm1d(CHANNELS, eps=1e-3, momentum=0.01), nn.ReLU()]
 
 
-def network():
+def network(size):
     return spconv.SparseSequential(
-        *block(spconv.SubMConv3d(CHANNELS, CHANNELS, 3)),
+        *block(spconv.SubMConv3d(CHANNELS, CHANNELS, size)),
         *block(spconv.SparseConv3d(CHANNELS, CHANNELS, 2, 2, bias=False, indice_key="down")),
         *block(spconv.SparseInverseConv3d(CHANNELS, CHANNELS, 2, "down"))[:2],
     )
@@ -42,15 +43,16 @@ def is_fused(x):
     return type(x.features.grad_fn).__name__ == "_FusedBackward"
 
 
-def test_training(precision, triton_device):
+@pytest.mark.parametrize("size", SIZES)
+def test_training(size, precision, triton_device):
     if INTERPRETED and precision != torch.float32:
         pytest.skip("one precision is enough for the slow interpreter")
-    oracle, exact, net, x = twins(network(), triton_device, dtype_of(precision))
+    oracle, exact, net, x = twins(network(size), triton_device, dtype_of(precision))
     with record_relus() as masks:
         got = net(x)
     with replay_relus(masks):
         want = oracle(exact)
-    assert is_fused(got)
+    assert is_fused(got) and is_fused(spconv.SparseSequential(*copy.deepcopy(list(net)[:3]))(x))
     grad = torch.randn_like(got.features)
     got.features.backward(grad)
     want.features.backward(grad.cpu().double())
@@ -65,8 +67,9 @@ def test_training(precision, triton_device):
     assert_each_close(results(net, x, got), results(oracle, exact, want), ("layers", precision))
 
 
-def test_inference(triton_device, monkeypatch):
-    oracle, exact, net, x = twins(network().eval(), triton_device)
+@pytest.mark.parametrize("size", SIZES)
+def test_inference(size, triton_device, monkeypatch):
+    oracle, exact, net, x = twins(network(size).eval(), triton_device)
     want = oracle(exact)
     monkeypatch.setattr(nn.functional, "batch_norm", None)
     with torch.no_grad():

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import ocnn
 from ocnn import spconv
 from ocnn._runtime import Gpu
 from ocnn.spconv._voxels import Window, reaching_link
@@ -68,6 +69,8 @@ def test_kernels_of_one_tap(kind, stride):
         ("SubMConv", (5, 5, 5), 1, 0, 9),
         ("SparseConv", (3, 3, 3), 2, 1, 0),
         ("SparseConvTranspose", (2, 4), 2, 0, 0),
+        ("SparseConv", (2, 2, 2), 2, 0, 0),
+        ("SparseConvTranspose", (2, 2, 2), 2, 1, 0),
         ("SparseAvgPool", (2, 2, 2), 2, 0, 0),
     ],
 )
@@ -98,15 +101,31 @@ def test_tables_of_a_grid_with_more_than_2_to_the_32_cells(
     assert link.kernel_map.table.tolist() == want
 
 
+@pytest.mark.triton
+@settings(with_fixtures, max_examples=12)
+@given(window=windows(), transposed=st.booleans(), length=st.sampled_from([9, 400_000]))
+def test_the_kernels_reach_the_voxels_that_pytorch_does(window, transposed, length, triton_device):
+    torch.manual_seed(0)
+    x = random_tensor([9] * len(window.size), rows=12, device=triton_device)
+    x.indices[:, 1:] += length - 9
+    x.spatial_shape = [length] * len(window.size)
+    got = reaching_link(x._voxel_set(), window, transposed).outputs
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
+        want = reaching_link(x._voxel_set(), window, transposed).outputs
+    assert got.keys.equal(want.keys) and got.coordinates.equal(want.coordinates)
+
+
 @pytest.mark.parametrize(
     "vendor, architecture, warp", [("nvidia", "sm_90", 32), ("amd", "gfx942", 64)]
 )
-def test_the_table_kernel_compiles(vendor, architecture, warp):
+def test_the_kernels_compile(vendor, architecture, warp):
     pytest.importorskip("triton")
-    from ocnn.spconv._triton.table import table_kernel
+    from ocnn.spconv._triton import reach, table
 
     gpu = Gpu("any", vendor, architecture, 64 * 1024, 100, warp)
-    assert table_kernel().compile(gpu).metadata.shared <= gpu.shared_memory
+    for kernel in table.table_kernel(), reach.reach_kernel(torch.int32), reach.coordinates_kernel():
+        assert kernel.compile(gpu).metadata.shared <= gpu.shared_memory
 
 
 def test_second_derivatives():

@@ -22,7 +22,13 @@ from ocnn.nn._fusion.stages import (
     Stage,
 )
 from ocnn.nn._ops import ConvCall, noted_calls
-from ocnn.nn.kernels._backends import ConvOptions, backend_of_layer, launch_settings
+from ocnn.nn.kernels._backends import (
+    ConvOptions,
+    GroupedBackend,
+    LayerBackend,
+    backend_of_layer,
+    launch_settings,
+)
 from ocnn.nn.kernels._core import KernelMap
 from ocnn.nn.octree_conv import OctreeConv, OctreeDeconv
 from ocnn.nn.octree_conv_t import OctreeConvTriton
@@ -133,15 +139,17 @@ class _Matcher:
             layer if type(layer) is MappedConv else self._operands(layer, rows)
         )
         spec, shape = kernel_map.spec, weights.shape
-        if kernel_map.table is not None and not spec.fits_one_launch:
-            raise NotFusable("a convolution has more taps than one launch takes, or only one")
         read, written = (spec.targets, spec.sources) if transposed else (spec.sources, spec.targets)
         expected, c_out = (shape[-1], shape[-2]) if transposed else (shape[-2], shape[-1])
         if c_in != expected or rows != read or weights.get_device() != self._device:
             raise NotFusable("the features do not fit a convolution")
         if read < 2 or written < 2:
             raise NotFusable("a level has fewer than two rows")
-        backend = backend_of_layer(self._settings, self._device, self._dtype, shape, kernel_map)
+        backend: LayerBackend | GroupedBackend
+        if kernel_map.table is None or spec.fits_one_launch:
+            backend = backend_of_layer(self._settings, self._device, self._dtype, shape, kernel_map)
+        else:
+            backend = GroupedBackend(depthwise=False)
         return Convolution(weights, kernel_map, transposed, backend, bias), (written, c_out)
 
     def _operands(self, layer: Any, rows: int) -> tuple[Tensor, None, KernelMap, bool]:

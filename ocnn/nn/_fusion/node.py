@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ocnn._runtime import aligned_contiguous, is_batched, join_side_stream
-from ocnn._support import cast_to
+from ocnn._runtime import aligned_cast, aligned_contiguous, is_batched, join_side_stream
 from ocnn.nn._fusion.stages import (
     BatchNorm,
     ByPart,
@@ -24,8 +23,6 @@ from ocnn.nn._fusion.stages import (
     Stage,
     summed,
 )
-from ocnn.nn._ops import general_backend
-from ocnn.nn.kernels._backends import TritonBackend
 
 _version = operator.attrgetter("_version")
 
@@ -73,10 +70,9 @@ class FusedOp:
 
     def reference_backward(self, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         """`backward` for higher derivatives and for vmap: autograd's, over the reference forms."""
-        backend = general_backend(TritonBackend(depthwise=False), grad)
 
         def reference(x: Tensor, parameters: ByPart) -> Tensor:
-            return self._run(Stage.reference, (parameters, backend), x)
+            return self._run(Stage.reference, (parameters, grad), x)
 
         return reference_gradients(reference, x, self.parts, grad)
 
@@ -92,7 +88,7 @@ class FusedOp:
         # Several casts share one allocation too, if that leaves each of them aligned.
         sizes = list(map(Tensor.numel, weights))
         if len(convs) == 1 or weights[0].dtype is dtype or math.gcd(*sizes) % 8:
-            return {conv: aligned_contiguous(cast_to(conv.weights, dtype)) for conv in convs}
+            return {conv: aligned_cast(conv.weights, dtype) for conv in convs}
         memory = weights[0].new_empty(sum(sizes), dtype=dtype)
         casts = torch._utils._unflatten_dense_tensors(memory, weights)
         torch._foreach_copy_(casts, weights)

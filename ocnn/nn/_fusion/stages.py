@@ -17,8 +17,14 @@ import torch
 from torch import Tensor
 
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
-from ocnn.nn._ops import masked_batch_norm
-from ocnn.nn.kernels._backends import Backend, LayerBackend, input_gradient, weight_gradient
+from ocnn.nn._ops import general_backend, masked_batch_norm
+from ocnn.nn.kernels._backends import (
+    GroupedBackend,
+    LayerBackend,
+    TritonBackend,
+    input_gradient,
+    weight_gradient,
+)
 from ocnn.nn.kernels._core import NO_ACTIVATION, RELU, Epilogue, KernelMap
 
 # Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
@@ -40,7 +46,7 @@ class Convolution:
     weights: Tensor
     kernel_map: KernelMap
     transposed: bool
-    backend: LayerBackend
+    backend: LayerBackend | GroupedBackend
     bias: Tensor | None = None
 
     @property
@@ -64,7 +70,10 @@ class Convolution:
         bias = None if self.bias is None else aligned_contiguous(self.bias.float())
         return self.backend.convolve(x, cast, bias, self.kernel_map, self.transposed, *epilogue)
 
-    def reference(self, x: Tensor, parameters: ByPart, backend: Backend[KernelMap]) -> Tensor:
+    def reference(self, x: Tensor, parameters: ByPart, grad: Tensor) -> Tensor:
+        """`grad` is the gradient that will be passed back, which may be batched."""
+        is_grouped = isinstance(self.backend, GroupedBackend)
+        backend = general_backend(self.backend if is_grouped else TritonBackend(False), grad)
         weights, bias, *_ = *parameters[self], None
         return backend.convolve(x, weights, bias, self.kernel_map, self.transposed)
 
@@ -171,9 +180,9 @@ class Stage(NamedTuple):
         return self.conv.infer(x, casts[self.conv], epilogue)
 
     def reference(
-        self, parameters: ByPart, backend: Backend[KernelMap], x: Tensor, residual: Tensor | None
+        self, parameters: ByPart, grad: Tensor, x: Tensor, residual: Tensor | None
     ) -> Tensor:
-        z = self.norm.reference(self.conv.reference(x, parameters, backend), parameters)
+        z = self.norm.reference(self.conv.reference(x, parameters, grad), parameters)
         return self.activation.reference(z if residual is None else z + residual)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ocnn._runtime import Route, choose_route, compute_dtype, is_batched, needs_grad
+from ocnn._runtime import Route, aligned_cast, choose_route, compute_dtype, is_batched, needs_grad
 from ocnn._support import cast_to
 from ocnn.nn._ops import registered
 from ocnn.nn._ops.maps import MapRecipe
@@ -108,7 +108,7 @@ class _Convolve(torch.autograd.Function):
         backend: Backend[KernelMap],
     ) -> Tensor:
         # Casting inside the node means that the weights' gradient is never rounded to 16 bits.
-        cast = cast_to(weights, x.dtype)
+        cast = aligned_cast(weights, x.dtype)
         # Each operand is needed only for the other's gradient.
         needs_x, needs_weights = ctx.needs_input_grad[:2]
         saved_weights = (weights, cast) if needs_x else (None, None)

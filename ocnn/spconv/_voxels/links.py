@@ -48,19 +48,35 @@ def reaching_link(inputs: VoxelSet, window: Window, transposed: bool = False) ->
     batch_size, *shape = inputs.extent
     extent = batch_size, *window.output_shape(shape, transposed)
     check_volume(extent)
-    sample, *cells = inputs.coordinates.long().unbind(1)
-    reach = _cells_read if transposed else _cells_reading
-    reached = [reach(cell, *axis) for cell, axis in zip(cells, window.axes, strict=True)]
-    # The padding makes sure that the first key is the one that stands for no cell.
-    keys = pad(_keys_within(sample, reached, extent).flatten(), (1, 0), value=-1).unique()[1:]
-    outputs = VoxelSet.of_keys(keys, extent)
+    if len(inputs) and choose_route(inputs.keys.device) is Route.TRITON:
+        from ocnn.spconv import _triton
+
+        axes = [(*axis, 1 if transposed else _period(*axis)) for axis in window.axes]
+        keys = (
+            _triton.reached_keys(inputs.coordinates, extent, axes, transposed).unique()[1:].long()
+        )
+        outputs = VoxelSet(_triton.coordinates_of(keys, extent), extent, keys)
+    else:
+        outputs = VoxelSet.of_keys(_reached_keys(inputs, extent, window, transposed), extent)
     sources, targets = (outputs, inputs) if transposed else (inputs, outputs)
     return Link(inputs, outputs, window, _kernel_map(sources, targets, window), transposed)
 
 
+def _reached_keys(
+    inputs: VoxelSet, extent: tuple[int, ...], window: Window, transposed: bool
+) -> Tensor:
+    sample, *cells = inputs.coordinates.long().unbind(1)
+    reach = _cells_read if transposed else _cells_reading
+    reached = [reach(cell, *axis) for cell, axis in zip(cells, window.axes, strict=True)]
+    # The padding makes sure that the first key is the one that stands for no cell.
+    return pad(_keys_within(sample, reached, extent).flatten(), (1, 0), value=-1).unique()[1:]
+
+
 @outside_inference_mode
 def _kernel_map(sources: VoxelSet, targets: VoxelSet, window: Window) -> KernelMap:
-    spec = MapSpec(len(sources), len(targets), window.taps, symmetric=sources is targets)
+    spec = MapSpec(
+        len(sources), len(targets), window.taps, sources is targets, partition=window.is_partition
+    )
     table = targets.coordinates.new_empty(spec.targets, spec.taps)
     if not spec.sources:
         table.fill_(-1)
@@ -94,9 +110,13 @@ def _cells_reading(cell: Tensor, size: int, stride: int, padding: int, step: int
     """(rows,) to (rows, any): along one axis, the cells that have `cell` as a tap, or negatives."""
     starts = cell[:, None] - torch.arange(-padding, size * step - padding, step, device=cell.device)
     readers = (starts // stride).where(starts % stride == 0, -1)
-    # At most one tap in each period lands on a cell. Dropping the others shortens the sort.
-    period = min(size, stride // math.gcd(stride, step))
+    period = _period(size, stride, padding, step)
     return pad(readers, (0, -size % period), value=-1).unflatten(1, (-1, period)).amax(2)
+
+
+def _period(size: int, stride: int, padding: int, step: int) -> int:
+    """Of so many consecutive taps, at most one lands on a cell. Skipping the rest saves sorting."""
+    return min(size, stride // math.gcd(stride, step))
 
 
 def _keys_within(sample: Tensor, cells: list[Tensor], extent: tuple[int, ...]) -> Tensor:

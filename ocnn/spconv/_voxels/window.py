@@ -1,5 +1,6 @@
 """The geometry of a kernel on a grid, as `conv3d` describes it."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -31,6 +32,12 @@ class Window(NamedTuple):
         """The size, stride, padding and dilation of each axis."""
         return list(zip(*self, strict=True))
 
+    @property
+    def is_partition(self) -> bool:
+        """Whether it has eight taps, and the windows of two cells never overlap."""
+        return self.taps == 8 and self.size == self.stride and max(self.dilation) == 1
+
+    @functools.cache  # noqa: B019 (A program has only a few windows.)
     def centred(self) -> "Window":
         """The window of a submanifold layer, which ignores its stride and padding."""
         padding = tuple(size // 2 * step for size, _, _, step in self.axes)

@@ -142,11 +142,14 @@ def _tasks_of(call: ConvCall) -> Iterator[_Task]:
     if not (call.kernel_map.spec.sources and call.kernel_map.spec.targets):
         return
     if call.kernel_map.table is not None and not call.kernel_map.spec.fits_one_launch:
-        # All groups of taps share their kernels, and the middle one has the most neighbours.
+        # Groups of one size share their kernels, and those in the middle have most neighbours.
         groups = call.kernel_map.plan(tap_groups)
-        group = groups[len(groups) // 2]
-        shape = group.spec.taps, *call.weights_shape[1:]
-        call = call._replace(kernel_map=group, weights_shape=shape)
+        middle_last = sorted(enumerate(groups), key=lambda one: -abs(one[0] - len(groups) // 2))
+        for taps, group in {group.spec.taps: group for _, group in middle_last}.items():
+            alone = KernelMap(group.table, group.spec._replace(symmetric=False))
+            shape = taps, *call.weights_shape[1:]
+            yield from _tasks_of(call._replace(kernel_map=alone, weights_shape=shape))
+        return
     # None stands for the weight gradient, and a bool for whether a convolution is transposed.
     forward = call.options.transposed
     for transposed in [forward, *[not forward] * call.input_grad, *[None] * call.weight_grad]:

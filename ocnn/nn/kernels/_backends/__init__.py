@@ -2,7 +2,7 @@
 
 from ocnn.nn.kernels._backends.choice import DEFAULT_MAX_BUFFER, ConvOptions, choose_backend
 from ocnn.nn.kernels._backends.composite_backend import CompositeBackend
-from ocnn.nn.kernels._backends.grouped_backend import tap_groups
+from ocnn.nn.kernels._backends.grouped_backend import GroupedBackend, tap_groups
 from ocnn.nn.kernels._backends.layer_backend import LayerBackend, backend_of_layer, launch_settings
 from ocnn.nn.kernels._backends.products import (
     Backend,
@@ -19,6 +19,7 @@ __all__ = [
     "Backend",
     "CompositeBackend",
     "ConvOptions",
+    "GroupedBackend",
     "LayerBackend",
     "TorchBackend",
     "TritonBackend",

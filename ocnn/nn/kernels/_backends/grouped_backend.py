@@ -1,16 +1,15 @@
 """Tables of any width on the Triton kernels, as a sum over groups of taps."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ocnn._runtime import ceil_div
 from ocnn.nn.kernels._backends.triton_backend import TritonBackend
-from ocnn.nn.kernels._core import KernelMap, MapSpec
-
-# As wide as a 3x3x3 table, so that a group runs kernels that are already compiled and tuned.
-_GROUP_TAPS = 27
+from ocnn.nn.kernels._core import MAX_TAPS, Epilogue, KernelMap, MapSpec
 
 
 class GroupedBackend(NamedTuple):
@@ -25,14 +24,17 @@ class GroupedBackend(NamedTuple):
         bias: Tensor | None,
         kernel_map: KernelMap,
         transposed: bool,
+        *epilogue: Epilogue,
     ) -> Tensor:
-        convolve = TritonBackend(self.depthwise).convolve
-        slices = pad(weights, (0, 0, 0, 0, 0, -len(weights) % _GROUP_TAPS)).split(_GROUP_TAPS)
-        first, *others = kernel_map.plan(tap_groups)
-        total = convolve(x, slices[0], bias, first, transposed).float()
-        for group, group_weights in zip(others, slices[1:], strict=True):
+        convolve, groups = TritonBackend(self.depthwise).convolve, kernel_map.plan(tap_groups)
+        weights = pad(weights, (0, 0, 0, 0, 0, 1)) if len(weights) == 1 else weights
+        slices = weights.split([group.spec.taps for group in groups])
+        if transposed and groups[0].spec.symmetric:
+            slices = slices[::-1]
+        total = convolve(x, slices[0], bias, groups[0], transposed).float()
+        for group, group_weights in zip(groups[1:], slices[1:], strict=True):
             total += convolve(x, group_weights, None, group, transposed)
-        return total.to(x.dtype)
+        return epilogue[0].apply(total.to(x.dtype)) if epilogue else total.to(x.dtype)
 
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
         weight_grad = TritonBackend(self.depthwise).weight_grad
@@ -41,9 +43,17 @@ class GroupedBackend(NamedTuple):
 
 
 def tap_groups(table: Tensor, spec: MapSpec) -> list[KernelMap]:
-    """The table in parts of `_GROUP_TAPS` columns. Taps without neighbours fill up the last."""
-    group_spec = MapSpec(spec.sources, spec.targets, _GROUP_TAPS, one_to_one=spec.one_to_one)
+    """Views of about equal parts of the table's columns. A lone tap gets an empty one beside it.
+
+    The groups of a symmetric table lie symmetrically too, and are marked so. Read backwards, each
+    is then the inverse of its opposite, so that the transposed convolution needs no further plan.
+    """
+    if spec.taps == 1:
+        return [KernelMap(pad(table, (0, 1), value=-1), spec._replace(taps=2, symmetric=False))]
+    count = ceil_div(spec.taps, MAX_TAPS)
+    count |= spec.symmetric  # With an odd number, no bound lies halfway between two taps.
+    bounds = [round(spec.taps * i / count) for i in range(count + 1)]
     return [
-        KernelMap(pad(part, (0, _GROUP_TAPS - part.shape[1]), value=-1).contiguous(), group_spec)
-        for part in table.split(_GROUP_TAPS, 1)
+        KernelMap(table[:, start:end], spec._replace(taps=end - start))
+        for start, end in itertools.pairwise(bounds)
     ]

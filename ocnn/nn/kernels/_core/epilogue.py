@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import batch_norm
 
 # The activations that the kernels know. `_triton/common/activation.py` computes them.
 NO_ACTIVATION, RELU = range(2)
@@ -20,3 +21,12 @@ class Epilogue(NamedTuple):
     eps: float
     has_residual: bool
     activation: int
+
+    def apply(self, y: Tensor) -> Tensor:
+        """The same in PyTorch, for a convolution that no one kernel completes."""
+        vectors = self.mean, self.variance, self.gamma, self.beta
+        mean, variance, gamma, beta = (vector.float() for vector in vectors)
+        z = batch_norm(y, mean, variance, gamma, beta, eps=self.eps)
+        if self.has_residual:
+            z += self.residual
+        return z.relu_() if self.activation == RELU else z

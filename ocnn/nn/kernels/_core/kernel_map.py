@@ -21,8 +21,7 @@ class MapSpec(NamedTuple):
         symmetric: Column `taps - 1 - k` is the inverse of column `k`, as for every odd kernel at
             stride 1. The transposed convolution then shares the table and its plan.
         one_to_one: No column names a row twice. Only then is the transposed convolution a gather.
-        partition: The table has 8 taps and names every source but padding exactly once, as for
-            2x2x2 at stride 2.
+        partition: The table has 8 taps and names no source twice, as for 2x2x2 at stride 2.
     """
 
     sources: int
@@ -45,8 +44,9 @@ class KernelMap:
     convolution, which goes from the targets to the sources.
 
     Attributes:
-        table: Contiguous int32 (targets, taps), with -1 where there is no neighbour. None for a
-            1x1x1 convolution, whose weights then have no axis of taps.
+        table: Int32 (targets, taps), with -1 where there is no neighbour. It is contiguous, or a
+            group of such a table's columns. None for a 1x1x1 convolution, whose weights then have
+            no axis of taps.
         spec: Its shape and properties.
     """
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import batch_norm, pad
+from torch.nn.functional import pad
 
 from ocnn._runtime import Gpu, Kernel, aligned_contiguous, allocate
-from ocnn.nn.kernels._core import RELU, Config, Epilogue, KernelMap, Problem
+from ocnn.nn.kernels._core import Config, Epilogue, KernelMap, Problem
 from ocnn.nn.kernels._triton.conv.indexing import GENERAL_MULTIPLE
 from ocnn.nn.kernels._triton.conv.launchers import Launcher, launcher_for
 from ocnn.nn.kernels._triton.conv.partition_plan import partition_kernels
@@ -82,7 +82,7 @@ class _GeneralConvolution(_General):
         y = self._multiply(x, weights, bias, kernel_map, transposed)
         if y.shape[1] != problem.c_out:
             y = y[:, : problem.c_out].clone(memory_format=torch.contiguous_format)
-        return _apply_epilogue(y, *epilogue) if epilogue else y
+        return epilogue[0].apply(y) if epilogue else y
 
 
 class _GeneralWeightGrad(_General):
@@ -103,15 +103,6 @@ def _pointwise(x: Tensor, weights: Tensor, bias: Tensor | None, *_: object) -> T
 def _pointwise_weight_grad(a: Tensor, b: Tensor, _: KernelMap) -> Tensor:
     grad = allocate(a, (a.shape[1], b.shape[1]), torch.float32)
     return torch.mm(a.float().mT, b.float(), out=grad)
-
-
-def _apply_epilogue(y: Tensor, epilogue: Epilogue) -> Tensor:
-    vectors = epilogue.mean, epilogue.variance, epilogue.gamma, epilogue.beta
-    mean, variance, gamma, beta = (vector.float() for vector in vectors)
-    z = batch_norm(y, mean, variance, gamma, beta, eps=epilogue.eps)
-    if epilogue.has_residual:
-        z += epilogue.residual
-    return z.relu_() if epilogue.activation == RELU else z
 
 
 def _rounded_up(channels: int) -> int:

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._runtime import Gpu, ceil_div, specialize
+from ocnn._runtime import Gpu, aligned_contiguous, ceil_div, specialize
 from ocnn.nn.kernels._core import Config, KernelMap, Problem
 from ocnn.nn.kernels._triton.conv.indexing import gather, split_sizes, within
 from ocnn.nn.kernels._triton.conv.plan import gathering_map
@@ -78,9 +78,10 @@ class Depthwise:
     ) -> torch.Tensor:
         mirrored = transposed and kernel_map.spec.symmetric
         kernel_map = gathering_map(kernel_map, transposed)
+        assert kernel_map.table is not None
         rows = kernel_map.spec.targets
         y = x.new_empty(rows, x.shape[1])
-        pointers = x, weights, y if bias is None else bias, y, kernel_map.table
+        pointers = x, weights, y if bias is None else bias, y, aligned_contiguous(kernel_map.table)
         programs = ceil_div(rows, self._block_rows) * self._blocks
         self._convolve(programs, *pointers, rows, bias is not None, mirrored, *self._sizes)
         return y

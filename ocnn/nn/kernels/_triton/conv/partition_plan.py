@@ -1,7 +1,7 @@
 """The tile plan for the transposed convolution of a partition, such as 2x2x2 at stride 2.
 
-The table of a partition names every row exactly once, so each output row of the transposed
-convolution has exactly one tap. The rows can then be grouped by tap without a sort or an inverse
+The table of a partition names no row twice, so each output row of the transposed
+convolution has at most one tap. The rows can then be grouped by tap without a sort or an inverse
 table, and a tile needs only one column of input rows. Rows are grouped within windows of
 consecutive rows, so that siblings find their parent's features in the L2 cache.
 """
@@ -77,7 +77,7 @@ def partition_kernels() -> tuple[Kernel, Kernel]:
 def partition_plan(table: torch.Tensor, spec: MapSpec) -> torch.Tensor:
     rows = spec.sources
     find_positions, group = partition_kernels()
-    # A padding row, which the table does not name, keeps this position: tap 0 of parent -1.
+    # A row that the table does not name, such as padding, keeps this position: tap 0 of parent -1.
     positions, windows = table.new_full((rows,), -TAPS.value), ceil_div(rows, WINDOW.value)
     find_positions(ceil_div(table.numel(), BLOCK.value), table, positions, table.numel())
     tiles = table.new_empty(ceil_div(rows, TILE.value) + windows * TAPS.value, TILE_SIZE.value)

@@ -19,7 +19,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._runtime import Kernel, ceil_div, specialize
+from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 from ocnn.nn.kernels import _core
 from ocnn.nn.kernels._core import KernelMap, MapSpec
 
@@ -31,6 +31,8 @@ LANES = tl.constexpr(_core.MAX_TAPS + 1)  # the tap axis, padded to a power of t
 # taps.
 _WINDOW_BITS = 18
 
+_TABLE = unaligned(torch.int32)  # It may be some columns of a wider one.
+
 
 class PairPlan(NamedTuple):
     pairs: torch.Tensor  # (taps, 2, capacity): sources then targets, padded to a whole TILE
@@ -39,10 +41,10 @@ class PairPlan(NamedTuple):
 
 @triton.jit
 def _load_rows(
-    table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, taps: tl.tensor
+    table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, taps: tl.tensor, stride: tl.tensor
 ) -> tl.tensor:
     tap = tl.arange(0, LANES)[None, :]
-    pointers = table_ptr + row.to(tl.int64)[:, None] * taps + tap
+    pointers = table_ptr + row.to(tl.int64)[:, None] * stride + tap
     return tl.load(pointers, mask=valid[:, None] & (tap < taps), other=-1)
 
 
@@ -54,6 +56,7 @@ def _sort_key_kernel(
     window_bits: tl.tensor,
     dropped_bits: tl.tensor,
     taps: tl.tensor,
+    stride: tl.tensor,
 ) -> None:
     """Computes each row's sort key: the position of its bit mask of taps in Gray code order.
 
@@ -68,7 +71,7 @@ def _sort_key_kernel(
         rarity = tl.where(tap < taps, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
         bit = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.int32), 1)
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    present = _load_rows(table_ptr, row, row < rows, taps) >= 0
+    present = _load_rows(table_ptr, row, row < rows, taps, stride) >= 0
     key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
     for power in tl.static_range(5):
         key ^= key >> (1 << power)
@@ -86,13 +89,14 @@ def _tile_kernel(
     rows: tl.tensor,
     is_sorted: tl.tensor,
     taps: tl.tensor,
+    stride: tl.tensor,
 ) -> None:
     slot = tl.arange(0, TILE)
     row = tl.program_id(0) * TILE + slot
     valid = row < rows
     if is_sorted:
         row = tl.load(order_ptr + row, mask=valid, other=0).to(tl.int32)
-    sources = _load_rows(table_ptr, row, valid, taps)
+    sources = _load_rows(table_ptr, row, valid, taps, stride)
     live = tl.max(sources, 0) >= 0
     column = tl.cumsum(live.to(tl.int32), 0) - 1
 
@@ -106,21 +110,25 @@ def _tile_kernel(
 
 @triton.jit
 def _invert_kernel(
-    table_ptr: tl.tensor, inverse_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor
+    table_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    rows: tl.tensor,
+    taps: tl.tensor,
+    stride: tl.tensor,
 ) -> None:
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    sources = _load_rows(table_ptr, row, row < rows, taps)
+    sources = _load_rows(table_ptr, row, row < rows, taps, stride)
     pointers = inverse_ptr + sources.to(tl.int64) * taps + tl.arange(0, LANES)[None, :]
     tl.store(pointers, row[:, None], mask=sources >= 0)
 
 
 @triton.jit
 def _count_pairs_kernel(
-    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor
+    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor, stride: tl.tensor
 ) -> None:
     tap = tl.arange(0, LANES)
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    count = tl.sum((_load_rows(table_ptr, row, row < rows, taps) >= 0).to(tl.int32), 0)
+    count = tl.sum((_load_rows(table_ptr, row, row < rows, taps, stride) >= 0).to(tl.int32), 0)
     tl.store(counts_ptr + tap * tl.num_programs(0) + tl.program_id(0), count, mask=tap < taps)
 
 
@@ -131,12 +139,13 @@ def _list_pairs_kernel(
     pairs_ptr: tl.tensor,
     rows: tl.tensor,
     taps: tl.tensor,
+    stride: tl.tensor,
 ) -> None:
     block, blocks = tl.program_id(0), tl.num_programs(0)
     capacity = blocks.to(tl.int64) * TILE
     tap, slot = tl.arange(0, LANES), tl.arange(0, TILE)
     row = block * TILE + slot
-    sources = _load_rows(table_ptr, row, row < rows, taps)
+    sources = _load_rows(table_ptr, row, row < rows, taps, stride)
     present = sources >= 0
     start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < taps) & (block > 0), other=0)
     lists_ptr = (pairs_ptr + tap * 2 * capacity)[None, :]
@@ -154,22 +163,22 @@ def _list_pairs_kernel(
 
 @functools.cache
 def invert_kernel() -> Kernel:
-    return specialize(_invert_kernel, (torch.int32,) * 2)
+    return specialize(_invert_kernel, (_TABLE, torch.int32))
 
 
 @functools.cache
 def tile_kernels() -> tuple[Kernel, Kernel]:
     return (
-        specialize(_sort_key_kernel, (torch.int32,) * 2),
-        specialize(_tile_kernel, (torch.int32, torch.int64, torch.int32)),
+        specialize(_sort_key_kernel, (_TABLE, torch.int32)),
+        specialize(_tile_kernel, (_TABLE, unaligned(torch.int64), torch.int32)),
     )
 
 
 @functools.cache
 def pair_kernels() -> tuple[Kernel, Kernel]:
     return (
-        specialize(_count_pairs_kernel, (torch.int32,) * 2),
-        specialize(_list_pairs_kernel, (torch.int32,) * 3),
+        specialize(_count_pairs_kernel, (_TABLE, torch.int32)),
+        specialize(_list_pairs_kernel, (_TABLE, torch.int32, torch.int32)),
     )
 
 
@@ -190,7 +199,7 @@ def _inverse_map(table: torch.Tensor, spec: MapSpec) -> KernelMap:
         )
     rows, taps = spec.targets, spec.taps
     inverse = table.new_full((spec.sources, taps), -1)
-    invert_kernel()(ceil_div(rows, TILE.value), table, inverse, rows, taps)
+    invert_kernel()(ceil_div(rows, TILE.value), table, inverse, rows, taps, table.stride(0))
     return KernelMap(inverse, MapSpec(rows, spec.sources, taps))
 
 
@@ -207,12 +216,12 @@ def tile_plan(table: torch.Tensor, spec: MapSpec, is_sorted: bool = True) -> tor
         keys = table.new_empty(rows)
         window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
         dropped_bits = max(0, (rows - 1 >> window_bits).bit_length() + taps - 31)
-        make_keys(count, table, keys, rows, window_bits, dropped_bits, taps)
+        make_keys(count, table, keys, rows, window_bits, dropped_bits, taps, table.stride(0))
         # Sort in descending order, so that the cheapest tiles run last and fill idle
         # multiprocessors.
         order = keys.argsort(descending=True, stable=True)
     tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
-    make_tiles(count, table, order, tiles, rows, int(is_sorted), taps)
+    make_tiles(count, table, order, tiles, rows, int(is_sorted), taps, table.stride(0))
     return tiles
 
 
@@ -221,9 +230,9 @@ def pair_plan(table: torch.Tensor, spec: MapSpec) -> PairPlan:
     count_pairs, list_pairs = pair_kernels()
     blocks = ceil_div(rows, TILE.value)
     ends = table.new_empty(taps, blocks)
-    count_pairs(blocks, table, ends, rows, taps)
+    count_pairs(blocks, table, ends, rows, taps, table.stride(0))
     ends.cumsum_(1)
     # Allocate for a table with no missing neighbour, since only the device knows the true length.
     pairs = table.new_empty(taps, 2, blocks * TILE.value)
-    list_pairs(blocks, table, ends, pairs, rows, taps)
+    list_pairs(blocks, table, ends, pairs, rows, taps, table.stride(0))
     return PairPlan(pairs, ends)
