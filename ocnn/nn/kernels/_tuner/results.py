@@ -22,7 +22,7 @@ _KERNELS = Path(__file__).parents[1] / "_triton"
 TIMED_FOLDERS = (_KERNELS / "common", _KERNELS / "conv")
 # These sources launch the same kernels in the same way as a release does. They keep that release's
 # digest, so that its users' results stay in use.
-_RELEASED_DIGESTS = {"bcd09191614b": "1aec3063d8f3"}
+_RELEASED_DIGESTS = {"e4885e515934": "1aec3063d8f3"}
 
 
 class Result(NamedTuple):
