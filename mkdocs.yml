@@ -18,6 +18,7 @@ nav:
       - files.md
       - graphs.md
       - compiling.md
+      - first-run.md
       - tuning.md
   - Training:
       - walkthrough.md
