@@ -21,10 +21,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at /pr
 from ocnn.nn.kernels._triton.conv.transpose import _transpose_kernel
 
 OWNER = """
-import os, sys, time
+import os, signal, sys, time
 from ocnn._runtime import Backlog
 from tests.kernels.test_compiling import HOPPER, kernel
 
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 backlog = Backlog()
 backlog.order([kernel(16)], HOPPER)
 backlog.start()
@@ -96,7 +98,7 @@ def test_a_helper_outlives_a_fork_but_not_its_owner(ending, cache, pytestconfig)
         helper = int(owner.stdout.readline())
         survived = is_alive(helper) and bool(leftovers())
         owner.send_signal(ending)
-        owner.wait()
+        assert owner.wait() == -ending
         deadline = time.monotonic() + 120
         while is_alive(helper) and time.monotonic() < deadline:
             time.sleep(0.05)
