@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from ocnn.train import load_config
-from ocnn.train._config.file import config_to_yaml
+from ocnn.train import Config, load_config
+from ocnn.train._config.file import _normalize, config_to_yaml
 from tests.train.support import REPOSITORY, SEGMENTATION
 
 
@@ -100,3 +100,12 @@ def test_a_bad_setting_is_named(load, override, message):
 def test_a_bad_file_is_named(load, text, message):
     with pytest.raises(ValueError, match=f"site.yaml.*{message}"):
         load(text=text, encoding="cp1252")
+
+
+def test_numbers_in_nested_lists_reach_omegaconf_as_numbers():
+    """Version 2.3, which Hydra requires, refuses them as text."""
+    settings = {"data": {"classes": {"ground": "2"}}, "augment": {"elastic": [["0.1", "4"]]}}
+    assert _normalize(settings, Config, "", Config) == {
+        "data": {"classes": {"ground": [2]}},
+        "augment": {"elastic": [[0.1, 4.0]]},
+    }

@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` overrides to a Config."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -181,6 +182,10 @@ def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
             raise ValueError(f"{key} takes plain values, not {value!r}.")
         if value is None:
             return "" if kind is str else None
+        if kind in (int, float) and isinstance(value, str):
+            # OmegaConf 2.3 does not convert the items of a list inside a list or a dict.
+            with contextlib.suppress(ValueError):
+                return kind(value)
         # OmegaConf would expand "${...}", which may just be part of a name.
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
     for name, item in value.items() if isinstance(value, dict) else [(value, None)]:
