@@ -1,6 +1,7 @@
 """`SparseSequential` on the kernels equals its layers run in turn, in float64 on the CPU."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -85,3 +86,27 @@ def test_what_cannot_be_fused_runs_in_turn(obstacle, triton_device):
     got = net(x)
     assert not is_fused(got)
     assert_close(got.features, oracle(exact).features)
+
+
+@pytest.mark.parametrize("layers", [1, 3], ids=["alone", "fused"])
+def test_the_last_backward_pass_frees_the_table(layers, triton_device):
+    conv = spconv.SparseConv3d(CHANNELS, CHANNELS, 2, 2, indice_key="down")
+    _, _, net, x = twins(spconv.SparseSequential(*block(conv)[:layers]), triton_device)
+    out = net(x)
+    assert is_fused(out) == (layers == 3)
+    loss, table = out.features.square().sum(), weakref.ref(out.indice_dict["down"].kernel_map.table)
+    del out
+    (first,) = torch.autograd.grad(loss, x.features, retain_graph=True)
+    assert table() is not None
+    (second,) = torch.autograd.grad(loss, x.features)
+    assert table() is None and torch.equal(first, second)
+
+
+@pytest.mark.parametrize("layers", [1, 3], ids=["alone", "fused"])
+def test_a_second_backward_pass_gets_the_usual_error(layers, triton_device):
+    conv = spconv.SparseConv3d(CHANNELS, CHANNELS, 2, 2)
+    _, _, net, x = twins(spconv.SparseSequential(*block(conv)[:layers]), triton_device)
+    features = net(x).features
+    features.backward(torch.ones_like(features))
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        features.backward(torch.ones_like(features))

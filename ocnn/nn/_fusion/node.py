@@ -23,6 +23,7 @@ from ocnn.nn._fusion.stages import (
     Stage,
     summed,
 )
+from ocnn.nn._ops import releases_context
 
 _version = operator.attrgetter("_version")
 
@@ -125,8 +126,9 @@ class _Fused(torch.autograd.Function):
         return out
 
     @staticmethod
+    @releases_context
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, tape = ctx.op, _read_tape(ctx)
+        tape, op = _read_tape(ctx), ctx.op
         if list(map(_version, op.parameters)) != ctx.versions:
             raise RuntimeError(
                 "A block's parameter has been modified by an inplace operation since its forward "

@@ -5,6 +5,7 @@ from ocnn.nn._ops.locate import as_query, trilinear_stencil
 from ocnn.nn._ops.maps import MapRecipe, check_parents, octree_map
 from ocnn.nn._ops.masked_norm import masked_batch_norm
 from ocnn.nn._ops.pool import TritonMaxPool, TritonRunMeans
+from ocnn.nn._ops.release import releases_context
 from ocnn.nn._ops.rows import blend_rows, gather_rows, scatter_rows, suits_row_kernels
 from ocnn.nn._ops.samples import check_one_id_per_row, samples_of, sorted_keys
 
@@ -23,6 +24,7 @@ __all__ = [
     "masked_batch_norm",
     "noted_calls",
     "octree_map",
+    "releases_context",
     "samples_of",
     "scatter_rows",
     "sorted_keys",

@@ -10,6 +10,7 @@ from ocnn._runtime import Route, aligned_cast, choose_route, compute_dtype, is_b
 from ocnn._support import cast_to
 from ocnn.nn._ops import registered
 from ocnn.nn._ops.maps import MapRecipe
+from ocnn.nn._ops.release import releases_context
 from ocnn.nn.kernels._backends import (
     Backend,
     CompositeBackend,
@@ -117,6 +118,7 @@ class _Convolve(torch.autograd.Function):
         return backend.convolve(x, cast, bias, kernel_map, transposed)
 
     @staticmethod
+    @releases_context
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, cast = ctx.saved_tensors
         # An autograd node costs as much as a launch, so only a higher derivative gets them.
@@ -143,6 +145,7 @@ class _WeightGrad(torch.autograd.Function):
         return backend.weight_grad(at_sources, at_targets, kernel_map)
 
     @staticmethod
+    @releases_context
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         at_sources, at_targets = ctx.saved_tensors
         operands = grad, at_sources, at_targets, ctx.needs_input_grad
