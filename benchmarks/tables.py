@@ -44,6 +44,8 @@ _START_FIGURES = {
     "early_ms": ("ms until then", ".1f"),
     "ms": ("ms settled", ".1f"),
 }
+# Older result files hold the start suite's figures under these stages. Each gets a row.
+_STAGES = {"first": "first step", "varied": "steps of varied size", "repeated": "those again"}
 
 
 def markdown(results: Results) -> str:
@@ -176,16 +178,14 @@ def _comparison(results: Results, cases: list[Case], name: str, spec: str) -> It
 def _figures(
     columns: dict[str, tuple[str, str]], results: Results, cases: list[Case]
 ) -> Iterator[str]:
-    yield _table(
-        [
-            {"case": f"{case.label}, {case.precision}"}
-            | {
-                heading: _cell(results.get(case, OURS, name), spec)
-                for name, (heading, spec) in columns.items()
-            }
-            for case in cases
-        ]
-    )
+    rows = []
+    for case in cases:
+        label, found = f"{case.label}, {case.precision}", results.figures[case].get(OURS, {})
+        stages = {f"{label}: {text}": found[key] for key, text in _STAGES.items() if key in found}
+        for title, figures in (stages or {label: found}).items():
+            cells = {head: _cell(figures.get(name), spec) for name, (head, spec) in columns.items()}
+            rows.append({"case": title} | cells)
+    yield _table(rows)
 
 
 def _by_library(results: Results, cases: list[Case], case: Case, name: str, spec: str) -> Row:

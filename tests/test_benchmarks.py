@@ -177,3 +177,13 @@ def test_bad_arguments_are_explained(arguments, message, capsys):
 
 def test_gpu_time_counts_overlapping_kernels_once():
     assert timing.covered([(0, 4), (1, 2), (3, 6), (8, 9)]) == 7
+
+
+def test_a_report_shows_the_start_figures_of_a_released_result_file():
+    stages = {
+        "first": {"seconds": 35.5, "searches": 2, "compiled": 93},
+        "varied": {"seconds": 1.6, "searches": 0, "compiled": 0},
+    }
+    found = results.Results(figures={Case("start", "warm", "room", "tf32"): {OURS: stages}})
+    text = tables.markdown(found)
+    assert "first step | 35.5 | 93 | 2 |" in text and "varied size | 1.6 | 0 | 0 |" in text
