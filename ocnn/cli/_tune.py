@@ -100,6 +100,7 @@ def _prepare_for_precisions(args: argparse.Namespace) -> None:
         _search(calls, budget, args.presets)
         if model:
             _run_in_both_modes(model, args, dtype)
+        if model and precision == "tf32":
             # Most programs leave this off, and their 1x1x1 layers then need other kernels.
             torch.backends.cuda.matmul.allow_tf32 = False
             _run_in_both_modes(model, args, dtype)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ocnn
-from ocnn.cli import main
+from ocnn.cli import _tune, main
 from ocnn.nn.kernels._core import Config, Job
 from ocnn.nn.kernels._tuner import search
 from ocnn.nn.kernels._tuner.candidates import list_candidates, smallest_config
@@ -136,6 +136,24 @@ def test_a_wide_kernel_is_tuned_as_its_groups_of_taps(monkeypatch):
         "adjoint float32 25x4x3",
         "weight_grad float32 25x3x4",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:.*(CUDA is not available|device_type of 'cuda')")
+@pytest.mark.parametrize("options", [["--model", "unet"], ["--model", "resnet", "--all-nodes"]])
+def test_a_stock_model_is_searched_and_then_run_in_both_modes(options, monkeypatch):
+    searched, backward_passes = [], []
+    for module in _tune, workloads:
+        monkeypatch.setattr(module, "check_gpu", lambda *args: None)
+    monkeypatch.setattr(_tune, "_search", lambda calls, *_: searched.append(len(calls)))
+
+    def backward(loss, real=torch.Tensor.backward):
+        backward_passes.append(torch.backends.cuda.matmul.allow_tf32)
+        real(loss)
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    main(["tune", *options, "--device", "cpu", "--rows", "300", "--precision", "float32", "tf32"])
+    assert len(searched) == 2 and min(searched) > 0
+    assert backward_passes == [False, True, False]
 
 
 def test_tuning_names_what_is_missing():
