@@ -44,7 +44,8 @@ def _compile(order: Order) -> None:
 def _main(folder: Path, owner: int) -> None:
     _end_with(owner, folder)
     orders: list[Order] = pickle.loads((folder / "orders").read_bytes())
-    # Each helper uses all cores, so those of a host's ranks take turns. The later find little left.
+    # Each helper uses all cores, so the helpers on one host take turns. Ranks need mostly the same
+    # kernels, so the first helper does nearly all the work.
     with taking_turns(f"helper-{socket.gethostname()}", _MAX_SECONDS_FOR_A_TURN):
         missing = [(kernel, gpu) for kernel, gpu in orders if not kernel.is_compiled(gpu)]
         os.write(sys.stdout.fileno(), b"." * (len(orders) - len(missing)))

@@ -110,12 +110,12 @@ def _cells_reading(cell: Tensor, size: int, stride: int, padding: int, step: int
     """(rows,) to (rows, any): along one axis, the cells that have `cell` as a tap, or negatives."""
     starts = cell[:, None] - torch.arange(-padding, size * step - padding, step, device=cell.device)
     readers = (starts // stride).where(starts % stride == 0, -1)
-    period = _period(size, stride, padding, step)
+    period = _period(size, stride, padding, step)  # One candidate for each run shortens the sort.
     return pad(readers, (0, -size % period), value=-1).unflatten(1, (-1, period)).amax(2)
 
 
 def _period(size: int, stride: int, padding: int, step: int) -> int:
-    """Of so many consecutive taps, at most one lands on a cell. Skipping the rest saves sorting."""
+    """The length of a run of taps in which at most one lands on an output cell."""
     return min(size, stride // math.gcd(stride, step))
 
 

@@ -146,6 +146,7 @@ def _tasks_of(call: ConvCall) -> Iterator[_Task]:
         groups = call.kernel_map.plan(tap_groups)
         middle_last = sorted(enumerate(groups), key=lambda one: -abs(one[0] - len(groups) // 2))
         for taps, group in {group.spec.taps: group for _, group in middle_last}.items():
+            # A group mirrors the opposite group and not itself, so alone it is not symmetric.
             alone = KernelMap(group.table, group.spec._replace(symmetric=False))
             shape = taps, *call.weights_shape[1:]
             yield from _tasks_of(call._replace(kernel_map=alone, weights_shape=shape))

@@ -51,7 +51,9 @@ def tap_groups(table: Tensor, spec: MapSpec) -> list[KernelMap]:
     if spec.taps == 1:
         return [KernelMap(pad(table, (0, 1), value=-1), spec._replace(taps=2, symmetric=False))]
     count = ceil_div(spec.taps, MAX_TAPS)
-    count |= spec.symmetric  # With an odd number, no bound lies halfway between two taps.
+    # A symmetric table gets an odd number of groups. No bound then falls on a half, which would
+    # round differently from its mirror image.
+    count |= spec.symmetric
     bounds = [round(spec.taps * i / count) for i in range(count + 1)]
     return [
         KernelMap(table[:, start:end], spec._replace(taps=end - start))

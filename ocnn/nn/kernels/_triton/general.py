@@ -95,7 +95,7 @@ class _GeneralWeightGrad(_General):
 
 
 def _pointwise(x: Tensor, weights: Tensor, bias: Tensor | None, *_: object) -> Tensor:
-    # Autocast leaves a product alone that is given its output.
+    # Passing `out` keeps autocast from changing the dtype.
     y = torch.mm(x, weights.mT, out=allocate(x, (x.shape[0], weights.shape[0]), x.dtype))
     return y if bias is None else y.add_(bias)
 

@@ -15,7 +15,7 @@ _MAX_DRIFT = 32
 
 
 class Choices:
-    """Those that depend on timings and on earlier calls, and so differ between runs."""
+    """The tuned configs. They depend on timings and on earlier calls, so runs can differ."""
 
     def __init__(self, cache: UserCache) -> None:
         self._cache = cache

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class Tuner:
         return self._launchers.get(_key(job)) is launcher
 
     def keep_up(self) -> None:
-        """Starts and collects background work. Whoever keeps launchers calls this as they run."""
+        """Starts and collects background work. Callers that keep launchers call this too."""
         if not (self._is_unsettled and self._pace.look()) or current_mode() is not Mode.EAGER:
             return
         with self._lock:
@@ -164,9 +164,11 @@ class Tuner:
                 self._choices.note_running(job, gpu, config)
         return launcher
 
-    def _configs(self, job: Job, gpu: Gpu, *how: Any) -> Iterator[Config]:
+    def _configs(
+        self, job: Job, gpu: Gpu, mode: str, search: Callable[[], Result | None] = lambda: None
+    ) -> Iterator[Config]:
         if not torch.are_deterministic_algorithms_enabled():
-            yield from self._choices.tuned(job, gpu, *how)
+            yield from self._choices.tuned(job, gpu, mode, search)
         yield from untimed_choices(job.problem, gpu)
 
     def _first_to_run(

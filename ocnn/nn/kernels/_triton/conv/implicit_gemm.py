@@ -183,7 +183,8 @@ class ImplicitGemm:
     For both, the weights have the shape (taps, in, out) of the forward convolution.
 
     Args:
-        norm_dtype: That of the vectors in the epilogue that every call has, or None if none has.
+        norm_dtype: The dtype of the epilogue's vectors. If it is given, every call must pass an
+            epilogue; otherwise none may.
         is_general: Whether the kernel takes its sizes as arguments.
     """
 
@@ -217,7 +218,7 @@ class ImplicitGemm:
         sizes, self._sizes = split_sizes(
             is_general, taps=problem.taps, c_in=self._c_in, c_out=problem.c_out
         )
-        # By whether the kernel is given a transposed copy of the weights.
+        # The key says whether the kernel is given a transposed copy of the weights.
         self._gemms = {
             copies: _specialize(problem, config, gpu, norm_dtype, copies, sizes)
             for copies in (rows >= self._rows_to_transpose for rows in (2**31, 1))
