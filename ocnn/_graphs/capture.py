@@ -15,7 +15,7 @@ from ocnn._graphs.model_state import ModelState
 from ocnn._graphs.padded_pass import PaddedPass, StandIn
 from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.refusal import NotGraphable
-from ocnn._runtime import one_capture_lane
+from ocnn.nn._ops import copier_of
 from ocnn.nn.kernels._tuner import shared_tuner
 
 
@@ -47,7 +47,8 @@ class Capture:
             self._rehearse(call)
         self._before: list[Tensor] = []
         self._outputs: list[Tensor] = []
-        self._grads: Sequence[Tensor] = ()
+        self._argument_grads: Sequence[Tensor] = ()
+        self._copy_parameter_grads: Callable[[], list[Tensor]] = list
         passes: list[PaddedPass] = []
 
         def forward_pass() -> None:
@@ -56,13 +57,17 @@ class Capture:
             self._outputs = [output.detach() for output in passes[0].outputs]
 
         def backward_pass() -> None:
-            self._grads = passes[0].gradients(self._grad_tensors(), self._wanted)
+            grads = passes[0].gradients(self._grad_tensors(), self._wanted)
+            self._argument_grads = grads[: len(self.positions)]
+            if self.parameters:
+                self._copy_parameter_grads = copier_of(grads[len(self.positions) :])
 
-        # The backward pass uses the tables and plans that the forward pass builds.
-        with one_capture_lane():
-            self._replay_forward = recorder.record(forward_pass)
-            if self._wanted:
-                self._replay_backward = recorder.record(backward_pass)
+        if self._wanted:
+            self._replay_forward, self._replay_backward = recorder.record(
+                forward_pass, backward_pass
+            )
+        else:
+            (self._replay_forward,) = recorder.record(forward_pass)
         self.state, self.has_graphs = ModelState(model), True
         self.random_state: Tensor | None = None
         self._revision = shared_tuner.revision
@@ -70,7 +75,8 @@ class Capture:
     def release(self) -> None:
         """Frees the graphs' memory, although an old loss may still refer to this capture."""
         self.has_graphs = False
-        self._before, self._outputs, self._grads = [], [], ()
+        self._before, self._outputs, self._argument_grads = [], [], ()
+        self._copy_parameter_grads = list
         self._grad_buffers.clear()
         self._replay_forward = self._replay_backward = lambda: None
 
@@ -124,9 +130,8 @@ class Capture:
             if buffer is not None:
                 buffer.load(grad)
         self._replay_backward()
-        # Multiplying is the one way to copy a list of tensors into new ones with few launches.
-        found = torch._foreach_mul(self._true_gradients(self._grads, call), 1)
-        return self._unless_unused(found, grads)
+        found = [grad.clone() for grad in self._true_gradients(self._argument_grads, call)]
+        return self._unless_unused(found + self._copy_parameter_grads(), grads)
 
     def backward_anew(self, call: Call, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`backward` without the graphs, from a new forward pass. It can be differentiated.

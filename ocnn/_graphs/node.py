@@ -31,7 +31,7 @@ class Replay:
 
     def run(self) -> tuple[Tensor, ...]:
         arguments = [self._call.leaves[position] for position in self._capture.positions]
-        return _Graphed.apply(self, *arguments, *self._capture.parameters)
+        return _apply(self, *arguments, *self._capture.parameters)
 
     def forward(self, ctx: Any) -> tuple[Tensor, ...]:
         capture = self._capture
@@ -84,3 +84,7 @@ class _Graphed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018 (It raises if a parameter was edited, or after a first pass.)
         return None, *ctx.replay.backward(grads)
+
+
+# `Function.apply` first looks at every parameter for `torch.func`, under which nothing is graphed.
+_apply = super(torch.autograd.Function, _Graphed).apply

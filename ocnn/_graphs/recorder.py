@@ -5,10 +5,17 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from ocnn._runtime import current_lane, join_stream, using_side_stream
+from ocnn._runtime import (
+    current_lane,
+    join_stream,
+    one_capture_lane,
+    using_lead_stream,
+    using_side_stream,
+)
 
 
 class Recorder:
@@ -16,7 +23,7 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._stream, self._side_stream = _capture_streams(device)
+        self._stream, self._lead_stream, self._side_stream = _capture_streams(device)
         self._last_stream = current_lane(device.index)
 
     @contextlib.contextmanager
@@ -33,13 +40,21 @@ class Recorder:
         finally:
             self._stream.synchronize()
 
-    def record(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Captures the launches of `function`, without running them. Returns their replay."""
+    def record(self, *functions: Callable[[], None]) -> list[Callable[[], None]]:
+        """Captures the launches of each function, without running them. Returns their replays.
+
+        These must run in order, since one may use the tables and plans that an earlier one built.
+        """
+        built_ahead: list[Any] = []
+        with torch.cuda.device(self.device), _without_collector(), one_capture_lane():
+            return [self._record(function, built_ahead) for function in functions]
+
+    def _record(self, function: Callable[[], None], built_ahead: list[Any]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's, may go on using CUDA.
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        branch = using_side_stream(self._side_stream)
-        with torch.cuda.device(self.device), _without_collector(), capture, branch:
+        lead = using_lead_stream(self._lead_stream, built_ahead)
+        with capture, lead, using_side_stream(self._side_stream):
             function()
 
         def replay() -> None:
@@ -69,9 +84,9 @@ _retired: list[torch.cuda.CUDAGraph] = []
 
 
 @functools.cache  # PyTorch keeps a workspace for every stream that has run a product.
-def _capture_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """The main stream, whose kernels go first, and the side stream."""
-    return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device)
+def _capture_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """The main, the lead and the side stream. The kernels of the side stream go last."""
+    return [torch.cuda.Stream(device, priority) for priority in (-1, -1, 0)]
 
 
 @contextlib.contextmanager

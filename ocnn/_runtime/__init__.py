@@ -12,6 +12,7 @@ from ocnn._runtime.launch import (
     specialize,
     unaligned,
 )
+from ocnn._runtime.lead_stream import using_lead_stream
 from ocnn._runtime.loading import load_all
 from ocnn._runtime.memory import aligned_cast, aligned_contiguous, allocate
 from ocnn._runtime.modes import (
@@ -96,6 +97,7 @@ __all__ = [
     "specialize",
     "true_row_count",
     "unaligned",
+    "using_lead_stream",
     "using_side_stream",
     "why_not_triton",
     "writable_cache",

@@ -15,8 +15,9 @@ import torch
 
 T = TypeVar("T")
 
-# Each call that is not joined yet keeps its operands' memory from being reused.
-_MAX_PENDING = 1
+# Each call that is not joined yet keeps its operands' memory from being reused. So a new call first
+# joins earlier ones, until those that are left hold no more than this.
+_MAX_PENDING_BYTES = 2**27
 
 
 class _Branch:
@@ -25,7 +26,7 @@ class _Branch:
         self._pending: deque[tuple[torch.cuda.Event, tuple]] = deque()
 
     def run(self, function: Callable[..., T], args: tuple) -> T:
-        self.join(keep=_MAX_PENDING - 1)
+        self.join(_MAX_PENDING_BYTES)
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -33,10 +34,14 @@ class _Branch:
         finally:
             self._pending.append((self._stream.record_event(), args))
 
-    def join(self, keep: int = 0) -> None:
-        while len(self._pending) > keep:
+    def join(self, spared_bytes: int = -1) -> None:
+        while self._pending and self._pending_bytes() > spared_bytes:
             ended, _ = self._pending.popleft()
             ended.wait()
+
+    def _pending_bytes(self) -> int:
+        operands = (operand for _, args in self._pending for operand in args)
+        return sum(operand.nbytes for operand in operands if isinstance(operand, torch.Tensor))
 
 
 _branch: contextvars.ContextVar[_Branch | None] = contextvars.ContextVar("branch", default=None)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ocnn._runtime.lead_stream import is_on_lead_stream, on_lead_stream
 from ocnn._runtime.modes import Mode, current_mode
 from ocnn._runtime.streams import Lane, current_lane, join_stream
 
@@ -21,12 +22,17 @@ class TensorCache:
     """Values made of tensors, which stay usable in whichever mode and stream they are asked for.
 
     A value is an object with a `record_stream` method, as a tensor has, or a sequence of values.
+
+    Args:
+        leads: Whether its values follow from a graph's inputs alone, and so may be built on the
+            lead stream. That also holds for a cache that is itself made there, as part of a value.
     """
 
-    __slots__ = ("_device", "_entries")
+    __slots__ = ("_device", "_entries", "_leads")
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, leads: bool = False) -> None:
         self._device = device.index if device.type == "cuda" else -1
+        self._leads = leads or is_on_lead_stream()
         # For each key, its value and the lanes that may read it, the one that built it first.
         self._entries: dict[Hashable, tuple[Any, list[Lane]]] = {}
 
@@ -35,6 +41,8 @@ class TensorCache:
         lane, entry = current_lane(self._device), self._entries.get(key)
         if entry is not None and (lane in entry[1] or self._share(*entry, lane)):
             return entry[0]
+        if self._leads:
+            build = functools.partial(on_lead_stream, build)
         value = _build_plainly(build, *args)
         # Tensors made inside a transform, and fake ones, must not outlive their context.
         is_fake = isinstance(value, Tensor) and type(value) is not Tensor

@@ -95,10 +95,11 @@ def octree_nearest_upsample(
         fine = depth + 1
         rows = derived(octree, fine, "parent_ranks", lambda: octree.nempty_index(fine) >> 3)
     else:
-        parents = octree.nempty_index(depth)
-        rows = derived(
-            octree, depth, "parent_rows", lambda: parents.unsqueeze(1).expand(-1, 8).flatten()
-        )
+
+        def parent_rows() -> Tensor:
+            return octree.nempty_index(depth).unsqueeze(1).expand(-1, 8).flatten()
+
+        rows = derived(octree, depth, "parent_rows", parent_rows)
     return gather_rows(data, rows)
 
 

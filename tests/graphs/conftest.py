@@ -26,7 +26,10 @@ class SimulatedRecorder:
     def rehearsal(self):
         return torch.random.fork_rng([])
 
-    def record(self, function):
+    def record(self, *functions):
+        return list(map(self._record, functions))
+
+    def _record(self, function):
         # A real capture runs nothing, so what this one does to the model is undone.
         tensors = ModelState(self.model).tensors
         before = [tensor.clone() for tensor in tensors]

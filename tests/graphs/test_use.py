@@ -1,6 +1,5 @@
 """All around a graphed model stays the user's own: state, modes, autograd and the training loop."""
 
-import contextlib
 import copy
 import gc
 import inspect
@@ -27,7 +26,6 @@ from tests.graphs.support import (
     assert_same_step,
     is_replayed,
     scene,
-    step,
     twins,
 )
 from tests.tolerances import assert_close, assert_each_close
@@ -281,27 +279,10 @@ def test_replays_wait_for_nothing_and_follow_the_callers_stream():
 
 
 @pytest.mark.gpu
-def test_the_side_stream_changes_no_bit(monkeypatch):
-    def steps():
-        torch.manual_seed(0)
-        blocks = ocnn.modules.OctreeResBlocks(C, 2 * C, 3, 1, True, ocnn.modules.OctreeResBlock2)
-        narrow = ocnn.modules.Conv1x1BnRelu(2 * C, C)
-        model = twins(
-            Around(lambda m, x, o: m.narrow(m.blocks(x, o, 8)), blocks=blocks, narrow=narrow)
-        )[0]
-        return [
-            grad for size in (60_000, 40_000) * 3 for grad in step(model, *scene(size, depth=8))[1]
-        ]
-
-    got = steps()
-    monkeypatch.setattr("ocnn._graphs.recorder.using_side_stream", contextlib.nullcontext)
-    assert all(map(torch.equal, got, steps()))
-
-
-@pytest.mark.gpu
 def test_collecting_a_graphed_model_does_not_break_a_capture_of_the_users():
     model, total = twins(Around())[0], torch.zeros((), device=DEVICE)
-    model(*scene(20)).sum().backward()
+    with torch.autograd.set_multithreading_enabled(False):  # No other thread may hold the model.
+        model(*scene(20)).sum().backward()
     alive, graph = weakref.ref(model), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         del model

@@ -5,7 +5,6 @@ time than the passes over memory that fusing avoids.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ocnn._runtime import aligned_cast, aligned_contiguous, is_batched, join_side_stream
+from ocnn._runtime import aligned_contiguous, is_batched, join_side_stream
 from ocnn.nn._fusion.stages import (
     BatchNorm,
     ByPart,
@@ -23,7 +22,7 @@ from ocnn.nn._fusion.stages import (
     Stage,
     summed,
 )
-from ocnn.nn._ops import releases_context
+from ocnn.nn._ops import cast_together, releases_context
 
 _version = operator.attrgetter("_version")
 
@@ -83,16 +82,8 @@ class FusedOp:
         return x
 
     def _cast_weights(self, dtype: torch.dtype) -> dict[Convolution, Tensor]:
-        """Each convolution's weights in `dtype`. Several casts share one launch."""
         convs = [stage.conv for stage in self.stages]
-        weights = [conv.weights for conv in convs]
-        # Several casts share one allocation too, if that leaves each of them aligned.
-        sizes = list(map(Tensor.numel, weights))
-        if len(convs) == 1 or weights[0].dtype is dtype or math.gcd(*sizes) % 8:
-            return {conv: aligned_cast(conv.weights, dtype) for conv in convs}
-        memory = weights[0].new_empty(sum(sizes), dtype=dtype)
-        casts = torch._utils._unflatten_dense_tensors(memory, weights)
-        torch._foreach_copy_(casts, weights)
+        casts = cast_together([conv.weights for conv in convs], dtype)
         return dict(zip(convs, casts, strict=True))
 
 

@@ -1,6 +1,7 @@
 """The differentiable operations behind the layers. Each picks its route and owns its gradient."""
 
-from ocnn.nn._ops.conv import ConvCall, convolve, general_backend, noted_calls
+from ocnn.nn._ops.conv import ConvCall, convolve, convolve_rows, general_backend, noted_calls
+from ocnn.nn._ops.copies import cast_together, copier_of
 from ocnn.nn._ops.locate import as_query, trilinear_stencil
 from ocnn.nn._ops.maps import MapRecipe, check_parents, octree_map
 from ocnn.nn._ops.masked_norm import masked_batch_norm
@@ -16,9 +17,12 @@ __all__ = [
     "TritonRunMeans",
     "as_query",
     "blend_rows",
+    "cast_together",
     "check_one_id_per_row",
     "check_parents",
     "convolve",
+    "convolve_rows",
+    "copier_of",
     "gather_rows",
     "general_backend",
     "masked_batch_norm",

@@ -19,8 +19,9 @@ from ocnn.octree._core.record import LOOKUP_TAGS, LevelRecord, check_traced_rows
 from ocnn.octree._core.store import LevelStore, level_record, nempty_index
 
 # Levels up to this size are searched directly. A GPU does that in about the time that the host
-# takes to launch a kernel, so building the parent levels' tables first would gain nothing.
-_MAX_NODES_TO_SEARCH = 2**16
+# takes to launch a kernel, so building the parent levels' tables first would gain nothing. In a
+# graph, launches cost the host nothing.
+_MAX_NODES_TO_SEARCH, _MAX_PADDED_NODES_TO_SEARCH = 2**16, 2**13
 
 
 def neighbor_table(
@@ -85,7 +86,8 @@ def _build_table(level: LevelRecord, geometry: Geometry, nempty: bool) -> Tensor
     if geometry.fits_3x3x3 and level.suits_kernels():
         from ocnn.octree._triton import fill_table
 
-        parent_table = _parent_table(level) if nodes > _MAX_NODES_TO_SEARCH else None
+        limit = _MAX_PADDED_NODES_TO_SEARCH if level.padded else _MAX_NODES_TO_SEARCH
+        parent_table = _parent_table(level) if nodes > limit else None
         table = level.children.new_empty(shape)
         if level.padded and nempty:  # No node has the rank of a padding row, so none writes it.
             table.fill_(-1)

@@ -9,6 +9,7 @@ Features with `nempty=True` have padding rows too, which no node has as its rank
 
 import torch
 
+from ocnn._runtime import TensorCache
 from ocnn.octree._cells import BATCH_SHIFT
 from ocnn.octree._core.record import LevelRecord
 from ocnn.octree._core.store import LevelStore
@@ -53,6 +54,7 @@ class PaddedLevels:
         records: dict[int, LevelRecord] = {}
         levels = zip(self._depths, self.keys, self.children, self._nempty, strict=True)
         for depth, keys, children, rows in levels:
-            records[depth] = LevelRecord(depth, keys, children, rows, records.get(depth - 1))
-            records[depth].padded = True
+            level = LevelRecord(depth, keys, children, rows, records.get(depth - 1))
+            level.padded, level.cache = True, TensorCache(keys.device, leads=True)
+            records[depth] = level
         return records

@@ -126,7 +126,8 @@ def follows_parent(octree: LevelStore, depth: int) -> bool:
 def derived(octree: LevelStore, depth: int, key: Hashable, build: Callable[[], T]) -> T:
     """The result of `build()`, kept under `key` until level `depth` changes.
 
-    The result must depend on that level alone, and must not refer to the octree.
+    The result must depend on that level alone, and must not refer to the octree. `build` must read
+    no tensor that its caller has computed, since in a graph it runs ahead of its caller.
     """
     return level_record(octree, depth).derive(key, build)
 

@@ -6,6 +6,7 @@ that depends only on the inputs, the config and the GPU model, so a repeated cal
 bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
 
+from ocnn.nn.kernels._triton.concatenate import Concatenation
 from ocnn.nn.kernels._triton.conv.launchers import launcher_for, load_launchers
 from ocnn.nn.kernels._triton.conv.plan import pair_plan, tile_plan
 from ocnn.nn.kernels._triton.general import general_launcher
@@ -14,6 +15,7 @@ from ocnn.nn.kernels._triton.rows import gather_rows, max_pool, max_unpool, scat
 from ocnn.nn.kernels._triton.segments import run_means
 
 __all__ = [
+    "Concatenation",
     "NormLauncher",
     "gather_rows",
     "general_launcher",

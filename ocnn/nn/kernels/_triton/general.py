@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from ocnn._runtime import Gpu, Kernel, aligned_contiguous, allocate
 from ocnn.nn.kernels._core import Config, Epilogue, KernelMap, Problem
+from ocnn.nn.kernels._triton.concatenate import concatenate_kernel
 from ocnn.nn.kernels._triton.conv.indexing import GENERAL_MULTIPLE
 from ocnn.nn.kernels._triton.conv.launchers import Launcher, launcher_for
 from ocnn.nn.kernels._triton.conv.partition_plan import partition_kernels
@@ -53,7 +54,8 @@ def _companions(dtype: torch.dtype, gpu: Gpu) -> tuple[Kernel, ...]:
     """The kernels that most networks run between their convolutions."""
     norm = NormLauncher(dtype, torch.float32, _TYPICAL_CHANNELS, gpu.multiprocessors)
     gathers = (gather_kernel(dtype, torch.int64, 8, transposed) for transposed in (False, True))
-    return *norm.kernels, *partition_kernels(), invert_kernel(), *gathers
+    copies = (concatenate_kernel(torch.float32, target) for target in {dtype, torch.float32})
+    return *norm.kernels, *partition_kernels(), invert_kernel(), *gathers, *copies
 
 
 class _General:
