@@ -1,17 +1,20 @@
 """Graphed models equal eager ones in outputs, each gradient and running statistics."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn as tnn
 from torch.nn import functional
 
 from ocnn import models, modules, nn
+from ocnn._graphs.checks import watcher
 from tests.conftest import INTERPRETED
 from tests.graphs.conftest import DEVICE, ON_GPU
-from tests.graphs.support import DEPTH, VALUES, C, assert_same_step, scene, twins
+from tests.graphs.support import DEPTH, VALUES, C, assert_same_step, is_replayed, scene, step, twins
 from tests.layers.catalogue import CHANNELS, OPERATORS
 from tests.layers.support import both_modes
-from tests.tolerances import assert_close
+from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 
@@ -158,6 +161,8 @@ def test_each_layer_keeps_padding_out(name, nempty):
 def test_the_kernels_keep_padding_out(nempty, monkeypatch):
     """Also in the interpreter, on a model and a padding small enough for it."""
     monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    # The finest level's table then follows from its parent's, and coarse levels are searched.
+    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_PADDED_NODES_TO_SEARCH", 150)
 
     class Net(tnn.Module):
         def __init__(self):
@@ -176,6 +181,27 @@ def test_the_kernels_keep_padding_out(nempty, monkeypatch):
     graphed, eager = twins(Net())
     for points in 9, 4:
         assert_same_step(graphed, eager, *scene(points, nempty, 2, depth=DEPTH - 1))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("classes, bias", [(1, True), (13, False), (20, True), (100, True)])
+def test_a_narrow_head_runs_on_the_kernels(classes, bias, monkeypatch):
+    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    spy = mock.Mock(wraps=watcher.convolve_rows)
+    monkeypatch.setattr(watcher, "convolve_rows", spy)
+
+    class Head(tnn.Linear):
+        def forward(self, data, octree, depth, points):
+            return super().forward(data)
+
+    graphed, exact = twins(Head(24, classes, bias))
+    for points in 90, 50:
+        data, *rest = scene(points, channels=24)
+        with torch.autocast(DEVICE.type, torch.float16):
+            got, got_grads = step(graphed, data, *rest)
+        want, want_grads = step(exact.double(), data.double(), *rest)
+        assert spy.called and is_replayed(got) and got.dtype == torch.float16
+        assert_each_close([got, *got_grads], [want, *want_grads], torch.float16)
 
 
 @pytest.mark.gpu

@@ -16,11 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from ocnn._graphs.capacity import extent_of
 from ocnn._graphs.checks import operators
+from ocnn._graphs.checks.narrow_linear import is_narrow_linear
 from ocnn._graphs.checks.row_count import USES_ROW_COUNT, RowCount
 from ocnn._graphs.inputs import PaddedInputs
 from ocnn._graphs.refusal import NotGraphable
 from ocnn._runtime import Mode, current_mode, padded_rows
 from ocnn.nn._fusion import padded_batch_norm
+from ocnn.nn._ops import convolve_rows
 
 # Code that knows of padding, and so is not checked. Our models and blocks are checked like others.
 _TRUSTED = ("ocnn._", "ocnn.nn.", "ocnn.octree.")
@@ -76,6 +78,10 @@ class Watcher:
         if function is functional.batch_norm and self._has_padding(args[0]) and args[0].dim() == 2:
             with self._running(is_trusted=True):
                 return self._batch_norm(*args, **kwargs)
+        if function is functional.linear and not kwargs and self._has_padding(args[0]):
+            with self._running(is_trusted=True):
+                if not self._has_padding(args[1]) and is_narrow_linear(*args):
+                    return convolve_rows(*args)
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if is_trusted or self._takes_true_rows(name, args):
             with self._running(is_trusted=True):
