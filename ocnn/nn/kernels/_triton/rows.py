@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unaligned
 
-BLOCK_ROWS = tl.constexpr(32)
+# A gather does little for each row. With fewer, starting its programs would take longer than that.
+GATHER_ROWS, POOL_ROWS = tl.constexpr(128), tl.constexpr(32)
 BLOCK_CHANNELS = tl.constexpr(32)
 
 
 @triton.jit
 def _program_block(
-    rows: tl.tensor, channels: tl.tensor, MULTIPLE: tl.constexpr
+    rows: tl.tensor, channels: tl.tensor, MULTIPLE: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Returns (channel count, row indices, channel indices, mask) of this program's block."""
     # This keeps the value, and tells the compiler that it can vectorise.
@@ -42,7 +43,7 @@ def _gather_kernel(
     TRANSPOSED: tl.constexpr,
 ) -> None:
     """Computes `gathered[i] = indexed[index[i]]`, or its transpose, a scatter-add."""
-    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE)
+    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, GATHER_ROWS)
     index = tl.load(index_ptr + row, mask=row < rows, other=-1).to(tl.int64)[:, None]
     gathered, indexed = (
         gathered_ptr + row[:, None] * channels + channel,
@@ -74,13 +75,13 @@ def _max_pool_kernel(
 
     The transposed kernel writes each coarse value to that slot, and zeros to the other seven.
     """
-    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE)
+    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, POOL_ROWS)
     offsets = row[:, None] * channels + channel
     if TRANSPOSED:
         best, winner = tl.load(coarse_ptr + offsets, mask), tl.load(slots_ptr + offsets, mask)
     else:
-        best = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-        winner = tl.full((BLOCK_ROWS, BLOCK_CHANNELS), -1, tl.int32)
+        best = tl.zeros((POOL_ROWS, BLOCK_CHANNELS), tl.float32)
+        winner = tl.full((POOL_ROWS, BLOCK_CHANNELS), -1, tl.int32)
     for slot in tl.static_range(8):
         entry = tl.where(by_siblings != 0, row, row * 8 + slot)
         child = tl.load(table_ptr + entry, mask=row < rows, other=-1).to(tl.int64)[:, None]
@@ -116,9 +117,15 @@ def _multiple(matrix: Tensor) -> int:
     return 1 if matrix.shape[1] % 8 else 8
 
 
-def _launch_over(kernel: Kernel, matrix: Tensor, others: tuple[Tensor, ...], *flags: bool) -> None:
+def _launch_over(
+    kernel: Kernel,
+    block_rows: tl.constexpr,
+    matrix: Tensor,
+    others: tuple[Tensor, ...],
+    *flags: bool,
+) -> None:
     rows, channels = matrix.shape
-    programs = ceil_div(rows, BLOCK_ROWS.value) * ceil_div(channels, BLOCK_CHANNELS.value)
+    programs = ceil_div(rows, block_rows.value) * ceil_div(channels, BLOCK_CHANNELS.value)
     kernel(programs, matrix, *others, rows, channels, *flags)
 
 
@@ -126,7 +133,7 @@ def gather_rows(data: Tensor, index: Tensor) -> Tensor:
     """`data[index]`, with zeros for -1."""
     out = data.new_empty(index.shape[0], data.shape[1])
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), False)
-    _launch_over(kernel, out, (aligned_contiguous(data), index.contiguous()))
+    _launch_over(kernel, GATHER_ROWS, out, (aligned_contiguous(data), index.contiguous()))
     return out
 
 
@@ -134,7 +141,7 @@ def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
     """The transpose of `gather_rows`. It adds with float32 atomics, so the last bits can vary."""
     total = data.new_zeros(rows, data.shape[1], dtype=torch.float32)
     kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), True)
-    _launch_over(kernel, aligned_contiguous(data), (total, index.contiguous()))
+    _launch_over(kernel, GATHER_ROWS, aligned_contiguous(data), (total, index.contiguous()))
     return total.to(data.dtype)
 
 
@@ -147,7 +154,7 @@ def max_pool(data: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     out = data.new_empty(table.shape[0], data.shape[1])
     slots = torch.empty_like(out, dtype=torch.int8)
     kernel = max_pool_kernel(data.dtype, _multiple(data), False)
-    _launch_over(kernel, out, (aligned_contiguous(data), slots, table), table.dim() == 1)
+    _launch_over(kernel, POOL_ROWS, out, (aligned_contiguous(data), slots, table), table.dim() == 1)
     return out, slots
 
 
@@ -155,5 +162,5 @@ def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int, is_padded:
     """The gradient of `max_pool`. The table must name each row but padding exactly once."""
     out = (data.new_zeros if is_padded else data.new_empty)(rows, data.shape[1])
     kernel = max_pool_kernel(data.dtype, _multiple(data), True)
-    _launch_over(kernel, aligned_contiguous(data), (out, slots, table), table.dim() == 1)
+    _launch_over(kernel, POOL_ROWS, aligned_contiguous(data), (out, slots, table), table.dim() == 1)
     return out

@@ -108,7 +108,7 @@ def backward_kernel(
                 grads += grad
                 products += grad * centred
         if submit_sums(counters_ptr, stats_ptr, share, grads, products):
-            grad_beta, product = total_sums(stats_ptr, share, BLOCK_ROWS, BLOCK_CHANNELS)
+            grad_beta, product = total_sums(stats_ptr, share, BLOCK_CHANNELS)
             grad_gamma = product * inverse_std
             tl.store(grad_gamma_ptr + channel, grad_gamma, inside)
             tl.store(grad_beta_ptr + channel, grad_beta, inside)

@@ -9,6 +9,9 @@ from ocnn.nn.kernels._triton.common.passes import OWN_COUNTERS
 # program's two partial sums follow. The forward pass writes the first four and the backward pass
 # the others.
 MEAN, INVERSE_STD, SCALE, SHIFT, GRAD_MEAN, GRAD_SLOPE, PARTIAL_SUMS = map(tl.constexpr, range(7))
+# The whole GPU waits for the one program that adds up the partial sums. So it keeps several small
+# loads in flight, which together cover about as many parts as there are multiprocessors.
+_PARTS_PER_LOAD, _LOADS = tl.constexpr(16), tl.constexpr(9)
 
 
 @triton.jit
@@ -54,6 +57,12 @@ def store_stat(stats_ptr: tl.tensor, stat: tl.tensor, share: tl.tensor, value: t
 
 
 @triton.jit
+def _column_sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """In one reduction, which has half the barriers of two."""
+    return tl.split(tl.sum(tl.join(first, second), 0, keep_dims=True))
+
+
+@triton.jit
 def submit_sums(
     counters_ptr: tl.tensor,
     stats_ptr: tl.tensor,
@@ -63,8 +72,9 @@ def submit_sums(
 ) -> tl.tensor:
     """Stores the column sums of two tiles. True if all other parts have stored theirs already."""
     _, channel_block, _, part, parts = share
-    store_stat(stats_ptr, PARTIAL_SUMS + 2 * part, share, tl.sum(first, 0, keep_dims=True))
-    store_stat(stats_ptr, PARTIAL_SUMS + 2 * part + 1, share, tl.sum(second, 0, keep_dims=True))
+    first_sums, second_sums = _column_sums(first, second)
+    store_stat(stats_ptr, PARTIAL_SUMS + 2 * part, share, first_sums)
+    store_stat(stats_ptr, PARTIAL_SUMS + 2 * part + 1, share, second_sums)
     tl.debug_barrier()
     arrivals_ptr = counters_ptr + OWN_COUNTERS + channel_block
     is_last = tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == parts - 1
@@ -74,19 +84,18 @@ def submit_sums(
 
 @triton.jit
 def total_sums(
-    stats_ptr: tl.tensor, share: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
+    stats_ptr: tl.tensor, share: tl.tensor, BLOCK_CHANNELS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two sums over all parts."""
     channels, _, channel, _, parts = share
-    first = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    second = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    # The whole GPU waits for this one program, so it keeps the loads of two blocks in flight.
-    for start in range(0, parts, 2 * BLOCK_ROWS):
-        for half in tl.static_range(2):
-            part = start + half * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    first = tl.zeros((_PARTS_PER_LOAD, BLOCK_CHANNELS), tl.float32)
+    second = tl.zeros((_PARTS_PER_LOAD, BLOCK_CHANNELS), tl.float32)
+    for start in range(0, parts, _LOADS * _PARTS_PER_LOAD):
+        for load in tl.static_range(_LOADS):
+            part = start + load * _PARTS_PER_LOAD + tl.arange(0, _PARTS_PER_LOAD)[:, None]
             pointers = stats_ptr + (PARTIAL_SUMS + 2 * part) * channels + channel
             mask = (part < parts) & (channel < channels)
             # Past the L1 cache, since other multiprocessors wrote them during this launch.
             first += tl.load(pointers, mask, 0.0, cache_modifier=".cg")
             second += tl.load(pointers + channels, mask, 0.0, cache_modifier=".cg")
-    return tl.sum(first, 0, keep_dims=True), tl.sum(second, 0, keep_dims=True)
+    return _column_sums(first, second)

@@ -115,7 +115,7 @@ def forward_kernel(
             total += deviation
             squares += deviation * deviation
         if submit_sums(counters_ptr, stats_ptr, share, total, squares):
-            deviations, all_squares = total_sums(stats_ptr, share, BLOCK_ROWS, BLOCK_CHANNELS)
+            deviations, all_squares = total_sums(stats_ptr, share, BLOCK_CHANNELS)
             offset = deviations / count
             variance = all_squares / count - offset * offset
             variance = tl.where(variance < 0, 0.0, variance)  # Unlike a maximum, it keeps a NaN.
