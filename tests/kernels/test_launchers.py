@@ -101,6 +101,16 @@ def test_pointwise_products(rows, c_in, c_out, precision, triton_device, monkeyp
     assert_close(DENSE.weight_grad(x, grad, identity), x.double().T @ grad.double(), precision)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("block_rows", [64, 128])
+def test_a_tail_in_a_loop_of_one_step(block_rows, transposed, triton_device):
+    """ptxas 12.8 compiles this wrongly if it can tell that the loop has one step."""
+    x, w = (torch.randn(shape).to(triton_device, torch.float16) for shape in ((700, 64), (64, 96)))
+    job = DENSE.convolve_job(x, w.T if transposed else w, None, KernelMap.identity(700), transposed)
+    got = launch(job, Config(block_rows, 64, 96, stages=3, split_k=0))
+    assert_close(got, x.double() @ w.double(), torch.float16)
+
+
 @pytest.mark.parametrize("rows", [199, 200])
 def test_tf32_weights_are_turned_by_the_kernel_or_by_a_copy(rows, triton_device, monkeypatch):
     monkeypatch.setattr(implicit_gemm, "_WORK_TO_TRANSPOSE", 200 * 24 * 40)

@@ -139,6 +139,8 @@ def _implicit_gemm_kernel(
 
     # Loop over the pairs of a live tap (one that some row of the tile has) and a channel block.
     # Nested loops would restart the software pipeline for each tap.
+    # The bounds must stay run-time values. If a loop of one step folds away, ptxas 12.8 computes
+    # the tail's product from an undefined register.
     steps = tl.load(tile_ptr + TILE + LANES - 1) * in_blocks if HAS_TABLE else in_blocks
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         column = step // in_blocks
