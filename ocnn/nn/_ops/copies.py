@@ -32,7 +32,7 @@ def copier_of(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         copy = _concatenation(*(tensor.shape for tensor in tensors))
         return lambda: copy(tensors, first.dtype)
     # Multiplying is PyTorch's one way to copy a list of tensors into new ones with few launches.
-    return lambda: list(torch._foreach_mul(tensors, 1))
+    return lambda: list(torch._foreach_mul(tuple(tensors), 1))
 
 
 @functools.lru_cache(256)
