@@ -281,8 +281,7 @@ def test_replays_wait_for_nothing_and_follow_the_callers_stream():
 @pytest.mark.gpu
 def test_collecting_a_graphed_model_does_not_break_a_capture_of_the_users():
     model, total = twins(Around())[0], torch.zeros((), device=DEVICE)
-    with torch.autograd.set_multithreading_enabled(False):  # No other thread may hold the model.
-        model(*scene(20)).sum().backward()
+    model(*scene(20)).sum().backward()
     alive, graph = weakref.ref(model), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         del model

@@ -235,3 +235,13 @@ def test_offsets_beyond_int32(rows, taps, channels):
     assert_close(DENSE.weight_grad(x, grad, kernel_map), grad_w, torch.float16)
     del kernel_map, table, x, grad
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("c_in, splits", [(48, 1), (64, 2)])
+def test_a_long_loop_is_halved_just_past_the_wanted_programs(c_in, splits, triton_device):
+    kernel_map, x, w, grad = operands(triton_device, torch.float16, 6 * TILE, 99, 27, c_in, 16)
+    job = DENSE.convolve_job(x, w, None, kernel_map, False)
+    gpu = gpu_of(triton_device)._replace(multiprocessors=11)
+    launcher = launcher_for(job.problem, Config(TILE, 16, 16, split_k=1), gpu)
+    assert [launcher._splits(programs) for programs in (5, 6, 7)] == [2, splits, 1]
+    assert_close(launcher(*job.args), brute_force(kernel_map.table, x, w, grad)[0], torch.float16)

@@ -20,9 +20,9 @@ from ocnn.nn.kernels._tuner.candidates import is_feasible
 _KERNELS = Path(__file__).parents[1] / "_triton"
 # The code that tuning times. An edit to the norm or the row kernels leaves tuning results valid.
 TIMED_FOLDERS = (_KERNELS / "common", _KERNELS / "conv")
-# These sources launch the same kernels in the same way as a release does. They keep that release's
-# digest, so that its users' results stay in use.
-_RELEASED_DIGESTS = {"e4885e515934": "1aec3063d8f3"}
+# These sources launch the same kernels as a release does, and its choices suit them. They keep that
+# release's digest, so that its users' results stay in use.
+_RELEASED_DIGESTS = {"7f1e8bbbd1e3": "1aec3063d8f3"}
 
 
 class Result(NamedTuple):

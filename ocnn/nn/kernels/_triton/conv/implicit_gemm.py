@@ -38,6 +38,9 @@ from ocnn.nn.kernels._triton.conv.transpose import transpose_kernel, transpose_w
 # Split-K gives each program at least this many loop steps. Fewer would not fill the software
 # pipeline, and would save less time than writing the partial result costs.
 _MIN_STEPS_PER_SPLIT = 4
+# With just too many programs to split, half the GPU would wait for the longest tiles. A loop of
+# this many steps is halved all the same, up to this share of the programs that are wanted.
+_LONG_LOOP, _HALVED_SHARE = 100, 0.6
 # With fewer rows there are too few tiles for sorting to group rows that have the same taps.
 _MIN_ROWS_TO_SORT = 8 * TILE.value
 # Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
@@ -206,6 +209,7 @@ class ImplicitGemm:
         self._wanted_programs = config.split_k * gpu.multiprocessors
         steps = problem.taps * ceil_div(problem.c_in, config.block_in)
         self._max_splits = steps // _MIN_STEPS_PER_SPLIT
+        self._most_to_halve = _HALVED_SHARE * self._wanted_programs if steps >= _LONG_LOOP else 0
 
         work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
         work_to_sort = _WORK_TO_REPAY_SORT // (
@@ -259,7 +263,7 @@ class ImplicitGemm:
 
         programs = count * self._programs_per_tile
         has_one_tap = transposed and spec.partition
-        splits = 1 if has_one_tap else min(self._wanted_programs // programs, self._max_splits) or 1
+        splits = 1 if has_one_tap else self._splits(programs)
         partials = y = allocate(x, (rows, c_out), x.dtype)
         if splits > 1:
             partials = allocate(x, (splits, rows, c_out), torch.float32)
@@ -271,6 +275,10 @@ class ImplicitGemm:
         if splits > 1:
             self._sum(partials, y, splits, rows * c_out, False, *epilogue)
         return y
+
+    def _splits(self, programs: int) -> int:
+        fewest = 2 if programs <= self._most_to_halve else 1
+        return max(fewest, min(self._wanted_programs // programs, self._max_splits))
 
     def _plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
         if transposed and kernel_map.spec.partition:
