@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from ocnn._graphs.capacity import extent_of
 from ocnn._graphs.checks import operators
-from ocnn._graphs.checks.narrow_linear import is_narrow_linear
 from ocnn._graphs.checks.row_count import USES_ROW_COUNT, RowCount
 from ocnn._graphs.inputs import PaddedInputs
+from ocnn._graphs.narrow_linear import is_narrow_linear
 from ocnn._graphs.refusal import NotGraphable
 from ocnn._runtime import Mode, current_mode, padded_rows
 from ocnn.nn._fusion import padded_batch_norm
@@ -41,6 +41,8 @@ _BATCH_NORM = inspect.signature(functional.batch_norm)
 
 class Watcher:
     """Checks one forward pass, and gives its batch norms the true counts of rows.
+
+    It also sends narrow linear layers to our kernels.
 
     Attributes:
         slots_of_two_rows: The counts that must be at least two for the pass to equal an eager one.

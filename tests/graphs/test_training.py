@@ -1,0 +1,27 @@
+"""`ocnn train` gives the same run with and without graphs."""
+
+import pytest
+
+from ocnn.train import train
+from tests.graphs.conftest import DEVICE
+from tests.tolerances import assert_each_close
+from tests.train.support import configure, write_scenes
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+
+
+def test_a_run_ends_with_the_same_weights_statistics_and_scores(tmp_path, captures):
+    scenes = write_scenes(tmp_path / "scenes")
+
+    def run(*settings):
+        exact = f"train.device={DEVICE.type}", "train.precision=float32", "optimizer.name=sgd"
+        short = "train.samples_per_epoch=8", "train.validate_every=1"
+        return train(configure(scenes, tmp_path / f"run{len(settings)}", *exact, *short, *settings))
+
+    eager = run("train.cuda_graphs=false")
+    assert captures() == 0
+    graphed = run()
+    assert captures() >= 2  # For training and for validation.
+    states = [list(task.model.state_dict().values()) for task in (graphed, eager)]
+    assert_each_close(*states, ("switching", states[0][0].dtype))
+    assert graphed.last_scores == pytest.approx(eager.last_scores, abs=0.5)
