@@ -1,7 +1,7 @@
 """Which of a model's linear layers a graph runs on the convolution's kernels.
 
 A segmentation network ends in a layer with one output for each class. Unless such a row is a
-multiple of 16 bytes, cuBLAS takes about twice as long as moving the data does. Eagerly it is left
+multiple of 16 bytes, cuBLAS's forward pass takes about twice as long as ours. Eagerly it is left
 to cuBLAS all the same, which costs the host less.
 """
 
