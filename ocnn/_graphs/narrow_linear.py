@@ -16,7 +16,7 @@ _MAX_CHANNELS = 128
 
 
 def is_narrow_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether these are valid operands of `functional.linear` that gain by it."""
+    """Whether our kernels are faster here. False for bad operands, which PyTorch then reports."""
     dtype = compute_dtype(x)
     if dtype not in (torch.float16, torch.bfloat16) or not suits_row_kernels(x):
         return False

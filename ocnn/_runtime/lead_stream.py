@@ -1,7 +1,7 @@
 """A stream that runs ahead within a graph, for work that reads nothing but the graph's inputs.
 
-Tables and plans go there. Each takes a dozen kernels that fill little of the GPU, and so they cost
-next to no time beside the convolutions of an earlier level. The stream never waits for another, so
+Tables and plans go there. Their many small kernels fill little of the GPU, and can run beside the
+convolutions of an earlier level. Once the graph has begun, the stream never waits for another, so
 such work starts as early as it can, wherever the model asks for it.
 """
 

@@ -35,6 +35,7 @@ class _Branch:
             self._pending.append((self._stream.record_event(), args))
 
     def join(self, spared_bytes: int = -1) -> None:
+        """Waits for the oldest calls until the rest hold `spared_bytes`; by default for all."""
         while self._pending and self._pending_bytes() > spared_bytes:
             ended, _ = self._pending.popleft()
             ended.wait()

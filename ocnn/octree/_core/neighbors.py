@@ -20,7 +20,7 @@ from ocnn.octree._core.store import LevelStore, level_record, nempty_index
 
 # Levels up to this size are searched directly. A GPU does that in about the time that the host
 # takes to launch a kernel, so building the parent levels' tables first would gain nothing. In a
-# graph, launches cost the host nothing.
+# CUDA graph launches cost the host nothing, so its padded levels have a lower limit.
 _MAX_NODES_TO_SEARCH, _MAX_PADDED_NODES_TO_SEARCH = 2**16, 2**13
 
 

@@ -1,7 +1,7 @@
 """Copies many tensors into one buffer, and casts them on the way.
 
 It serves a block's weights and a model's gradients. PyTorch's kernels for lists of tensors give
-each program 65,536 values, and so take 15 microseconds for the shortest list.
+each program 65,536 values, which leaves most of the GPU idle on a block's few weights.
 """
 
 import functools
@@ -25,6 +25,7 @@ def _concatenate_kernel(
     out_ptr: tl.tensor, sources: tl.tensor, sizes: tl.tensor, first_start: tl.tensor
 ) -> None:
     """A program copies one block of one source."""
+    # A tuple cannot be indexed at run time, so walk the slots and keep the last that is reached.
     address, size, start, block = sources[0].to(tl.int64), sizes[0], first_start, tl.program_id(0)
     next_start, blocks_left = start, block
     for slot in tl.static_range(1, SLOTS):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unaligned
 
-# A gather does little for each row. With fewer, starting its programs would take longer than that.
+# The rows of one program. A gather with small programs is limited by how fast the GPU starts them.
 GATHER_ROWS, POOL_ROWS = tl.constexpr(128), tl.constexpr(32)
 BLOCK_CHANNELS = tl.constexpr(32)
 

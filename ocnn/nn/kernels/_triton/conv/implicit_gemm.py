@@ -38,8 +38,9 @@ from ocnn.nn.kernels._triton.conv.transpose import transpose_kernel, transpose_w
 # Split-K gives each program at least this many loop steps. Fewer would not fill the software
 # pipeline, and would save less time than writing the partial result costs.
 _MIN_STEPS_PER_SPLIT = 4
-# With just too many programs to split, half the GPU would wait for the longest tiles. A loop of
-# this many steps is halved all the same, up to this share of the programs that are wanted.
+# A layer with just over half the wanted programs would not be split, and most of the GPU would then
+# wait for its longest tiles. So a loop of at least _LONG_LOOP steps is still split in two, as long
+# as the layer has at most _HALVED_SHARE of the wanted programs.
 _LONG_LOOP, _HALVED_SHARE = 100, 0.6
 # With fewer rows there are too few tiles for sorting to group rows that have the same taps.
 _MIN_ROWS_TO_SORT = 8 * TILE.value

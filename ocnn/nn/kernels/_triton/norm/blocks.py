@@ -58,7 +58,7 @@ def store_stat(stats_ptr: tl.tensor, stat: tl.tensor, share: tl.tensor, value: t
 
 @triton.jit
 def _column_sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """In one reduction, which has half the barriers of two."""
+    """The column sums of both tiles, in one reduction."""
     return tl.split(tl.sum(tl.join(first, second), 0, keep_dims=True))
 
 
