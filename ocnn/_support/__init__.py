@@ -8,7 +8,14 @@ from ocnn._support.errors import (
     require,
     suggest,
 )
-from ocnn._support.files import replacing, writing
+from ocnn._support.files import approved_by, replacing, writing
+from ocnn._support.ownership import (
+    Source,
+    check_replaceable,
+    digest_of,
+    is_replaceable,
+    sparing_others,
+)
 from ocnn._support.tensors import (
     as_tensor,
     cast_to,
@@ -27,16 +34,21 @@ from ocnn._support.terminal import exit_on_error, is_screen, override, printable
 
 __all__ = [
     "ShapeError",
+    "Source",
+    "approved_by",
     "as_tensor",
     "cast_to",
     "check_floating",
+    "check_replaceable",
     "check_tensors",
+    "digest_of",
     "exit_on_error",
     "find_true",
     "find_true_by_rank",
     "float64_device",
     "float_dtype",
     "is_exporting",
+    "is_replaceable",
     "is_same_size",
     "is_screen",
     "override",
@@ -45,6 +57,7 @@ __all__ = [
     "replacing",
     "require",
     "resolve_device",
+    "sparing_others",
     "suggest",
     "sum_dtype",
     "table",

@@ -6,11 +6,28 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+Approval = Callable[[Path, Path], None]
+_approval: ContextVar[Approval | None] = ContextVar("approval", default=None)
+
+
+@contextlib.contextmanager
+def approved_by(approve: Approval | None) -> Iterator[None]:
+    """Within the block, `approve(path, draft)` may raise just before a draft takes its place.
+
+    This reaches every file that a writer makes, such as the labels beside a copy.
+    """
+    token = _approval.set(approve)
+    try:
+        yield
+    finally:
+        _approval.reset(token)
 
 
 @contextlib.contextmanager
@@ -56,6 +73,9 @@ def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
             stream.flush()
             os.fsync(stream.fileno())
             stream.close()
+        if approve := _approval.get():
+            approve(path, draft)
+        with writing(path):
             draft.replace(path)
     finally:
         with contextlib.suppress(OSError):  # Closing tries to write the rest of the buffer.
