@@ -1,6 +1,7 @@
 """The usual name of each field of a point file."""
 
 import re
+import unicodedata
 
 XYZ = ("x", "y", "z")
 NORMALS = ("nx", "ny", "nz")
@@ -26,7 +27,7 @@ _CANONICAL = {alias: name for name, aliases in _ALIASES.items() for alias in ali
 
 def snake_case(name: str) -> str:
     """`name` in lower case, with underscores between its words."""
-    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", name).lower()).strip("_")
 
 
 def canonical(name: str) -> str:

@@ -29,6 +29,17 @@ def usual_label_field(path: Path) -> str:
     return "classification" if is_las(path) else "label"
 
 
+def label_places(path: Path) -> list[Path]:
+    """Where the labels of a `.bin` scan or of a table may lie, in a file of their own."""
+    if path.suffix.lower() != ".bin":
+        places = [path.with_suffix(".labels")] if takes_columns(path) else []
+    else:
+        places, folder = [path.with_suffix(".label")], path.absolute().parent
+        if folder.name == "velodyne":
+            places.append(folder.with_name("labels") / places[0].name)
+    return [cased for place in places for cased in (place, place.with_suffix(place.suffix.upper()))]
+
+
 def without_copc(path: Path) -> Path:
     """The path with ".laz" for ".copc.laz", a name that promises an index we do not write."""
     name = re.sub(r"(?i)(?<=.)\.copc(?=\.la[sz]$)", "", path.name)

@@ -4,14 +4,17 @@ LAS, LAZ and compressed PCD need the `io` extra, and E57 the `e57` extra. See `d
 the formats.
 """
 
+from ocnn.io._core import Metadata
 from ocnn.io._formats import SUFFIXES, is_point_source
-from ocnn.io._read import read_fields, read_points
+from ocnn.io._read import read_fields, read_metadata, read_points
 from ocnn.io._write import write_labels, write_points
 
 __all__ = [
     "SUFFIXES",
+    "Metadata",
     "is_point_source",
     "read_fields",
+    "read_metadata",
     "read_points",
     "write_labels",
     "write_points",

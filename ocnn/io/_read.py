@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn._conventions import takes_columns
+from ocnn._conventions import no_returns, takes_columns
 from ocnn.io._core import (
     NORMALS,
     XYZ,
     Fields,
+    Metadata,
     PathLike,
     Request,
     Table,
@@ -48,7 +49,8 @@ def read_points(
         normals: None reads normals if the file has them, and False skips them. True requires
             them, and for a mesh that stores none computes them from its faces.
         columns: A name for each column of a text file, a plain NumPy array or a `.bin` scan.
-        drop_nonfinite: Leave out the rows with a NaN or infinite coordinate.
+        drop_nonfinite: Leave out the rows with a NaN or infinite coordinate, and in a scan on a map
+            the records of 0, 0, 0.
         samples: Draw this many points evenly from a mesh's surface, with the normals of its
             faces, instead of reading its vertices.
         seed: Fixes which points `samples` draws.
@@ -85,7 +87,7 @@ def read_points(
         ):
             fields = fields | vertex_normals(table)
         if drop_nonfinite and samples is None:
-            rows = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in XYZ])
+            rows = has_position(fields)
             fields = {name: values[rows] for name, values in fields.items()}
 
         if normals is None:
@@ -129,6 +131,38 @@ def read_fields(path: PathLike, *, columns: Sequence[str] | None = None) -> dict
         name: np.require(values, values.dtype.newbyteorder("="), ["C", "A", "W"])
         for name, values in fields.items()
     }
+
+
+def read_metadata(path: PathLike, *, columns: Sequence[str] | None = None) -> Metadata:
+    """Reads what a file declares of its coordinates, without reading its points.
+
+    Args:
+        path: What `read_points` takes.
+        columns: What `read_points` is given for that file.
+
+    Returns:
+        Its coordinate system and its units, horizontal and vertical. A format without a place for
+        them declares nothing.
+
+    Raises:
+        ValueError: The file is damaged.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("site.csv").write_text("X (m),Y (m),Z (ft)\\n1.5,2,3\\n")
+        >>> metadata = ocnn.io.read_metadata("site.csv")
+        >>> metadata.unit, metadata.vertical_unit
+        (1.0, 0.3048)
+    """
+    path, request = Path(path), Request(columns=optional_names(columns))
+    with naming_errors(path):
+        return source_format(path, request.columns).metadata(path, request)
+
+
+def has_position(fields: Fields) -> np.ndarray:
+    """The mask of the rows that are points."""
+    xyz = [fields[axis] for axis in XYZ]
+    return np.logical_and.reduce([np.isfinite(values) for values in xyz]) & ~no_returns(*xyz)
 
 
 def name_list(names: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ocnn._conventions import WRITABLE_SUFFIXES, labelled_path, usual_label_field, without_copc
+from ocnn.io._convert import convert
 from ocnn.io._core import (
     CONFIDENCE,
     NORMALS,
@@ -15,22 +16,18 @@ from ocnn.io._core import (
     Fields,
     NewLabels,
     PathLike,
-    Request,
     Table,
     canonical,
     check_distinct,
     check_writable,
     colour_range,
     fits,
-    is_same_file,
     label_column,
-    named_fields,
     naming_errors,
-    rescale_colours,
     warn,
 )
-from ocnn.io._formats import ARRAY_FOLDER, FORMATS, Format, format_of
-from ocnn.io._read import name_list, optional_names, read_table, source_format
+from ocnn.io._formats import ARRAY_FOLDER, FORMATS, format_of
+from ocnn.io._read import name_list, optional_names, source_format
 from ocnn.octree import Points
 
 
@@ -101,7 +98,8 @@ def write_labels(
     Args:
         source: The file, or the folder of arrays, that was read.
         destination: The copy. Another suffix than the source's converts the points and their
-            fields, with colours in the new format's range. E57, PTS, OFF, OBJ and STL are only
+            fields, with colours in the new format's range. LAS and PLY get the source's coordinate
+            system, and LAS an intensity in its own range. E57, PTS, OFF, OBJ and STL are only
             read, so ".ply" is appended to such a name, and ".copc.laz" becomes ".laz".
             Labels that belong in a `.label` or `.labels` file go to one beside the copy. The copy
             of a folder of arrays is a folder.
@@ -111,7 +109,7 @@ def write_labels(
         columns: What `read_points` was given for `source`.
         confidence: A number for each row, for a float32 field "confidence" that is set as well.
         drop_nonfinite: In a conversion to LAS or LAZ, which cannot hold them, leave out the rows
-            with a NaN or infinite coordinate, with a warning, instead of refusing the file.
+            that `read_points` would, with a warning, instead of refusing the file.
 
     Returns:
         The path of the copy.
@@ -147,29 +145,8 @@ def write_labels(
         if origin is target and target.relabel and target.can_relabel(source, destination):
             target.relabel(source, destination, new)
         else:
-            _convert(source, destination, new, target, drop_nonfinite)
+            convert(source, destination, new, origin, target, drop_nonfinite)
     return destination
-
-
-def _convert(
-    source: Path, destination: Path, new: NewLabels, target: Format, drop_nonfinite: bool
-) -> None:
-    """Writes the source's fields and faces, and the new labels, in another format."""
-    assert target.write is not None
-    if is_same_file(source, destination.parent):
-        raise ValueError(f"{destination} would become part of the input. Write somewhere else.")
-    table = read_table(source, Request(columns=new.columns, triangles=True))
-    fields = table.fields
-    if target.colour_range and (old_range := colour_range(fields)):
-        fields = rescale_colours(fields, old_range, target.colour_range)
-    position = new.position(list(fields))
-    fields = named_fields(new.set_in(fields).items())
-    if drop_nonfinite and target is FORMATS[".las"]:
-        finite = np.logical_and.reduce([np.isfinite(fields[axis]) for axis in XYZ])
-        if count := int((~finite).sum()):
-            fields = {name: values[finite] for name, values in fields.items()}
-            warn(destination, f"{count:,} rows without coordinates are left out, as LAS has to.")
-    target.write(destination, Table(fields, table.triangles, new_labels=list(fields)[position]))
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

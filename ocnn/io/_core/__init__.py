@@ -18,6 +18,7 @@ from ocnn.io._core.errors import (
     warn,
 )
 from ocnn.io._core.lines import WINDOWS_NAN, Lines, parse_count
+from ocnn.io._core.metadata import GEOCENTRIC, IN_DEGREES, Metadata, of_system
 from ocnn.io._core.names import canonical_names, check_writable, find_field
 from ocnn.io._core.surface import flatten, sample_surface, triangulate, vertex_normals
 from ocnn.io._core.table import (
@@ -38,6 +39,8 @@ from ocnn.io._core.table import (
 
 __all__ = [
     "CONFIDENCE",
+    "GEOCENTRIC",
+    "IN_DEGREES",
     "NAME_THE_COLUMNS",
     "NORMALS",
     "POINT_NUMBERS",
@@ -46,6 +49,7 @@ __all__ = [
     "XYZ",
     "Fields",
     "Lines",
+    "Metadata",
     "NewLabels",
     "PathLike",
     "Request",
@@ -73,6 +77,7 @@ __all__ = [
     "label_column",
     "named_fields",
     "naming_errors",
+    "of_system",
     "parse_count",
     "rescale_colours",
     "sample_surface",

@@ -43,6 +43,8 @@ class Table:
     """For each field of text, its first cell that is not a number and that cell's line."""
     new_labels: str | None = None
     """In a conversion, the field that the caller has set. All others come from the source."""
+    wkt: str | None = None
+    """In a conversion, the source's coordinate system."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from ocnn.io._core import NewLabels, PathLike, Request, Table
+from ocnn.io._core import Metadata, NewLabels, PathLike, Request, Table
 from ocnn.io._formats import array_folder, e57, kitti, las, npy, npz, obj, off, pcd, ply, stl, text
 
 __all__ = [
@@ -29,22 +29,23 @@ class Format:
     """Whether such a copy suits the destination's suffix. If not, the file is converted."""
     colour_range: int | None = None
     """The value that other programs take for full brightness, if the format has one."""
+    metadata: Callable[[Path, Request], Metadata] = lambda path, request: Metadata()
 
 
-_LAS = Format(las.read, las.write, las.relabel, colour_range=65535)
+_LAS = Format(las.read, las.write, las.relabel, colour_range=65535, metadata=las.metadata)
 _TEXT = Format(text.read, text.write, text.relabel, text.can_relabel)
 
 FORMATS = {
     ".las": _LAS,
     ".laz": _LAS,
-    ".ply": Format(ply.read, ply.write, ply.relabel, colour_range=255),
+    ".ply": Format(ply.read, ply.write, ply.relabel, colour_range=255, metadata=ply.metadata),
     ".pcd": Format(pcd.read, pcd.write, pcd.relabel, colour_range=255),
     ".npy": Format(npy.read, npy.write, npy.relabel),
     ".npz": Format(npz.read, npz.write, npz.relabel),
     ".bin": Format(kitti.read, kitti.write, kitti.relabel),
     **dict.fromkeys((".csv", ".tsv", ".txt", ".asc", ".xyz", ".xyzn"), _TEXT),
     ".xyzrgb": dataclasses.replace(_TEXT, colour_range=1),
-    ".e57": Format(e57.read),
+    ".e57": Format(e57.read, metadata=e57.metadata),
     ".pts": Format(text.read),
     ".off": Format(off.read),
     ".obj": Format(obj.read),

@@ -1,20 +1,25 @@
 """From the records of each scan to one table of points."""
 
+import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from ocnn._conventions import Limits, are_one_scale, is_on_a_map, no_returns
 from ocnn.io._core import (
     NORMALS,
     RGB,
     XYZ,
     Fields,
+    Metadata,
     Request,
     Table,
     canonical,
     damaged,
     find_field,
+    of_system,
     warn,
 )
 from ocnn.io._formats.e57.scans import Scan, opened
@@ -40,8 +45,8 @@ _FLAGS = {
 }
 _NOT_FIELDS = {*_CARTESIAN, *_SPHERICAL, *_STATES.values(), *_FLAGS.values()}
 _RELATIVE = "relative_intensity"
-# Many programs state each scan's own extremes as its limits, which differ by less than this.
-_OTHER_SCALE = 8
+# Programs also write remarks such as "unknown" where the coordinate system belongs.
+_SYSTEM = re.compile(r"(?i)\w+\s*\[|epsg:|urn:|\+proj=")
 
 
 def read(path: Path, request: Request) -> Table:
@@ -57,12 +62,27 @@ def read(path: Path, request: Request) -> Table:
             wanted = [name for name in wanted if name in {*XYZ, *NORMALS, *asked}]
         if "intensity" in wanted:
             _check_intensities(path, scans)
+        _check_rotations(scans)
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
         for scan, source in zip(scans, sources, strict=True):
-            for batch in _points(path, scan, {n: source[n] for n in wanted if n in source}):
+            for batch in _points(scan, {n: source[n] for n in wanted if n in source}):
                 for name in wanted:
                     parts[name].append(batch[name] if name in batch else _absent(name, batch))
-    return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
+    fields = {name: np.concatenate(parts.pop(name)) for name in wanted}
+    if (empty := no_returns(*(fields[axis] for axis in XYZ))).any():
+        fields = {name: values[~empty] for name, values in fields.items()}
+    return Table(fields)
+
+
+def metadata(path: Path, request: Request) -> Metadata:
+    with opened(path) as scans:
+        text = scans[0].system if scans else ""
+        limits = tuple(_intensity_limits([scan for scan in scans if scan.count]))
+    # The standard asks for metres, but programs that name a system write in its unit.
+    found = of_system(text) if _SYSTEM.match(text) else Metadata()
+    return dataclasses.replace(
+        found, unit=found.unit or (None if found.fault else 1.0), intensity_limits=limits
+    )
 
 
 def _sources(scan: Scan, relative: bool) -> dict[str, str]:
@@ -79,18 +99,23 @@ def _sources(scan: Scan, relative: bool) -> dict[str, str]:
     return sources
 
 
-def _points(path: Path, scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
+def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
     """Batches of the scan's valid points, with its pose applied."""
     axes = next((names for names in _STATES if scan.types.keys() >= set(names)), None)
     if axes is None:
         raise damaged(f"scan {scan.index} has neither Cartesian nor spherical coordinates")
-    rotation, translation = _pose(path, scan)
+    rotation, translation = _pose(scan)
     flags = {_STATES[axes], *(_FLAGS[name] for name in _FLAGS.keys() & sources.values())}
     flags &= scan.types.keys()
+    is_placed = is_on_a_map(translation[None, :2])
     for records in scan.batches({*axes, *sources.values(), *flags}):
-        if _STATES[axes] in records:
-            # Such a record has no return, or a direction without a range.
-            is_valid = records[_STATES[axes]] == 0
+        # Such a record has no return, or a direction without a range.
+        is_valid = records.get(_STATES[axes], np.zeros(1)) == 0
+        if is_placed:
+            # Not every program flags them, and the pose would make them points at the scanner.
+            ranges = axes if axes is _CARTESIAN else axes[:1]
+            is_valid = is_valid & np.logical_or.reduce([records[name] != 0 for name in ranges])
+        if not is_valid.all():
             records = {name: values[is_valid] for name, values in records.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             local = np.array([records[name] for name in axes], np.float64)
@@ -110,20 +135,33 @@ def _cartesian(distance: np.ndarray, azimuth: np.ndarray, elevation: np.ndarray)
     )
 
 
-def _pose(path: Path, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
+def _pose(scan: Scan) -> tuple[np.ndarray, np.ndarray]:
     """The rotation matrix and the translation from the scan's coordinates to the file's."""
-    quaternion = scan.numbers(*(f"pose/rotation/{part}" for part in "wxyz"))
     translation = scan.numbers(*(f"pose/translation/{axis}" for axis in XYZ))
-    quaternion = np.array([1.0, 0, 0, 0]) if quaternion is None else quaternion
+    quaternion = _quaternion(scan)
     translation = np.zeros(3) if translation is None else translation
     if not np.isfinite([*quaternion, *translation]).all():
         raise damaged(f"the pose of scan {scan.index} is not finite")
     if not quaternion.any():
-        warn(path, f"the rotation of scan {scan.index} is all zeros, and is taken for none.")
         return np.eye(3), translation
     w, x, y, z = quaternion / np.linalg.norm(quaternion)
     cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
     return np.eye(3) + 2 * w * cross + 2 * cross @ cross, translation
+
+
+def _quaternion(scan: Scan) -> np.ndarray:
+    stated = scan.numbers(*(f"pose/rotation/{part}" for part in "wxyz"))
+    return np.array([1.0, 0, 0, 0]) if stated is None else stated
+
+
+def _check_rotations(scans: list[Scan]) -> None:
+    """Some programs write zeros for no rotation. Beside scans that have one, it may be lost."""
+    unset = [scan.index for scan in scans if not _quaternion(scan).any()]
+    if unset and any(_quaternion(scan)[1:].any() for scan in scans):
+        raise ValueError(
+            f"the rotation of scan {unset[0]} is all zeros, while other scans are turned, so its "
+            "place is not known. Register the scans, and export the file again."
+        )
 
 
 def _values(scan: Scan, name: str, stored: str, records: Fields) -> np.ndarray:
@@ -154,14 +192,17 @@ def _absent(name: str, batch: Fields) -> np.ndarray:
     return np.zeros(count, np.uint8) if name in RGB else np.full(count, np.nan, np.float32)
 
 
+def _intensity_limits(scans: list[Scan]) -> list[Limits]:
+    stated = (scan.limits("intensity") for scan in scans if "intensity" in scan.types)
+    return list(filter(None, stated))
+
+
 def _check_intensities(path: Path, scans: list[Scan]) -> None:
-    stated = [scan.limits("intensity") for scan in scans if "intensity" in scan.types]
-    ranges = sorted(filter(None, stated), key=lambda limits: limits[1] - limits[0])
-    if ranges:
+    ranges = sorted(_intensity_limits(scans), key=lambda limits: limits[1] - limits[0])
+    if not are_one_scale(ranges):
         (low, high), (lowest, highest) = ranges[0], ranges[-1]
-        if highest - lowest > _OTHER_SCALE * (high - low):
-            warn(
-                path,
-                f"the intensity runs from {low:g} to {high:g} in one scan, and from {lowest:g} to "
-                f"{highest:g} in another. The field {_RELATIVE!r} runs from 0 to 1 in all.",
-            )
+        warn(
+            path,
+            f"the intensity runs from {low:g} to {high:g} in one scan, and from {lowest:g} to "
+            f"{highest:g} in another. The field {_RELATIVE!r} runs from 0 to 1 in all.",
+        )

@@ -45,6 +45,13 @@ class Scan:
             values.append(node.scaledValue() if is_scaled else node.value())
         return np.array(values, np.float64)
 
+    @property
+    def system(self) -> str:
+        """The text with which the file names its coordinate system, if it does."""
+        root, name = self._file.root(), "coordinateMetadata"
+        is_text = root.isDefined(name) and isinstance(root[name], self._library.StringNode)
+        return root[name].value().strip() if is_text else ""
+
     def limits(self, field: str) -> tuple[float, float] | None:
         """What the sensor can give for a colour or the intensity, or else what the field holds."""
         group = "intensityLimits" if field == "intensity" else "colorLimits"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ocnn._conventions import label_places
 from ocnn._support import replacing
 from ocnn.io._core import (
     NAME_THE_COLUMNS,
@@ -35,7 +36,7 @@ def read(path: Path, request: Request) -> Table:
     label_file = _label_file(path)
     if asked and label_file is None:
         raise ValueError(
-            f"it has no labels: {' and '.join(map(str, _label_places(path)))} not found. "
+            f"it has no labels: {' and '.join(map(str, label_places(path)[::2]))} not found. "
             f"Its fields are: {', '.join(fields)}."
         )
     if label_file is not None and (asked or request.fields is None):
@@ -107,17 +108,8 @@ def _read_scan(path: Path, columns: Sequence[str] | None) -> Fields:
     return fields
 
 
-def _label_places(scan: Path) -> list[Path]:
-    beside = scan.with_suffix(".label")
-    folder = scan.absolute().parent
-    if folder.name == "velodyne":
-        return [beside, folder.with_name("labels") / beside.name]
-    return [beside]
-
-
 def _label_file(scan: Path) -> Path | None:
-    places = (p.with_suffix(case) for p in _label_places(scan) for case in (".label", ".LABEL"))
-    return next((place for place in places if place.is_file()), None)
+    return next((place for place in label_places(scan) if place.is_file()), None)
 
 
 def _read_halves(label_file: Path, count: int) -> Fields:

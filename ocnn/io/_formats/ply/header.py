@@ -28,6 +28,9 @@ _TYPES = (
 _BYTE_ORDERS = {b"ascii": "=", b"binary_little_endian": "<", b"binary_big_endian": ">"}
 # How far into a file its encoding is looked for.
 _HEADER_BYTES = 1 << 16
+# PLY has no place for a coordinate system. Its WKT is cut into comments, since the parser that
+# CloudCompare and Open3D use refuses a line of over 1,024 bytes.
+_SYSTEM_COMMENT, _SYSTEM_CHARACTERS = b"comment crs_wkt ", 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +107,20 @@ def load(path: Path) -> tuple[bytes, Header]:
 def declaration(name: str, dtype: np.dtype) -> bytes:
     """The header line of a scalar property."""
     return f"property {_TYPE_NAMES[dtype.str[1:]]} {name}".encode(errors="surrogateescape")
+
+
+def system_comments(wkt: str) -> list[bytes]:
+    text = " ".join(wkt.split())
+    pieces = (text[i : i + _SYSTEM_CHARACTERS] for i in range(0, len(text), _SYSTEM_CHARACTERS))
+    return [_SYSTEM_COMMENT + piece.encode() for piece in pieces]
+
+
+def stated_system(path: Path) -> str:
+    """The WKT that `system_comments` has put into the header, or an empty string."""
+    with path.open("rb") as file:
+        lines = file.read(_HEADER_BYTES).partition(b"end_header")[0].splitlines()
+    pieces = (line[len(_SYSTEM_COMMENT) :] for line in lines if line.startswith(_SYSTEM_COMMENT))
+    return b"".join(pieces).decode(errors="replace")
 
 
 def parse_header(data: bytes) -> Header:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ocnn.io._core import Request, Table, named_fields, triangulate, warn
+from ocnn.io._core import Metadata, Request, Table, named_fields, of_system, triangulate, warn
 from ocnn.io._formats.ply.ascii import AsciiRows, split_ascii
 from ocnn.io._formats.ply.binary import BinaryRows, split_binary
-from ocnn.io._formats.ply.header import Header, load
+from ocnn.io._formats.ply.header import Header, load, stated_system
 
 
 def read(path: Path, request: Request) -> Table:
@@ -22,6 +22,10 @@ def read(path: Path, request: Request) -> Table:
         if request.triangles and part.element.corners is not None:
             table.triangles = triangulate(*part.lists(part.element.corners), vertices.count)
     return table
+
+
+def metadata(path: Path, request: Request) -> Metadata:
+    return of_system(wkt) if (wkt := stated_system(path)) else Metadata()
 
 
 def split_body(

@@ -6,13 +6,14 @@ import numpy as np
 
 from ocnn._support import replacing
 from ocnn.io._core import NewLabels, Table, label_column, storable, to_records
-from ocnn.io._formats.ply.header import Header, declaration, load, parse_header
+from ocnn.io._formats.ply.header import Header, declaration, load, parse_header, system_comments
 from ocnn.io._formats.ply.reading import split_body
 
 
 def write(path: Path, table: Table) -> None:
     fields = {name: storable(name, values) for name, values in table.fields.items()}
-    header = [b"ply", b"format binary_little_endian 1.0", b"element vertex %d" % len(fields["x"])]
+    header = [b"ply", b"format binary_little_endian 1.0", *system_comments(table.wkt or "")]
+    header.append(b"element vertex %d" % len(fields["x"]))
     header += [declaration(name, values.dtype) for name, values in fields.items()]
     bodies = [to_records(fields)]
     if table.triangles is not None:
