@@ -3,7 +3,8 @@
 import argparse
 
 from ocnn._support import printable
-from ocnn.cli._predict import add_model_options, exit_if_any_failed, model_options
+from ocnn.cli._options import add_model_options, model_options
+from ocnn.cli._predict import exit_if_any_failed
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:

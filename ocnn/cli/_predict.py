@@ -1,12 +1,12 @@
-"""`ocnn predict`, and the options that `ocnn evaluate` shares with it."""
+"""`ocnn predict`"""
 
 import argparse
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from ocnn._support import printable
+from ocnn.cli._options import add_model_options, model_options
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -23,32 +23,6 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("--no-preview", action="store_true", help="draw no pictures")
     add_model_options(parser)
     parser.set_defaults(run=_run)
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--keep",
-        nargs="+",
-        action="extend",
-        metavar="LABEL",
-        help="leave points with these labels as they are, and out of the input, as in 7,18",
-    )
-    add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
-    add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
-    add("--eager", action="store_true", help="do not run the network as CUDA graphs")
-
-
-def model_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "keep": args.keep or (),
-        "votes": args.votes,
-        "device": args.device,
-        "max_points": args.max_points,
-        "cuda_graphs": False if args.eager else None,
-        "distributed": True,
-    }
 
 
 def exit_if_any_failed(reasons: Collection[str]) -> None:
@@ -82,6 +56,11 @@ def _run(args: argparse.Namespace) -> None:
         print(
             f"Scores against the labels that the files came with:\n{format_scores(report.scores)}"
         )
+    if report.kept:
+        counts = ", ".join(f"{count:,} of class {label}" for label, count in report.kept.items())
+        print(f"Kept the labels of {sum(report.kept.values()):,} points: {counts}")
+    if report.unlabelled:
+        print(f"Left {report.unlabelled:,} rows without a class, as the network did not see them")
     if report.skipped:
         print(f"Skipped {len(report.skipped)} files that an earlier job had finished")
     total = len(report.written) + len(report.failed)

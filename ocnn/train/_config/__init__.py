@@ -14,6 +14,7 @@ from ocnn.train._config.schema import (
     TilesConfig,
     TrainConfig,
 )
+from ocnn.train._config.sharing import path_hider, shareable, with_paths_restored
 
 __all__ = [
     "CONFIG_VERSION",
@@ -33,4 +34,7 @@ __all__ = [
     "config_to_yaml",
     "find_processes",
     "load_config",
+    "path_hider",
+    "shareable",
+    "with_paths_restored",
 ]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from operator import attrgetter
 
-from ocnn._conventions import RGB
+from ocnn._conventions import RGB, parse_unit
 from ocnn._support import suggest
 from ocnn.train._config.schema import Config
 
@@ -50,6 +50,7 @@ def check_config(config: Config) -> None:
         value = attrgetter(key)(config)
         _require(set(value) <= set(letters), f"{key} takes letters of {letters!r}, not {value!r}.")
     _check_ranges(config)
+    _check_units(config)
     _check_geometry(config)
     _check_inputs(config)
     _check_classes(config)
@@ -74,6 +75,17 @@ def _check_ranges(config: Config) -> None:
             value = attrgetter(key)(config)
             for number in value if isinstance(value, list) else [value]:
                 _require(number is None or holds(number), f"{key} must be {words}, not {number}.")
+
+
+def _check_units(config: Config) -> None:
+    if config.data.unit:
+        parse_unit(config.data.unit, "data.unit")
+    for name in config.data.file_unit:
+        parse_unit(name, "data.file_unit")
+    _require(
+        len(config.data.file_unit) <= 2,
+        "data.file_unit takes one unit, or two: that of x and y, and that of z.",
+    )
 
 
 def _check_geometry(config: Config) -> None:

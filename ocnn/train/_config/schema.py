@@ -7,7 +7,7 @@ CONFIG_VERSION = 1
 
 @dataclass
 class DataConfig:
-    """Where the files are, and what is read from them. Lengths are in the files' units.
+    """Where the files are, and what is read from them. Lengths are in `unit`.
 
     Args:
         root: The data set's folder.
@@ -30,6 +30,11 @@ class DataConfig:
             `val`. The choice depends only on the files' names.
         mesh_samples: The number of points that are drawn from the surface of each mesh. None
             reads its vertices.
+        unit: The unit of every length in the config, and so of the model, such as "metre". Files
+            that declare another are converted. By default it is the one that the training files
+            declare, or metres if they declare several.
+        file_unit: The unit of the files, in place of what they declare. A second is that of z.
+        trust_unclassified: Whether a LAS file with only the classes 0 and 1 is taken for labelled.
     """
 
     root: str = ""
@@ -46,6 +51,9 @@ class DataConfig:
     robust_heights: bool | None = None
     val_share: float = 0.0
     mesh_samples: int | None = None
+    unit: str = ""
+    file_unit: list[str] = field(default_factory=list)
+    trust_unclassified: bool = False
 
 
 @dataclass
@@ -55,7 +63,7 @@ class OctreeConfig:
     Args:
         depth: The depth of the leaves.
         full_depth: The deepest level that has all of its nodes, empty or not.
-        voxel_size: A leaf's side in the files' units. None scales each cloud to fit the cube.
+        voxel_size: A leaf's side in `data.unit`. None scales each cloud to fit the cube.
         fill: Without `voxel_size`, the share of the cube that a cloud's longest side takes.
         features: The input, as letters of `Octree.get_input_feature`. F stands for `data.fields`
             and the heights.
@@ -73,13 +81,13 @@ class OctreeConfig:
 
     @property
     def side(self) -> float:
-        """The cube's side in the files' units: infinite if each cloud is scaled to fit."""
+        """The cube's side in `data.unit`: infinite if each cloud is scaled to fit."""
         return float("inf") if self.voxel_size is None else self.voxel_size * 2**self.depth
 
 
 @dataclass
 class TilesConfig:
-    """How segmentation cuts a scene. Lengths are in the files' units.
+    """How segmentation cuts a scene. Lengths are in `data.unit`.
 
     Args:
         crop: The width of a training crop; by default that of the cube.

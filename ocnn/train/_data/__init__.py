@@ -7,6 +7,7 @@ from ocnn.train._data.datasets import (
     Clouds,
     Crops,
     Objects,
+    choose_scales,
     count_labels,
     prepare,
     sample_files,
@@ -15,14 +16,17 @@ from ocnn.train._data.datasets import (
 from ocnn.train._data.files import data_root, e57_among_others, identity, point_files, subfolders
 from ocnn.train._data.labels import (
     IGNORED,
+    NO_LABEL,
+    UNCLASSIFIED,
     describe_unlisted,
+    is_unclassified,
     to_indices,
     to_labels,
     unlisted_labels,
 )
 from ocnn.train._data.loaders import derive_seed, train_loader, val_loader
-from ocnn.train._data.notices import concerning, warn_of_cloud
-from ocnn.train._data.reading import Labels, Scan, is_mesh_format, is_unclassified, read_scan
+from ocnn.train._data.reading import Labels, Scan, is_mesh_format, read_scan
+from ocnn.train._data.scales import Scales, intensity_of, white_above
 from ocnn.train._data.splits import (
     check_splits,
     class_folders,
@@ -31,30 +35,39 @@ from ocnn.train._data.splits import (
     name_in_root,
 )
 from ocnn.train._data.tiling import random_crop, tiles
+from ocnn.train._data.units import UnsuitableError, common_unit, depends_on_units, factors
 
 __all__ = [
     "IGNORED",
+    "NO_LABEL",
+    "UNCLASSIFIED",
     "Clouds",
     "Crops",
     "Labels",
     "Objects",
+    "Scales",
     "Scan",
+    "UnsuitableError",
     "check_splits",
+    "choose_scales",
     "class_folders",
     "clip_to_cube",
     "column_choices",
-    "concerning",
+    "common_unit",
     "count_labels",
     "data_root",
+    "depends_on_units",
     "derive_seed",
     "describe_unlisted",
     "e57_among_others",
+    "factors",
     "feature_names",
     "find_files",
     "find_objects",
     "identity",
     "input_channels",
     "input_names",
+    "intensity_of",
     "is_mesh_format",
     "is_unclassified",
     "name_in_root",
@@ -73,5 +86,5 @@ __all__ = [
     "train_loader",
     "unlisted_labels",
     "val_loader",
-    "warn_of_cloud",
+    "white_above",
 ]

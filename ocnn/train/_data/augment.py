@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from ocnn._conventions import RGB
 from ocnn.octree import Points
 from ocnn.train._config import AugmentConfig, Config
+from ocnn.train._data.scales import white_above
 
 # Colour and elastic changes leave a few samples alone, so that the network also sees clean ones.
 _PROBABILITY = 0.95
@@ -42,7 +43,7 @@ def random_transform(cloud: Points, settings: AugmentConfig) -> Points:
 
 
 def _recolor(colors: torch.Tensor, settings: AugmentConfig) -> torch.Tensor:
-    white = next((top for top in (1, 255) if colors.max() <= top), 65535)
+    white = white_above(float(colors.max()))
     if settings.color_contrast:
         low, high = colors.amin(0), colors.amax(0)
         stretched = torch.where(high > low, (colors - low) * white / (high - low), colors)

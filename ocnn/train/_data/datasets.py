@@ -1,12 +1,13 @@
 """Point files as data sets."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 
 import torch
 from torch.utils.data import Dataset
 
+from ocnn._conventions import RGB, canonical, is_las, parse_unit
 from ocnn.octree import Points
 from ocnn.train._config import Config
 from ocnn.train._data.augment import augment
@@ -15,17 +16,20 @@ from ocnn.train._data.labels import (
     IGNORED,
     UnlistedLabelsError,
     check_labels_are_not_input,
+    is_unclassified,
     to_indices,
     unlisted_labels,
 )
-from ocnn.train._data.reading import is_unclassified, read_scan
+from ocnn.train._data.reading import read_scan
+from ocnn.train._data.scales import Scales
 from ocnn.train._data.tiling import random_crop
+from ocnn.train._data.units import common_unit, declared
 
 _SAMPLED_FILES = 64
 
 
 class Clouds(Dataset[Points]):
-    """A data set of whole point files, each read as a `Points` in the file's own units.
+    """A data set of whole point files, each read as a `Points`, and all in the same units.
 
     Rows with a NaN or an infinity in an input are left out, and so are withheld LAS points. Clouds
     are cached up to `data.cache_mb`, so callers must not change them.
@@ -35,6 +39,10 @@ class Clouds(Dataset[Points]):
         config: Says which fields are read, and whether normals are.
         labelled: Whether to read labels. `labels` then holds each point's position in
             `data.classes`, or -1 if its label is ignored or NaN.
+        scales: The `scales` of another data set, for one that must agree with it. By default,
+            lengths are in `data.unit` or else in the unit that these files declare, and colours and
+            intensities are on the scale of the first file.
+        without_noise: Whether to leave out the noise of LAS files, as prediction does.
 
     Example:
         ```python
@@ -45,10 +53,20 @@ class Clouds(Dataset[Points]):
 
     _has_told_of_rows = False
 
-    def __init__(self, files: Sequence[Path], config: Config, labelled: bool = False) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        config: Config,
+        labelled: bool = False,
+        *,
+        scales: Scales | None = None,
+        without_noise: bool = False,
+    ) -> None:
         if labelled:
             check_labels_are_not_input(config.data)
         self.files, self.config, self.labelled = list(files), config, labelled
+        self.scales = scales or choose_scales(self.files, config, Scales())
+        self._without_noise = without_noise
         self._cache: dict[int, Points] = {}
         self._room = config.data.cache_mb * 2**20
 
@@ -69,24 +87,39 @@ class Clouds(Dataset[Points]):
 
     def _read(self, path: Path) -> Points:
         data = self.config.data
-        scan = read_scan(path, self.config, "required" if self.labelled else "none")
+        scan = read_scan(path, self.config, "required" if self.labelled else "none", self.scales)
         # In some data sets every file has such rows, so one warning has to do.
         if scan.notice and not self._has_told_of_rows:
             self._has_told_of_rows = True
             warnings.warn(f"{scan.notice}. Such rows are left out of every file.", stacklevel=2)
-        cloud = scan.cloud
+        cloud = scan.without_noise(self.config) if self._without_noise else scan.cloud
         if cloud.labels is not None:
             indices = to_indices(cloud.labels, data)
             if unlisted := unlisted_labels(cloud.labels, data):
                 raise UnlistedLabelsError.of({path: unlisted})
-            if is_unclassified(path, cloud.labels, data) and (indices != IGNORED).any():
-                warnings.warn(
-                    f"{path} has only the classes 0 and 1, which are taken for its truth. If it "
-                    "was never classified, move it out of the data set.",
-                    stacklevel=2,
+            if is_unclassified(path, cloud.labels, self.config) and (indices != IGNORED).any():
+                raise ValueError(
+                    f"{path} has only the classes 0 and 1, as if it was never classified. Move it "
+                    "out of the data set, or if those are its true labels, set "
+                    "data.trust_unclassified=true."
                 )
             cloud.labels = indices
         return cloud
+
+
+def choose_scales(files: Sequence[Path], config: Config, known: Scales) -> Scales:
+    """The scales of a model of these files, as far as they are not `known` from its checkpoint."""
+    data, some = config.data, [files[index] for index in sample_indices(files)]
+    unit = parse_unit(data.unit, "data.unit") if data.unit else known.unit
+    unit = unit or common_unit(declared(path, data).unit for path in some)
+    white, intensity = known.white, known.intensity
+    names = set(map(canonical, data.fields))
+    for path in some:
+        says_intensity = "intensity" in names and (is_las(path) or path.suffix.lower() == ".e57")
+        if (white is None and names & {*RGB}) or (intensity is None and says_intensity):
+            own = read_scan(path, config, "none", Scales(unit)).scales
+            white, intensity = white or own.white, intensity or own.intensity
+    return Scales(unit, white, intensity)
 
 
 def sample_files(clouds: Clouds) -> Iterator[Points]:
@@ -94,7 +127,7 @@ def sample_files(clouds: Clouds) -> Iterator[Points]:
     return (clouds[index] for index in sample_indices(clouds))
 
 
-def sample_indices(clouds: Clouds) -> list[int]:
+def sample_indices(clouds: Sized) -> list[int]:
     """A limited number of files, spread evenly over the data set."""
     count = min(len(clouds), _SAMPLED_FILES)
     return [i * len(clouds) // count for i in range(count)]
@@ -124,7 +157,7 @@ def count_labels(*splits: Clouds) -> torch.Tensor:
 
 
 def prepare(cloud: Points, config: Config, training: bool) -> Points:
-    """Turns a cloud in its file's units into a sample for a network.
+    """Turns a cloud in the config's unit into a sample for a network.
 
     The cloud is centred and scaled into the cube [-1, 1], and points outside the cube are dropped.
 

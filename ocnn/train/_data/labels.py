@@ -5,13 +5,15 @@ from pathlib import Path
 
 import torch
 
-from ocnn._conventions import USUAL_LABEL_FIELDS, canonical
-from ocnn.train._config import DataConfig
+from ocnn._conventions import USUAL_LABEL_FIELDS, canonical, is_las
+from ocnn.train._config import Config, DataConfig
 
 IGNORED = -1
 """The class index of a point that is left out of the loss and the scores."""
 NO_LABEL = torch.iinfo(torch.int64).min
 """Stands for NaN among the labels of a file."""
+UNCLASSIFIED, _NOISE = (0, 1), (7, 18)
+"""The classes of LAS for points that nobody has classified, and for noise."""
 _MOST_NAMED = 10
 
 
@@ -21,6 +23,29 @@ def to_indices(labels: torch.Tensor, data: DataConfig) -> torch.Tensor:
     known, indices = torch.tensor(pairs).T.contiguous()
     slots = torch.searchsorted(known, labels.contiguous()).clamp_(max=len(known) - 1)
     return indices[slots].masked_fill_(known[slots] != labels, IGNORED)
+
+
+def noise_codes(config: Config) -> list[int]:
+    """The codes of noise in LAS, apart from any that a segmenter has learnt as a class."""
+    learnt = _listed(config.data) if config.task != "classification" else ()
+    return [code for code in _NOISE if code not in learnt]
+
+
+def is_unclassified(path: Path, labels: torch.Tensor, config: Config) -> bool:
+    """Whether a LAS file has, besides noise, only the codes of points that nobody classified."""
+    data = config.data
+    return (
+        is_las(path)
+        and not data.trust_unclassified
+        and canonical(data.label_field or "classification") == "classification"
+        # A model of just these two codes has given them a meaning of its own.
+        and not _listed(data) <= {*UNCLASSIFIED}
+        and bool(torch.isin(labels, labels.new_tensor([*UNCLASSIFIED, *noise_codes(config)])).all())
+    )
+
+
+def _listed(data: DataConfig) -> set[int]:
+    return set(itertools.chain(*data.classes.values()))
 
 
 def unlisted_labels(labels: torch.Tensor, data: DataConfig) -> dict[int, int]:
@@ -78,6 +103,6 @@ def check_labels_are_not_input(data: DataConfig) -> None:
 
 def to_labels(indices: torch.Tensor, data: DataConfig) -> torch.Tensor:
     """The first label of each class. IGNORED becomes the lowest label that is of no class."""
-    taken = set(itertools.chain(*data.classes.values()))
+    taken = _listed(data)
     spare = next(label for label in itertools.count() if label not in taken)
     return torch.tensor([*(group[0] for group in data.classes.values()), spare])[indices]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 import ocnn.io
-from ocnn._conventions import canonical, is_las, usual_label_field
+from ocnn._conventions import HUGE, is_las, no_returns, usual_label_field
 from ocnn.octree import Points
 from ocnn.train._config import Config, DataConfig
 from ocnn.train._data.columns import column_choices
-from ocnn.train._data.labels import NO_LABEL
+from ocnn.train._data.labels import NO_LABEL, noise_codes
+from ocnn.train._data.scales import Scales, convert_fields
+from ocnn.train._data.units import check_unit_is_known, declared, depends_on_units, factors
 
-# Programs that cannot write NaN mark a missing coordinate with the largest float32, 3.4e38.
-_HUGE = 1e30
 # Up to here, float32 holds every whole number.
 _EXACT_IN_FLOAT32 = 2**24
 _MESHES = (".ply", ".off", ".obj", ".stl")
@@ -31,23 +31,40 @@ class Scan:
     """The rows of a file that a network may see, and what is known of the others."""
 
     cloud: Points
-    """Those rows. A row whose label is NaN has `NO_LABEL`."""
+    """Those rows, on the model's scales. A row whose label is NaN has `NO_LABEL`."""
     kept: Tensor
-    """Their mask among all rows."""
-    withheld: Tensor
-    """The mask of the rows that a LAS file flags as withheld, and so as deleted."""
+    """Their mask among all rows. The others lack a value, or are withheld and so as deleted."""
     columns: list[str] | None
     """The names that the file's columns were given."""
     notice: str | None
-    """Says how many rows were left out as not finite, and for which fields."""
+    """Says how many rows were left out for lack of a value, and for which fields."""
     labels: Tensor | None
-    """The (N, 1) labels of all rows."""
+    """The (N,) labels of all rows."""
+    codes: Tensor | None
+    """The (N,) LAS classes of all rows, whatever field the labels are in."""
     is_sampled: bool
     """Whether the rows were drawn from the surface of a mesh."""
+    scales: Scales
+    """The file's own."""
+    factors: list[float]
+    """What its x, y and z were multiplied by."""
+
+    def noise(self, config: Config) -> Tensor:
+        """The mask of the rows that LAS calls noise, unless the model has such a label."""
+        if self.codes is None:
+            return torch.zeros_like(self.kept)
+        return torch.isin(self.codes, self.codes.new_tensor(noise_codes(config)))
+
+    def without_noise(self, config: Config) -> Points:
+        """`cloud` without its noise. Where all rows have that code, it means something else."""
+        is_noise = self.noise(config)[self.kept]
+        return self.cloud[~is_noise] if is_noise.any() and not is_noise.all() else self.cloud
 
 
-def read_scan(path: Path, config: Config, labels: Labels, *, sample: bool = True) -> Scan:
-    """Reads a file with the fields and normals that the network needs.
+def read_scan(
+    path: Path, config: Config, labels: Labels, scales: Scales, *, sample: bool = True
+) -> Scan:
+    """Reads a file with the fields and normals that the network needs, on the model's `scales`.
 
     With `labels="any"`, a file that has none is read without them. With `sample` and
     `data.mesh_samples`, the rows of a mesh are points on its surface instead of its vertices.
@@ -58,16 +75,16 @@ def read_scan(path: Path, config: Config, labels: Labels, *, sample: bool = True
         cloud, columns = _read_any_layout(path, config, labels, samples)
     except ValueError as error:
         if samples and "it has no faces" in str(error):
-            return read_scan(path, config, labels, sample=False)
+            return read_scan(path, config, labels, scales, sample=False)
         if labels == "required" and (hint := _label_field_hint(path, data, error)):
             raise ValueError(f"{error} {hint}") from error
         raise
-    withheld = torch.zeros(cloud.npt, dtype=torch.bool)
+    withheld, codes = torch.zeros(cloud.npt, dtype=torch.bool), None
     if is_las(path):
         assert cloud.features is not None
-        withheld = cloud.features[:, -1] != 0
-        cloud.features = cloud.features[:, :-1].contiguous() if data.fields else None
-    finite, faulty = _finite_rows(cloud, data.fields)
+        withheld, codes = cloud.features[:, -2] != 0, cloud.features[:, -1].long()
+        cloud.features = cloud.features[:, :-2].contiguous() if data.fields else None
+    finite, faulty = _rows_with_values(cloud, data.fields)
     kept = finite & ~withheld
     if not kept.any():
         cause = "is not withheld" if finite.any() else "has finite coordinates and fields"
@@ -77,20 +94,18 @@ def read_scan(path: Path, config: Config, labels: Labels, *, sample: bool = True
     if count := int((~finite & ~withheld).sum()):
         notice = f"{path}: {count:,} of {cloud.npt:,} rows have no value in {' or '.join(faulty)}"
     seen = cloud if kept.all() else cloud[kept]
-    return Scan(seen, kept, withheld, columns, notice, cloud.labels, is_sampled=bool(samples))
 
-
-def is_unclassified(path: Path, labels: Tensor, data: DataConfig) -> bool:
-    """Whether a LAS file has only the codes that it gets before anyone has classified it."""
-    never_classified, unassigned = 0, 1
-    listed = {label for group in data.classes.values() for label in group}
-    return (
-        is_las(path)
-        and canonical(data.label_field or "classification") == "classification"
-        # A model of just these two codes has given them a meaning of its own.
-        and not listed <= {never_classified, unassigned}
-        and bool(((labels == never_classified) | (labels == unassigned)).all())
-    )
+    metadata = declared(path, data, columns)
+    if depends_on_units(config):
+        check_unit_is_known(path, metadata, scales.unit)
+    stretch = factors(metadata, scales.unit, float(seen.points[:, 1].mean()))
+    if stretch != [1, 1, 1]:
+        seen.points = seen.points.double() * torch.tensor(stretch, dtype=torch.float64)
+    own = Scales(metadata.unit)
+    if seen.features is not None:
+        own = convert_fields(path, seen.features, data.fields, metadata, scales)
+    all_labels = None if cloud.labels is None else cloud.labels[:, 0]
+    return Scan(seen, kept, columns, notice, all_labels, codes, bool(samples), own, stretch)
 
 
 def is_mesh_format(path: Path) -> bool:
@@ -151,8 +166,8 @@ def _read_rows(
     columns: list[str] | None,
     samples: int | None,
 ) -> Points:
-    """Every row. In LAS, the last feature is the withheld flag."""
-    features = [*config.data.fields, *(["withheld"] if is_las(path) else [])]
+    """Every row. In LAS, the last two features are the withheld flag and the class."""
+    features = [*config.data.fields, *(["withheld", "classification"] if is_las(path) else [])]
     normals = bool(set(config.octree.features) & set("ND"))
     read = partial(ocnn.io.read_points, path, normals=normals, columns=columns, samples=samples)
     try:
@@ -180,19 +195,20 @@ def _check_no_field_is_the_label(path: Path, cloud: Points, data: DataConfig) ->
     listed = torch.tensor([*data.ignore, *(x for group in data.classes.values() for x in group)])
     for name, values in zip(data.fields, cloud.features.T, strict=True):
         if torch.isin(values, listed.float()).all():
-            warnings.warn(
-                f"{path} has one column fewer than data.columns, and is read as having no labels, "
-                f"but {name!r} then holds only label values. If it lacks a field, add that column.",
-                stacklevel=2,
+            raise ValueError(
+                f"{path} has one column fewer than data.columns. It may lack its labels, but "
+                f"{name!r} would then hold only label values. Add the column that it lacks, or a "
+                "header that names those it has."
             )
 
 
-def _finite_rows(cloud: Points, fields: list[str]) -> tuple[Tensor, list[str]]:
-    """The mask of the rows without NaN or infinity, and the names of the columns that have some."""
-    finite, faulty = torch.ones(cloud.npt, dtype=torch.bool), []
+def _rows_with_values(cloud: Points, fields: list[str]) -> tuple[Tensor, list[str]]:
+    """The mask of the rows that have every value, and the names of the columns that lack some."""
+    finite = torch.from_numpy(~no_returns(*cloud.points.numpy().T))
+    faulty = [] if finite.all() else ["'x', 'y' and 'z'"]
     for names, values, limit in (
-        (["x", "y", "z"], cloud.points, _HUGE),
-        (["nx", "ny", "nz"], cloud.normals, _HUGE),
+        (["x", "y", "z"], cloud.points, HUGE),
+        (["nx", "ny", "nz"], cloud.normals, HUGE),
         (fields, cloud.features, torch.inf),
     ):
         for name, column in zip(names, () if values is None else values.T, strict=False):

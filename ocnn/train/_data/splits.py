@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ocnn.io
 from ocnn._support import suggest
-from ocnn.train._config import DataConfig
+from ocnn.train._config import DataConfig, shareable
 from ocnn.train._data.files import data_root, e57_among_others, identity, point_files, subfolders
 
 
@@ -120,7 +120,7 @@ def check_splits(train: Sequence[Path], val: Sequence[Path]) -> None:
 def name_in_root(path: Path, data: DataConfig) -> str:
     """A name for a file of the data set that stays the same when `data.root` is moved."""
     root = Path(data.root).expanduser()
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+    return shareable((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
 
 
 def _entries(data: DataConfig, key: str) -> list[str]:

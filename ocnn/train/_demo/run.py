@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn._support import printable
+from ocnn._support import check_replaceable, printable, sparing_others
 from ocnn.octree import Points
 from ocnn.train._config import load_config
 from ocnn.train._demo.scenes import CLASSES, make_scene
@@ -17,9 +17,11 @@ from ocnn.train._tasks import LAST_NAME, load_task
 _SCENES = {"train": 32, "val": 4}
 
 
-def run_demo(picture: Path, overrides: list[str]) -> None:
+def run_demo(picture: Path, overrides: list[str], overwrite: bool = False) -> None:
     if picture.suffix.lower() != ".png" or picture.is_dir():
         raise ValueError(f"The picture is a PNG file, so {picture} cannot be its name.")
+    if not overwrite:
+        check_replaceable(picture)
     picture.parent.mkdir(parents=True, exist_ok=True)
     config = load_config(Path(__file__).with_name("demo.yaml"), overrides)
     config.data.classes = {name: [index] for index, name in enumerate(CLASSES)}
@@ -36,6 +38,8 @@ def run_demo(picture: Path, overrides: list[str]) -> None:
         task = load_task(Path(folder, LAST_NAME), config.train.device)
 
     xyz, truth = map(torch.from_numpy, make_scene(rng))
-    save_preview(picture, xyz, {"truth": truth, "prediction": task.predict(Points(xyz))}, CLASSES)
+    panels = {"truth": truth, "prediction": task.predict(Points(xyz))}
+    with sparing_others(overwrite):
+        save_preview(picture, xyz, panels, CLASSES)
     print(f"mIoU on {_SCENES['val']} unseen scenes: {scores['miou']:.1f}")
     print(f"Truth beside prediction: {printable(picture)}")

@@ -9,16 +9,23 @@ import torch
 from torch import Tensor
 
 from ocnn._export import Pipeline, SymbolicOctree, in_box, require_onnx, write_onnx
+from ocnn._support import check_replaceable, sparing_others
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.octree._cells import UNIT_BOX
 from ocnn.train._config import Config
 from ocnn.train._data import clip_to_cube, to_cube
 from ocnn.train._export.example import invented_cloud
-from ocnn.train._tasks import Classification, Segmentation, find_checkpoint, load_task
+from ocnn.train._tasks import Classification, Segmentation, Task, find_checkpoint, load_task
 
 
-def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> float:
-    """Writes a trained model as one ONNX file, which takes a cloud as it is in its file.
+def export(
+    checkpoint: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    task_type: type[Task] | None = None,
+) -> float:
+    """Writes a trained model as one ONNX file, which takes a cloud in the units of training.
 
     The file takes `points`, float64 (N, 3), and if the model needs them, `features`, float32 with
     a column for each of `data.fields`, and `normals`. It gives `probabilities`, (N, classes) or
@@ -26,7 +33,9 @@ def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -
 
     Args:
         checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
-        output: The file to create or replace.
+        output: The file to create. An earlier export is replaced, unless it was changed since.
+        overwrite: Whether to replace any other file too, apart from a checkpoint.
+        task_type: The class that the run was trained with, if that is a subclass of a task.
 
     Returns:
         The largest difference between the probabilities of onnxruntime and PyTorch, on invented
@@ -34,6 +43,7 @@ def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -
 
     Raises:
         ValueError: The checkpoint cannot be loaded, or the two disagree. Nothing is written then.
+        FileExistsError: Another file is at `output`. It is left as it is.
 
     Example:
         ```python
@@ -44,8 +54,12 @@ def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -
     path, checkpoint = Path(output), find_checkpoint(checkpoint)
     if path.suffix == ".ckpt" or path.is_dir() or (path.exists() and path.samefile(checkpoint)):
         raise ValueError(f"{path} is a checkpoint or a folder. Name a file, such as model.onnx.")
-    task = load_task(checkpoint, "cpu")
-    return write_onnx(_TaskPipeline(task), path, invented_cloud(task), _metadata(task.config))
+    if not overwrite:
+        check_replaceable(path)
+    task = load_task(checkpoint, "cpu", task_type)
+    metadata = _metadata(task.config) | task.scales._asdict()
+    with sparing_others(overwrite):
+        return write_onnx(_TaskPipeline(task), path, invented_cloud(task), metadata)
 
 
 class _TaskPipeline(Pipeline):
@@ -81,6 +95,7 @@ def _metadata(config: Config) -> dict[str, Any]:
         "task": config.task,
         "classes": list(data.classes),
         "labels": [labels[0] for labels in data.classes.values()],
+        "class_labels": list(data.classes.values()),
         "fields": data.fields,
         "max_extent": side,
     }

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ocnn._conventions import canonical, is_las, usual_label_field
 from ocnn._support import suggest
-from ocnn.train._data import identity
+from ocnn.train._data import common_unit, identity
 from ocnn.train._inspection.classes import (
     Convention,
     choose_label_field,
@@ -22,7 +22,7 @@ from ocnn.train._inspection.classes import (
 )
 from ocnn.train._inspection.columns import guess_columns
 from ocnn.train._inspection.layout import Layout
-from ocnn.train._inspection.summary import Summary, summarise
+from ocnn.train._inspection.summary import Summary, declaration, summarise
 
 SPLITS = ("train", "val", "test", "other")
 
@@ -41,6 +41,8 @@ class Dataset:
     columns: list[str] | None
     are_columns_guessed: bool
     asked_task: str | None
+    unit: float | None
+    """The metres in a unit of every length, if any file declares one."""
 
     def split(self, name: str) -> list[Summary]:
         return [file for file in self.files if self.layout.splits[file.path] == name]
@@ -109,9 +111,10 @@ def read_dataset(
         if not (columns or label_field):
             guessed = guess_columns([path for path, s in layout.splits.items() if s == "train"])
         columns = columns or guessed
+        unit = common_unit(declaration(path).unit for path in layout.splits)
         for path in tqdm(layout.splits, "Reading", unit="file", leave=False, disable=None):
             try:
-                files.append(summarise(path, label_field, columns))
+                files.append(summarise(path, label_field, columns, unit))
             except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
                 failed[path] = str(error).removeprefix(f"{path}: ")
     if not files:
@@ -124,4 +127,4 @@ def read_dataset(
         if field in names:
             raise ValueError(f"The field {field!r} does not hold whole numbers. Name another.")
         raise ValueError(f"No file has the field {label_field!r}. {suggest(label_field, names)}")
-    return Dataset(layout, files, failed, said, field, columns, bool(guessed), task)
+    return Dataset(layout, files, failed, said, field, columns, bool(guessed), task, unit)

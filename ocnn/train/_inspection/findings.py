@@ -16,6 +16,7 @@ from ocnn.train._inspection.summary import Summary, is_named_like_labels
 _OTHER_UNITS = 2.5
 _STRAY = 10
 _NAMED = 3
+PROJECT = "Project such files onto a map, so that all three axes are lengths."
 # A cached point has float64 coordinates, an int64 label and a few float32 fields.
 _BYTES_PER_POINT, _LARGE_FILE = 44, 1_000_000
 
@@ -25,7 +26,17 @@ def find_suspicious(data: Dataset) -> list[str]:
     return [finding for check in checks for finding in check(data)]
 
 
-def is_in_degrees(file: Summary) -> bool:
+def by_unfit_coordinates(files: Sequence[Summary]) -> dict[str, list[Summary]]:
+    """The files whose coordinates are not lengths with z up, under the reason."""
+    found: dict[str, list[Summary]] = {}
+    for file in files:
+        is_suspect = file.metadata.unit is None and _is_in_degrees(file)
+        if fault := file.metadata.fault or "x and y seem to be in degrees" * is_suspect:
+            found.setdefault(fault, []).append(file)
+    return found
+
+
+def _is_in_degrees(file: Summary) -> bool:
     """Whether x and y look like a longitude and a latitude, beside a height in metres or feet."""
     width = file.core[:2].max()
     return bool(abs(file.high[:2]).max() <= 360 and 0 < 200 * width < file.core[2] and width < 1)
@@ -74,11 +85,8 @@ def _coordinates(data: Dataset) -> Iterator[str]:
         yield f"{_naming(data, flagged)}: {count:,} points are withheld, and are left out."
     if stray := [f for f in data.files if (f.high - f.low).max() > _STRAY * f.core.max() > 0]:
         yield f"{_naming(data, stray)}: a few points lie far from all others. Remove them."
-    if degrees := [file for file in data.files if is_in_degrees(file)]:
-        yield (
-            f"{_naming(data, degrees)}: x and y seem to be in degrees. Project them, so that all "
-            "three axes have one unit."
-        )
+    for fault, files in by_unfit_coordinates(data.files).items():
+        yield f"{_naming(data, files)}: {fault}. {PROJECT}"
     if data.task == "classification":
         return
     if all(4 * file.core[1] < file.core[::2].min() for file in data.files):

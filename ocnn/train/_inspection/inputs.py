@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ocnn._conventions import RGB
+from ocnn._conventions import RGB, are_one_scale
 from ocnn.train._inspection.summary import MEASUREMENTS, Summary, joint_range
 
 _NORMALS = ("nx", "ny", "nz")
@@ -47,13 +47,22 @@ def _gap(files: Sequence[Summary], name: str) -> str | None:
 def _fault(files: Sequence[Summary], name: str, whole_scenes: bool) -> str | None:
     if gap := _gap(files, name):
         return gap
+    if name == "intensity":
+        for file in files:
+            if not are_one_scale(file.metadata.intensity_limits):
+                return f"the scans of {file.path.name} have it on different scales"
     if not whole_scenes:
         return None
     peaks = [max(-file.fields[name].low, file.fields[name].high) for file in files]
     faint, bright = files[peaks.index(min(peaks))], files[peaks.index(max(peaks))]
     if not min(peaks):
         return f"it is 0 throughout {faint.path.name}"
-    if max(peaks) > _OTHER_SCALE * min(peaks):
+    # Training brings colours to one range, and intensities too where the formats state theirs.
+    scales = [file.intensity_scale for file in files if file.intensity_scale]
+    is_converted = name in RGB or (
+        name == "intensity" and len(scales) == len(files) and len({*scales}) > 1
+    )
+    if max(peaks) > _OTHER_SCALE * min(peaks) and not is_converted:
         return (
             f"it reaches {max(peaks):g} in {bright.path.name}, "
             f"and only {min(peaks):g} in {faint.path.name}"

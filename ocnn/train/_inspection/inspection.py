@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ocnn._support import replacing, suggest, writing
+from ocnn._support import replacing, suggest
 from ocnn.train._inspection.config_text import config_text
 from ocnn.train._inspection.dataset import SPLITS, Dataset, read_dataset
 from ocnn.train._inspection.findings import find_suspicious
@@ -14,7 +14,7 @@ from ocnn.train._inspection.report import format_report
 from ocnn.train._inspection.summary import joint_range
 
 _TASKS = ("segmentation", "classification")
-_HEADING = "Chosen from the data by `ocnn inspect`. Lengths are in the files' units."
+_HEADING = "Chosen from the data by `ocnn inspect`."
 
 
 class Inspection:
@@ -56,11 +56,12 @@ class Inspection:
     def __str__(self) -> str:
         return format_report(self._data, self.findings)
 
-    def write_config(self, path: str | os.PathLike[str]) -> None:
+    def write_config(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a commented config that suits the data, for `load_config` and `ocnn train`.
 
         Args:
             path: A new YAML file. Missing folders are made.
+            overwrite: Whether to replace a file that is there.
 
         Raises:
             FileExistsError: Something is at `path` already. It is left as it is.
@@ -68,15 +69,18 @@ class Inspection:
         """
         path = Path(path).expanduser()
         text = config_text(_HEADING, propose(self._data))
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(exist_ok=False)
-        try:
-            with replacing(path) as file:
-                file.write(text.encode())
-        except BaseException:
-            path.unlink()
-            raise
+        with replacing(path) as file:
+            file.write(text.encode())
+            if not overwrite:
+                check_is_new(path)
+
+
+def check_is_new(path: Path) -> None:
+    """A config is there to be edited, so not even an earlier one of `inspect` is replaced."""
+    if os.path.lexists(path):
+        raise FileExistsError(
+            f"{path} exists, and is left as it is. Name a new file, or give --overwrite."
+        )
 
 
 def inspect_data(

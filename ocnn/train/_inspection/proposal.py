@@ -8,11 +8,12 @@ from statistics import median
 import numpy as np
 
 import ocnn.io
+from ocnn._conventions import unit_name
 from ocnn.train._config import CONFIG_VERSION
 from ocnn.train._inspection.classes import choose_classes
 from ocnn.train._inspection.config_text import Setting
 from ocnn.train._inspection.dataset import Dataset
-from ocnn.train._inspection.findings import is_in_degrees, some
+from ocnn.train._inspection.findings import PROJECT, by_unfit_coordinates, some
 from ocnn.train._inspection.geometry import spread
 from ocnn.train._inspection.holdout import VAL_SHARE, Holdout, hold_out
 from ocnn.train._inspection.inputs import choose_fields, have_normals
@@ -45,16 +46,15 @@ def propose(data: Dataset) -> list[Setting]:
             f"No config can be written, since no file is fit to train {data.task} on. Put labelled "
             "files into train/, or objects into a folder for each class."
         )
-    if degrees := [data.layout.name(file.path) for file in train + val if is_in_degrees(file)]:
-        raise ValueError(
-            f"No config can be written, since x and y of {some(degrees)} seem to be in degrees. "
-            "Project them, so that all three axes have one unit."
-        )
+    for fault, files in by_unfit_coordinates(train + val).items():
+        names = some([data.layout.name(file.path) for file in files])
+        raise ValueError(f"No config can be written for {names}: {fault}. {PROJECT}")
     rules = _segmentation if data.task == "segmentation" else _classification
     return [
         Setting("version", CONFIG_VERSION),
         Setting("task", data.task),
         Setting("data.root", str(data.layout.root)),
+        *_unit(data),
         *rules(data, train, val),
     ]
 
@@ -63,7 +63,7 @@ def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> It
     split = Holdout(train, val) if val else hold_out(data, train)
     train, val = split.train, split.val
     classes = list(_classes(data, train, val))
-    lengths = choose_lengths(train, data.columns)
+    lengths = choose_lengths(train, data.columns, data.unit)
     yield from _scene_splits(data, split)
     yield from _columns(data)
     if data.label_field:
@@ -155,6 +155,15 @@ def _scene_splits(data: Dataset, split: Holdout) -> Iterator[Setting]:
     if split.is_share:
         reason = f"Held out for validation: {some([data.layout.name(path) for path in val])}."
         yield Setting("data.val_share", VAL_SHARE, reason)
+
+
+def _unit(data: Dataset) -> Iterator[Setting]:
+    if data.unit:
+        reason = "Of all lengths below. Files that declare another unit are converted."
+        yield Setting("data.unit", unit_name(data.unit), reason)
+    else:
+        reason = "Lengths below are in the files' unit, which they do not declare. Name it here, "
+        yield Setting("data.unit", "", reason + "as in metre, to have other files converted.")
 
 
 def _columns(data: Dataset) -> Iterator[Setting]:

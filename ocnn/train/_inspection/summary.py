@@ -1,5 +1,6 @@
 """What is kept of one file once it has been read: its size, its fields' ranges and its labels."""
 
+import contextlib
 import hashlib
 import re
 from collections import Counter
@@ -10,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import RGB, canonical, is_las
+from ocnn._conventions import HUGE, RGB, Limits, canonical, is_las, no_returns
 from ocnn.train._config import DataConfig
-from ocnn.train._data import column_choices
+from ocnn.train._data import UnsuitableError, column_choices, factors, intensity_of
 from ocnn.train._inspection.geometry import lowest_rows, spacing_of, thinned
 
 MOST_LABELS, MOST_GUESSED_LABELS = 256, 64
@@ -28,8 +29,6 @@ _OTHER_NAME = re.compile(
     r"|time|return|ring|laser|channel|batch|^(row|column(_\d+)?|alpha|n[xyz]|id|index)$"
 )
 _XYZ = ("x", "y", "z")
-# Programs that cannot write NaN mark a missing value with the largest float32, 3.4e38.
-_HUGE = 1e30
 
 
 @dataclass(frozen=True)
@@ -73,22 +72,37 @@ class Summary:
     """The fields of numbers, apart from the coordinates."""
     labels: dict[str, Labels]
     """The fields that may be labels."""
+    metadata: ocnn.io.Metadata
+    intensity_scale: Limits | None
+    """As in `Scales`."""
+
+
+def declaration(path: Path) -> ocnn.io.Metadata:
+    try:
+        return ocnn.io.read_metadata(path)
+    except (ValueError, OSError, ModuleNotFoundError):
+        return ocnn.io.Metadata()  # Reading the file will report it.
 
 
 def read_cloud(
-    path: Path, columns: Sequence[str] | None
+    path: Path, columns: Sequence[str] | None, unit: float | None
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """A file's fields, the mask of the rows that training would use, and their coordinates."""
+    """A file's fields, the mask of the rows that training would use, and their places in `unit`."""
     fields = _read_fields(path, columns)
     kept = np.logical_and.reduce([_has_value(fields[axis]) for axis in _XYZ])
-    kept &= ~_withheld(path, fields)
+    kept &= ~_withheld(path, fields) & ~no_returns(*(fields[axis] for axis in _XYZ))
     if not kept.any():
         raise ValueError(f"{path}: it has no point that is finite and not withheld.")
-    return fields, kept, np.stack([fields[axis][kept] for axis in _XYZ], 1, dtype=np.float64)
+    xyz = np.stack([fields[axis][kept] for axis in _XYZ], 1, dtype=np.float64)
+    xyz *= factors(ocnn.io.read_metadata(path), unit, xyz[:, 1].mean())
+    return fields, kept, xyz
 
 
-def summarise(path: Path, label_field: str | None, columns: Sequence[str] | None) -> Summary:
-    fields, kept, xyz = read_cloud(path, columns)
+def summarise(
+    path: Path, label_field: str | None, columns: Sequence[str] | None, unit: float | None
+) -> Summary:
+    fields, kept, xyz = read_cloud(path, columns, unit)
+    metadata, intensity_scale = ocnn.io.read_metadata(path), None
     names, withheld = list(fields), int(_withheld(path, fields).sum())
     numbers = {
         name: fields.pop(name)[kept]
@@ -101,6 +115,8 @@ def summarise(path: Path, label_field: str | None, columns: Sequence[str] | None
             # This shows whether the codes are those of LAS, which no other field is taken for.
             lowest = values[lowest_rows(xyz, spacing)] if name == "classification" else values[:0]
             labels[name] = Labels(counts, count_values(lowest), _colours_show(numbers, name))
+    with contextlib.suppress(KeyError, UnsuitableError):
+        intensity_scale = intensity_of(path, numbers["intensity"], metadata.intensity_limits)
     low, high = np.quantile(thinned(xyz), [0.005, 0.995], axis=0)
     return Summary(
         path=path,
@@ -115,6 +131,8 @@ def summarise(path: Path, label_field: str | None, columns: Sequence[str] | None
         columns=names,
         fields={name: _range(values) for name, values in numbers.items()},
         labels=labels,
+        metadata=metadata,
+        intensity_scale=intensity_scale,
     )
 
 
@@ -163,7 +181,7 @@ def _withheld(path: Path, fields: dict[str, np.ndarray]) -> np.ndarray:
 def _has_value(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind != "f":
         return np.ones(len(values), bool)
-    return abs(values) < np.float64(_HUGE)
+    return abs(values) < np.float64(HUGE)
 
 
 def _range(values: np.ndarray) -> Range:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ocnn._support import is_screen, printable
-from ocnn.train._data import concerning
+from ocnn.train._data import UnsuitableError
 from ocnn.train._prediction.outcome import Outcome, reason
 from ocnn.train._prediction.team import Team
 
@@ -27,10 +27,10 @@ def work_through(
     spoke_at = time.monotonic()
     for done, source in enumerate(tqdm(own, unit=" files", disable=not has_bar), start=1):
         try:
-            with concerning(source):
-                outcome = job(source)
+            outcome = job(source)
         except Exception as error:
-            outcome = Outcome(error=reason(source, error))
+            is_refused = isinstance(error, UnsuitableError | FileExistsError)
+            outcome = Outcome(error=reason(source, error), is_refused=is_refused)
         yield source, outcome
         if not has_bar and time.monotonic() - spoke_at > _SECONDS_BETWEEN_LINES:
             spoke_at = time.monotonic()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ocnn._support import writing
+from ocnn._support import check_replaceable, sparing_others, writing
 from ocnn.train._config import Config
 from ocnn.train._data import (
     data_root,
@@ -20,12 +20,12 @@ from ocnn.train._data import (
     name_in_root,
 )
 from ocnn.train._prediction.batch import merged, work_through
-from ocnn.train._prediction.labeller import Keep, Labeller
+from ocnn.train._prediction.labeller import Keep, Labeller, Units
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import Places, as_paths, find_sources
 from ocnn.train._prediction.team import joined
-from ocnn.train._reports import Evaluation, save_error_map, save_evaluation, summarise
-from ocnn.train._tasks import find_checkpoint
+from ocnn.train._reports import Evaluation, report_files, save_error_map, save_evaluation, summarise
+from ocnn.train._tasks import Task, find_checkpoint
 
 
 def evaluate(
@@ -41,6 +41,12 @@ def evaluate(
     maps: bool = True,
     cuda_graphs: bool | None = None,
     distributed: bool = False,
+    relabel_all: bool = False,
+    allow_unlike: bool = False,
+    file_unit: Units = (),
+    model_unit: str | None = None,
+    overwrite: bool = False,
+    task_type: type[Task] | None = None,
 ) -> Evaluation:
     """Scores a trained model on labelled files, without writing copies of them.
 
@@ -61,6 +67,12 @@ def evaluate(
         cuda_graphs: Replaces the config's `train.cuda_graphs`.
         distributed: Whether the processes of `torchrun` share the files. Each must then make the
             same call, and gets the same result.
+        relabel_all: As for `predict`.
+        allow_unlike: As for `predict`.
+        file_unit: As for `predict`. The validation files keep the `data.file_unit` of their run.
+        model_unit: As for `predict`.
+        overwrite: As for `predict`.
+        task_type: As for `predict`.
 
     Returns:
         The scores over all files, of each class and of each file. Printing it gives tables.
@@ -75,7 +87,17 @@ def evaluate(
     with joined(distributed) as team:
         checkpoint = find_checkpoint(checkpoint)
         labeller = Labeller(
-            checkpoint, team, votes=votes, device=device, max_points=max_points, keep=keep
+            checkpoint,
+            team,
+            votes=votes,
+            device=device,
+            max_points=max_points,
+            keep=keep,
+            relabel_all=relabel_all,
+            allow_unlike=allow_unlike,
+            file_unit=file_unit or (None if files is None else ()),
+            model_unit=model_unit,
+            task_type=task_type,
         )
         labeller.check_unused_by_classifier(label_field=label_field)
         names, failed = _inputs(labeller, files, folder)
@@ -88,11 +110,13 @@ def evaluate(
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             pictures = _map_paths(folder, names) if maps else {}
+            for path in () if overwrite else (*report_files(folder), *pictures.values()):
+                check_replaceable(path)
         if labeller.is_classifier:
             job = partial(_score_object, labeller)
         else:
             job = partial(_score_scene, labeller, names, pictures)
-        with labeller.running(cuda_graphs):
+        with labeller.running(cuda_graphs), sparing_others(overwrite):
             found = merged(dict(work_through(list(names), job, team)), team)
 
         outcomes = {source: found[source] for source in names}
@@ -106,9 +130,10 @@ def evaluate(
             _warn_of_unlisted_labels(outcomes)
             # A job that has scored nothing leaves an earlier report as it is.
             if folder is not None and evaluation.files:
-                settings = {"checkpoint": str(checkpoint), "votes": votes, "keep": labeller.keep}
+                settings = {"votes": votes, "keep": labeller.keep}
                 drawn = {s: pictures[s] for s, outcome in outcomes.items() if outcome.has_picture}
-                save_evaluation(folder, evaluation, settings, drawn)
+                with sparing_others(overwrite):
+                    save_evaluation(folder, evaluation, checkpoint, settings, drawn)
         # No process returns before the folder is complete.
         team.gather(None)
     return evaluation
@@ -141,10 +166,8 @@ def _score_scene(
         raise ValueError(f"{source} has no point with a label of the model's classes, {classes}.")
     if picture := pictures.get(source):
         try:
-            title = names[source].as_posix()
-            save_error_map(
-                picture, title, result.xyz, result.truth, result.predicted, labeller.names
-            )
+            title, xyz = names[source].as_posix(), result.xyz / result.xyz.new_tensor(scan.factors)
+            save_error_map(picture, title, xyz, result.truth, result.predicted, labeller.names)
             result.outcome.has_picture = True
         except OSError as error:
             warnings.warn(f"{source} is scored, but has no map: {error}", stacklevel=2)
@@ -180,10 +203,11 @@ def _split(labeller: Labeller, split: str) -> list[Path]:
     if not (held_out := labeller.task.held_out):
         return list(find(config.data, split))
     # Files may have been added since, and the share would then be another.
-    if split == "val":
-        return [data_root(config.data) / name for name in held_out]
     files = [*find(config.data, "train"), *find(config.data, "val")]
-    return [path for path in files if name_in_root(path, config.data) not in held_out]
+    named = {name_in_root(path, config.data): path for path in files}
+    if split == "val":
+        return [named.get(name, data_root(config.data) / name) for name in held_out]
+    return [path for name, path in named.items() if name not in held_out]
 
 
 def _warn_of_training_files(labeller: Labeller, sources: Iterable[Path]) -> None:

@@ -4,23 +4,41 @@ Both kinds of job have the same members. `refused` gives the inputs that cannot 
 reason, and `record_name` is the name of an input's record in the journal.
 """
 
+import contextlib
+import hashlib
+import os
+from functools import partial
 from pathlib import Path
 
-from ocnn._conventions import labelled_path
+import torch
+
+import ocnn.io
+from ocnn._conventions import label_places, labelled_path
+from ocnn._support import Source, check_replaceable, is_replaceable, sparing_others
+from ocnn.train._data import column_choices
 from ocnn.train._prediction.copies import Copier, preview_path
+from ocnn.train._prediction.journal import Record
 from ocnn.train._prediction.labeller import Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import copy_name, refused_copies
 from ocnn.train._prediction.table import PredictionTable
+
+# A conversion may round coordinates, by less than this share of the cloud's extent.
+_ROUNDING = 1e-4
 
 
 class Segmenting:
     """A job that writes a copy of each input."""
 
     def __init__(
-        self, copier: Copier, folder: Path, names: dict[Path, Path], suffix: str | None
+        self,
+        copier: Copier,
+        folder: Path,
+        names: dict[Path, Path],
+        suffix: str | None,
+        overwrite: bool,
     ) -> None:
-        self._copier, self._folder = copier, folder
+        self._copier, self._folder, self._overwrite = copier, folder, overwrite
         self._destinations = {s: folder / copy_name(name, suffix) for s, name in names.items()}
         self.refused = refused_copies(self._destinations)
         # Writing would refuse these too, but only after the network has run on each.
@@ -31,8 +49,16 @@ class Segmenting:
                     "as with --format ply."
                 )
 
-    def run(self, source: Path) -> Outcome:
-        return self._copier.write(source, self._destinations[source])
+    def check(self, source: Path, content: str) -> None:
+        """Refuses an input before time is spent on it, or any of its files is written."""
+        if not self._overwrite:
+            picture = [preview_path(self._destinations[source])] * self._copier.preview
+            for path in (*self._files_of_result(source), *picture):
+                check_replaceable(path, self._identify(source, content))
+
+    def run(self, source: Path, content: str) -> Outcome:
+        with sparing_others(self._overwrite, self._identify(source, content)):
+            return self._copier.write(source, self._destinations[source])
 
     def result(self, source: Path) -> Path:
         return labelled_path(self._destinations[source])
@@ -40,15 +66,47 @@ class Segmenting:
     def record_name(self, source: Path) -> Path:
         return self.result(source).relative_to(self._folder)
 
-    def has_result(self, source: Path) -> bool:
-        return self.result(source).exists()
-
-    def is_complete(self, source: Path, outcome: Outcome) -> bool:
-        has_picture = outcome.has_picture and preview_path(self._destinations[source]).exists()
-        return self.has_result(source) and (has_picture or not self._copier.preview)
+    def is_complete(self, source: Path, record: Record) -> bool:
+        """A result that was corrected by hand counts, as long as it has the input's points."""
+        has_picture = (
+            record.outcome.has_picture and preview_path(self._destinations[source]).exists()
+        )
+        if not self.result(source).exists() or (self._copier.preview and not has_picture):
+            return False
+        is_as_written = all(
+            is_replaceable(path) and path.stat().st_size for path in self._files_of_result(source)
+        )
+        return (record.knows_content and is_as_written) or self._has_the_points_of(source)
 
     def finish(self, outcomes: dict[Path, Outcome]) -> None:
         """Does nothing, as each copy was written when it was ready."""
+
+    def _files_of_result(self, source: Path) -> list[Path]:
+        result = self.result(source)
+        if result.is_dir() and source.is_dir():
+            return [p for p in result.iterdir() if p.is_file() and not p.name.startswith(".")]
+        return [result, *(p for p in label_places(result)[:1] if p.exists())]
+
+    def _identify(self, source: Path, content: str) -> Source:
+        place = os.fsencode(os.path.realpath(source))
+        return hashlib.sha256(place).hexdigest(), content
+
+    def _has_the_points_of(self, source: Path) -> bool:
+        try:
+            old, new = map(self._coordinates, (source, self.result(source)))
+        except (ValueError, OSError):
+            return False
+        if old.shape != new.shape or not len(old):
+            return False
+        return bool((old - new).abs().max() <= _ROUNDING * (old.amax(0) - old.amin(0)).max())
+
+    def _coordinates(self, path: Path) -> torch.Tensor:
+        *first, last = column_choices(path, self._copier.labeller.config.data)
+        read = partial(ocnn.io.read_points, path, normals=False, drop_nonfinite=True)
+        for columns in first:
+            with contextlib.suppress(ValueError):
+                return read(columns=columns).points.double()
+        return read(columns=last).points.double()
 
 
 class Classifying:
@@ -58,7 +116,10 @@ class Classifying:
         self._labeller, self._table = labeller, PredictionTable(folder, names)
         self.refused: dict[Path, str] = {}
 
-    def run(self, source: Path) -> Outcome:
+    def check(self, source: Path, content: str) -> None:
+        """Refuses nothing, since a table that is in the way is kept under another name."""
+
+    def run(self, source: Path, content: str) -> Outcome:
         return self._labeller.classify(source)
 
     def result(self, source: Path) -> Path:
@@ -67,10 +128,7 @@ class Classifying:
     def record_name(self, source: Path) -> Path:
         return source
 
-    def has_result(self, source: Path) -> bool:
-        return False
-
-    def is_complete(self, source: Path, outcome: Outcome) -> bool:
+    def is_complete(self, source: Path, record: Record) -> bool:
         return True
 
     def finish(self, outcomes: dict[Path, Outcome]) -> None:

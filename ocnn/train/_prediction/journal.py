@@ -2,6 +2,7 @@
 
 A record is `<output>/.progress/<digest of its result's name>.json`, with "version", "made_from" and
 the file's "outcome". Each is a file of its own, so processes and jobs can share the folder.
+Version 2 knows an input by its content, and version 1 by its name, size and date.
 """
 
 import contextlib
@@ -10,43 +11,55 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ocnn._support import replacing, writing
+from ocnn._conventions import label_places
+from ocnn._support import digest_of, replacing, writing
 from ocnn.train._prediction.outcome import Outcome
 
-_VERSION = 1
+_VERSION = 2
+_OPTIONS_OF_VERSION_1 = ("votes", "label_field", "confidence", "keep", "format")
+
+
+def content_of(source: Path) -> str:
+    """A digest of all that is read for an input, which includes the labels beside it."""
+    if source.is_dir():
+        return _digest([(file.name, digest_of(file)) for file in _files(source) if file.is_file()])
+    return _digest(
+        [digest_of(source), *(digest_of(p) for p in label_places(source) if p.is_file())]
+    )
+
+
+class Record(NamedTuple):
+    outcome: Outcome
+    knows_content: bool
 
 
 class Journal:
     """Vouches for a result only if the checkpoint, the `options` and the input are unchanged."""
 
-    def __init__(self, output: Path, checkpoint: Path, options: Sequence[object]) -> None:
+    def __init__(self, output: Path, checkpoint: Path, options: Mapping[str, Any]) -> None:
         self._folder = output / ".progress"
-        with checkpoint.open("rb") as file:
-            self._job = [hashlib.file_digest(file, "sha256").hexdigest(), *options]
+        self._checkpoint, self._options = digest_of(checkpoint), dict(options)
 
-    def made_from(self, source: Path) -> str:
-        """A digest of all that the result depends on. An input is known by its size and date."""
-        files = sorted(source.iterdir()) if source.is_dir() else [source]
-        states = [
-            (file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files
-        ]
-        return hashlib.sha256(json.dumps([self._job, states]).encode()).hexdigest()
-
-    def find(self, name: Path, source: Path) -> Outcome | None:
+    def find(self, name: Path, source: Path) -> Record | None:
         # A record that cannot be read only means that the file is labelled again.
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             record = json.loads(self._path(name).read_bytes())
-            if (record["version"], record["made_from"]) == (_VERSION, self.made_from(source)):
-                return Outcome(**record["outcome"])
+            if record["version"] == 1:
+                made_from = self._made_from_in_version_1(source)
+            else:
+                made_from = self._made_from(content_of(source))
+            if record["version"] in (1, _VERSION) and record["made_from"] == made_from:
+                return Record(Outcome(**record["outcome"]), record["version"] == _VERSION)
         return None
 
-    def add(self, name: Path, made_from: str, outcome: Outcome) -> None:
+    def add(self, name: Path, content: str, outcome: Outcome) -> None:
         record = {
             "version": _VERSION,
-            "made_from": made_from,
+            "made_from": self._made_from(content),
             "outcome": dataclasses.asdict(outcome),
         }
         try:
@@ -72,5 +85,22 @@ class Journal:
         with contextlib.suppress(OSError):
             self._folder.rmdir()
 
+    def _made_from(self, content: str) -> str:
+        return _digest([self._checkpoint, self._options, content])
+
+    def _made_from_in_version_1(self, source: Path) -> str | None:
+        others = dict(self._options)
+        job = [self._checkpoint, *map(others.pop, _OPTIONS_OF_VERSION_1)]
+        states = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in _files(source)]
+        return None if any(others.values()) else _digest([job, states])
+
     def _path(self, name: Path) -> Path:
         return self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.json"
+
+
+def _files(source: Path) -> list[Path]:
+    return sorted(source.iterdir()) if source.is_dir() else [source]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

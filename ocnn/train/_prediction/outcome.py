@@ -19,7 +19,13 @@ class Outcome:
     unlisted: list[tuple[int, int]] = field(default_factory=list)
     """Each label in the file that the model neither has nor ignores, and its number of points."""
     has_picture: bool = False
+    kept: list[tuple[int, int]] = field(default_factory=list)
+    """Each label that rows of the copy have kept in place of the network's, and their number."""
+    unlabelled: int = 0
+    """The rows that the network did not see, and that had no label to keep."""
     error: str | None = None
+    is_refused: bool = False
+    """Whether the error is about the model or the output, and not about reading the file."""
 
 
 def reason(source: Path, error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from ocnn._support import writing
 from ocnn.train._prediction.batch import merged, work_through
 from ocnn.train._prediction.copies import Copier
 from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
-from ocnn.train._prediction.journal import Journal
-from ocnn.train._prediction.labeller import Keep, Labeller
+from ocnn.train._prediction.journal import Journal, content_of
+from ocnn.train._prediction.labeller import Keep, Labeller, Units
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import (
     Places,
@@ -22,7 +23,7 @@ from ocnn.train._prediction.places import (
 )
 from ocnn.train._prediction.team import Team, joined
 from ocnn.train._reports import confusion_matrix, summary_scores
-from ocnn.train._tasks import find_checkpoint
+from ocnn.train._tasks import Task, find_checkpoint
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Report:
     """Over all points that had a label of one of the classes; empty if none had."""
     skipped: tuple[Path, ...] = ()
     """The inputs in `written` that an earlier job had finished."""
+    kept: dict[int, int] = field(default_factory=dict)
+    """For each label, the points that have kept it and not got one from the network."""
+    unlabelled: int = 0
+    """The rows that the network did not see, and that had no label to keep."""
 
 
 def predict(
@@ -55,13 +60,22 @@ def predict(
     keep: Keep = (),
     resume: bool = False,
     distributed: bool = False,
+    relabel_all: bool = False,
+    allow_unlike: bool = False,
+    file_unit: Units = (),
+    model_unit: str | None = None,
+    overwrite: bool = False,
+    task_type: type[Task] | None = None,
 ) -> Report:
     """Labels point files with a trained model, and writes the results to a folder.
 
     Segmentation writes a labelled copy and a picture of each file. Classification writes one
-    table, `predictions.csv`. A file that fails does not stop the others, and one whose fields or
-    point spacing are far from those of training gets a warning. An E57 file that is only found in a
-    folder of other formats, and cannot be labelled, gets a warning and does not count as failed.
+    table, `predictions.csv`. A file that fails does not stop the others. One fails if its fields or
+    its point spacing are unlike those of training, or if its copy would replace a file that is not
+    an earlier result. In LAS, noise and the classes that the model lacks stay as they are.
+
+    An E57 file that is only found in a folder of other formats is taken for a raw scan. If it
+    cannot be read as the model's input, it gets a warning and does not count as failed.
 
     Args:
         checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
@@ -82,11 +96,19 @@ def predict(
             finished. That job must have been killed, or have had `resume` too.
         distributed: Whether the processes of `torchrun` share the files. Each must then make the
             same call, and gets the same report.
+        relabel_all: Whether LAS noise is given to the network, and every class is replaced.
+        allow_unlike: Whether to label files that are unlike those of training all the same.
+        file_unit: The unit of the files, such as "foot", in place of what they declare. A second
+            is that of z.
+        model_unit: The unit of the training files, for a checkpoint that does not record it.
+        overwrite: Whether to replace files that ocnn did not write, or that were changed since.
+        task_type: The class that the run was trained with, if that is a subclass of a task.
 
     Returns:
         A report. `written` gives the result of each input that succeeded, and `failed` the reason
         for each other. `scores` compares the predictions with the labels that the files came with,
         and is empty if they had none. `skipped` lists the inputs that `resume` did not repeat.
+        `kept` and `unlabelled` count the points that did not get a label from the network.
 
     Example:
         ```python
@@ -100,59 +122,75 @@ def predict(
         team.check_same(list(names))
         checkpoint = find_checkpoint(checkpoint)
         labeller = Labeller(
-            checkpoint, team, votes=votes, device=device, max_points=max_points, keep=keep
+            checkpoint,
+            team,
+            votes=votes,
+            device=device,
+            max_points=max_points,
+            keep=keep,
+            relabel_all=relabel_all,
+            allow_unlike=allow_unlike,
+            file_unit=file_unit,
+            model_unit=model_unit,
+            task_type=task_type,
         )
         labeller.check_unused_by_classifier(format=suffix)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        journal = Journal(
-            folder, checkpoint, [votes, label_field, confidence, labeller.keep, suffix]
-        )
+        options = {
+            "votes": votes,
+            "label_field": label_field,
+            "confidence": confidence,
+            "keep": labeller.keep,
+            "format": suffix,
+            "relabel_all": relabel_all,
+            "allow_unlike": allow_unlike,
+            "file_unit": labeller.config.data.file_unit,
+            "model_unit": model_unit,
+        }
+        journal = Journal(folder, checkpoint, options)
         job: Job
         if labeller.is_classifier:
             job = Classifying(labeller, folder, names)
         else:
             copier = Copier(labeller, label_field, confidence, preview, suffix is not None)
-            job = Segmenting(copier, folder, names, suffix)
+            job = Segmenting(copier, folder, names, suffix, overwrite)
         sources = [source for source in names if source not in job.refused]
         earlier = team.gather(
             _finished(job, journal, sources) if resume and team.rank == 0 else {}
         )[0]
         with labeller.running(cuda_graphs):
             outcomes = _run(job, journal, sources, earlier, team)
-        # Without `resume`, a job that has come to its end leaves nothing but its results.
+        # Without `resume`, a job that has come to its end needs no progress records.
         if not resume and team.rank == 0:
             journal.close(map(job.record_name, sources))
         # No process returns before the folder is complete.
         team.gather(None)
 
     errors = job.refused | {s: found.error for s, found in outcomes.items() if found.error}
-    for source in sorted(optional & errors.keys()):
+    refused = {source for source, found in outcomes.items() if found.is_refused}
+    for source in sorted((optional & errors.keys()) - refused):
         del names[source]
         if team.rank == 0:
             warnings.warn(
                 f"Skipped an E57 file among other formats. {errors[source]}", stacklevel=2
             )
     counts = confusion_matrix((found.pairs for found in outcomes.values()), len(labeller.names))
+    kept = sum((Counter(dict(found.kept)) for found in outcomes.values()), Counter[int]())
     return Report(
         written={source: job.result(source) for source in names if source not in errors},
         failed=failed | {source: errors[source] for source in names if source in errors},
         scores=summary_scores(counts, labeller.names),
         skipped=tuple(earlier),
+        kept=dict(sorted(kept.items())),
+        unlabelled=sum(found.unlabelled for found in outcomes.values()),
     )
 
 
 def _finished(job: Job, journal: Journal, sources: list[Path]) -> dict[Path, Outcome]:
     """The outcome of each input that need not be labelled again."""
     records = {source: journal.find(job.record_name(source), source) for source in sources}
-    if stale := [source for source in sources if not records[source] and job.has_result(source)]:
-        warnings.warn(
-            f"{len(stale):,} copies, such as {job.result(stale[0])}, are made again. No record "
-            "shows that they are of these inputs, this checkpoint and these options. A job that "
-            "reaches its end keeps its records only with --resume.",
-            stacklevel=3,
-        )
-    return {s: found for s, found in records.items() if found and job.is_complete(s, found)}
+    return {s: r.outcome for s, r in records.items() if r and job.is_complete(s, r)}
 
 
 def _run(
@@ -161,11 +199,12 @@ def _run(
     """Labels the `sources` that are not among the `earlier`, and returns the outcomes of all."""
 
     def run_and_record(source: Path) -> Outcome:
-        name, made_from = job.record_name(source), journal.made_from(source)
+        name, content = job.record_name(source), content_of(source)
+        job.check(source, content)
         # If this job is killed, an old record must not vouch for its result.
         journal.forget(name)
-        outcome = job.run(source)
-        journal.add(name, made_from, outcome)
+        outcome = job.run(source, content)
+        journal.add(name, content, outcome)
         return outcome
 
     outcomes, pending = {}, [source for source in sources if source not in earlier]

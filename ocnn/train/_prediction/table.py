@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from ocnn._support import replacing
+from ocnn._support import is_replaceable, replacing, sparing_others
 
 _HEADER = ["file", "class", "probability"]
 
@@ -28,33 +28,26 @@ class PredictionTable:
         self._rows.append([_as_text(str(source)), _as_text(name), f"{probability:.4f}"])
 
     def write(self) -> None:
-        """Replaces the table. One that holds more than the new one is kept under another name."""
+        """Replaces our own table of the same files. Any other is kept under another name."""
         if self.path.is_file():
             if not self._rows:
                 return
-            if not self._supersedes(old := self.path.read_bytes()):
-                self._keep(old)
+            if not (is_replaceable(self.path) and self._covers(self.path.read_bytes())):
+                self._set_aside()
         text = io.StringIO()
         csv.writer(text).writerows([_HEADER, *self._rows])
-        with replacing(self.path) as stream:
+        with sparing_others(overwrite=True), replacing(self.path) as stream:
             stream.write(text.getvalue().encode())
 
-    def _supersedes(self, old: bytes) -> bool:
-        """Whether `old` is such a table, with no further columns, of files that are in this one."""
-        try:
-            rows = list(csv.reader(io.StringIO(old.decode(), newline="")))
-        except (UnicodeDecodeError, csv.Error):
-            return False
-        files = {row[0] for row in self._rows}
-        return rows[:1] == [_HEADER] and all(
-            len(row) == len(_HEADER) and row[0] in files for row in rows[1:]
-        )
+    def _covers(self, old: bytes) -> bool:
+        rows = list(csv.reader(io.StringIO(old.decode(), newline="")))
+        return {row[0] for row in rows[1:]} <= {row[0] for row in self._rows}
 
-    def _keep(self, old: bytes) -> None:
+    def _set_aside(self) -> None:
         names = (self.path.with_suffix(f".{number}.csv") for number in itertools.count(1))
-        kept = next(path for path in names if not path.exists())
+        kept = next(path for path in names if not os.path.lexists(path))
         with replacing(kept) as stream:
-            stream.write(old)
+            stream.write(self.path.read_bytes())
         warnings.warn(f"{self.path} held other results, which are now in {kept}.", stacklevel=2)
 
 

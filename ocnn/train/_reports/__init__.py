@@ -2,7 +2,7 @@
 
 from ocnn.train._reports.curves import save_curves
 from ocnn.train._reports.error_map import save_error_map
-from ocnn.train._reports.evaluation import Evaluation, save_evaluation, summarise
+from ocnn.train._reports.evaluation import Evaluation, report_files, save_evaluation, summarise
 from ocnn.train._reports.preview import save_preview
 from ocnn.train._reports.scores import (
     Confusion,
@@ -20,6 +20,7 @@ __all__ = [
     "confusion_matrix",
     "count_pairs",
     "format_scores",
+    "report_files",
     "save_curves",
     "save_error_map",
     "save_evaluation",

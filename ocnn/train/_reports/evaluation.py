@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ocnn._support import replacing, table
+from ocnn.train._config import path_hider
 from ocnn.train._reports.confusion import save_confusion
 from ocnn.train._reports.scores import Pairs, class_scores, confusion_matrix, summary_scores
 
@@ -88,28 +89,39 @@ def summarise(
     )
 
 
+def report_files(folder: Path) -> tuple[Path, Path]:
+    return folder / "report.json", folder / "confusion.png"
+
+
 def save_evaluation(
-    folder: Path, evaluation: Evaluation, settings: Mapping[str, Any], maps: Mapping[Path, Path]
+    folder: Path,
+    evaluation: Evaluation,
+    checkpoint: Path,
+    settings: Mapping[str, Any],
+    maps: Mapping[Path, Path],
 ) -> None:
     """Writes report.json, which also names the `settings` and the files' `maps`, and a picture."""
     links = {source: {"map": path.relative_to(folder).as_posix()} for source, path in maps.items()}
+    hide = path_hider([*evaluation.files, *evaluation.failed])
     report = {
         "version": _REPORT_VERSION,
+        "checkpoint": path_hider([checkpoint.parent])(str(checkpoint)),
         **settings,
         "scores": evaluation.scores,
         "classes": evaluation.classes,
         "confusion": evaluation.confusion.tolist(),
         "files": [
-            {"file": str(source), **scores, **links.get(source, {})}
+            {"file": hide(str(source)), **scores, **links.get(source, {})}
             for source, scores in evaluation.files.items()
         ],
-        "failed": {str(source): why for source, why in evaluation.failed.items()},
+        "failed": {hide(str(source)): hide(why) for source, why in evaluation.failed.items()},
     }
     text = json.dumps(report, indent=2, ensure_ascii=False, allow_nan=False)
-    with replacing(folder / "report.json") as stream:
+    report_path, picture_path = report_files(folder)
+    with replacing(report_path) as stream:
         # The bytes of a file's name that are not UTF-8 become escapes, which JSON reads back.
         stream.write(f"{text}\n".encode(errors="backslashreplace"))
-    save_confusion(folder / "confusion.png", evaluation.confusion.numpy(), list(evaluation.classes))
+    save_confusion(picture_path, evaluation.confusion.numpy(), list(evaluation.classes))
 
 
 def _merit(file: Mapping[str, Any]) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import re
 import time
 import warnings
@@ -12,6 +13,7 @@ from typing import Any, cast
 import lightning
 from lightning.pytorch.callbacks import Checkpoint
 
+from ocnn._support import is_replaceable, sparing_others
 from ocnn.train._reports import save_curves
 from ocnn.train._run.checkpoints import SaveCheckpoints
 from ocnn.train._tasks import Task
@@ -50,7 +52,10 @@ class DrawCurves(Checkpoint):
     def _draw(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         if trainer.is_global_zero and (curves := read_curves(self.folder)):
             best, classes = self.checkpoints.best, list(cast(Task, task).config.data.classes)
-            save_curves(self.folder / "curves.png", curves, classes, best.epoch if best else None)
+            names = itertools.chain(["curves.png"], (f"curves.{i}.png" for i in itertools.count(2)))
+            path = next(filter(is_replaceable, map(self.folder.joinpath, names)))
+            with sparing_others():
+                save_curves(path, curves, classes, best.epoch if best else None)
         self._drawn_at = time.monotonic()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ocnn._support import override, replacing, writing
-from ocnn.train._config import Config, config_to_yaml
+from ocnn.train._config import Config, config_to_yaml, shareable
 from ocnn.train._tasks import BEST_NAME, read_checkpoint
 
 # These settings may differ when a run is resumed, perhaps on another machine.
@@ -16,6 +16,7 @@ _KEYS_THAT_MAY_CHANGE = {
     *("output", "data.root", "data.cache_mb", "train.device", "train.workers"),
     *("train.validate_every", "train.checkpoint_every", "train.progress_bar"),
     *("train.precision", "train.sync_batchnorm", "train.deterministic", "train.cuda_graphs"),
+    "data.trust_unclassified",
 }
 
 
@@ -72,7 +73,7 @@ def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> 
     """Refuses a checkpoint that was trained with other settings."""
     if changes := _changes(stored, config):
         remedy = "Restore them to resume it, or start a new run with output=FOLDER."
-        if config.train.init in ("", stored["config"]["train"].get("init")):
+        if shareable(config.train.init) in ("", shareable(stored["config"]["train"].get("init"))):
             init = override("train.init", checkpoint)
             remedy += f" To train it for longer or on other data, also add {init}"
         raise ValueError(
@@ -82,8 +83,8 @@ def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> 
 
 def _changes(stored: dict[str, Any], config: Config) -> list[str]:
     # A run that was started before a key existed went by that key's default.
-    before = _flatten(dataclasses.asdict(Config())) | _flatten(stored["config"])
-    now = _flatten(dataclasses.asdict(config))
+    before = _flatten(dataclasses.asdict(Config())) | _flatten(shareable(stored["config"]))
+    now = _flatten(shareable(dataclasses.asdict(config)))
     return [
         f"{key} was {_shown(before[key])}, is {_shown(now[key])}"
         for key in before

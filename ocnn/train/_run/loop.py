@@ -14,10 +14,11 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from ocnn._conventions import unit_name
 from ocnn._runtime import describe
 from ocnn._support import exit_on_error, override, printable
-from ocnn.train._config import Config, Processes, find_processes, load_config
-from ocnn.train._data import train_loader, val_loader
+from ocnn.train._config import Config, Processes, find_processes, load_config, shareable
+from ocnn.train._data import Scales, train_loader, val_loader
 from ocnn.train._reports import format_scores
 from ocnn.train._run.averaging import AverageWeights
 from ocnn.train._run.checkpoints import AtomicCheckpointIO, SaveCheckpoints
@@ -37,10 +38,10 @@ from ocnn.train._run.progress import ProgressBar, progress_display
 from ocnn.train._tasks import (
     BEST_NAME,
     LAST_NAME,
-    Classification,
-    Segmentation,
+    LabellingTask,
     Task,
     builtin_task,
+    check_class,
     find_checkpoint,
     graphed_network,
     read_checkpoint,
@@ -92,6 +93,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
     ):
         # It is read again, since another run may have saved it before this one had the lock.
         if stored := stored_run(checkpoint):
+            check_class(checkpoint, stored, task_type, resumes=True)
             check_same_run(checkpoint, stored, config)
         done = stored["epochs_done"] if stored else 0
         finished = done == config.train.epochs
@@ -99,7 +101,9 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
         if is_main_process:
             print(f"Backend: {describe(torch.device(processes.accelerator))}")
             print(f"Samples: {len(train_set)} for training, {len(val_set)} for validation")
-            if isinstance(task, Classification | Segmentation) and task.held_out:
+            if isinstance(task, LabellingTask) and task.scales.unit:
+                print(f"Unit of length: {unit_name(task.scales.unit)}")
+            if isinstance(task, LabellingTask) and task.held_out:
                 print(printable(_describe_held_out(task.held_out)))
             if stored:
                 notes = _describe_progress(checkpoint, stored, config)
@@ -172,6 +176,8 @@ def set_up(
     task = task_type(config)
     # Settings that the processes cannot follow are refused before any file is read.
     find_processes(config.train)
+    if isinstance(task, LabellingTask):
+        _inherit(task, stored, base["ocnn"] if base else None)
     datasets = task.datasets()
     if not base:
         return task, datasets, []
@@ -179,10 +185,26 @@ def set_up(
     return task, datasets, [heading, *(f"  {line}" for line in start_from(task, base))]
 
 
+def _inherit(
+    task: LabellingTask, stored: dict[str, Any] | None, base: dict[str, Any] | None
+) -> None:
+    """Gives the task what its files must not decide anew."""
+    if stored and "inputs" in stored:
+        task.scales, held_out = Scales(**stored["inputs"]["scales"]), stored.get("held_out") or []
+        root = task.config.data.root
+        is_same_data = shareable(root) == shareable(stored["config"]["data"]["root"])
+        if is_same_data or any(Path(root, name).expanduser().exists() for name in held_out):
+            task.held_out = held_out
+    elif base and "inputs" in base and (voxel_size := base["config"]["octree"]["voxel_size"]):
+        # A config that repeats the lengths of the first run means them in that run's unit.
+        is_repeated = voxel_size == task.config.octree.voxel_size
+        task.scales = Scales(base["inputs"]["scales"]["unit"] if is_repeated else None)
+
+
 def _describe_progress(checkpoint: Path, stored: dict[str, Any], config: Config) -> list[str]:
     done, root = stored["epochs_done"], stored["config"]["data"]["root"]
     lines = [f"Found {done} of {config.train.epochs} epochs in {checkpoint}"]
-    if root != config.data.root:
+    if shareable(root) != shareable(config.data.root):
         lines.append(f"They were trained on data.root={root}, not on {config.data.root}")
     if done == config.train.epochs:
         lines.append(

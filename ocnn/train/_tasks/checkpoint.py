@@ -1,7 +1,8 @@
 """The checkpoint file: Lightning's, with an "ocnn" entry for the version and the config.
 
-Version 2 added `data.robust_heights` to the config, and "inputs", the ranges seen in training. It
-may have "held_out", the files that `data.val_share` chose, and in best.ckpt "best", its score.
+That entry also has "epochs_done", "task_class", and in best.ckpt "best", its score. Those of
+classification and segmentation have "inputs", with the scales and the ranges of training, and
+"held_out", the files that `data.val_share` chose. None holds an absolute path.
 """
 
 import os
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-CHECKPOINT_VERSION = 2
+from ocnn.train._tasks.migration import CHECKPOINT_VERSION, upgrade
+
 LAST_NAME, BEST_NAME = "last.ckpt", "best.ckpt"
 
 
@@ -50,8 +52,5 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} is a checkpoint of version {version!r}, and this ocnn reads versions up to "
             f"{CHECKPOINT_VERSION}. Upgrade ocnn."
         )
-    if version == 1:
-        # Its network has learnt heights above the very lowest point.
-        checkpoint["ocnn"]["config"]["data"]["robust_heights"] = False
-        checkpoint["ocnn"]["version"] = CHECKPOINT_VERSION
+    upgrade(checkpoint)
     return checkpoint

@@ -7,7 +7,7 @@ import torch
 
 from ocnn.octree import Points
 from ocnn.train._config import Config, find_processes
-from ocnn.train._data import Clouds, Objects, check_splits, class_folders, find_objects
+from ocnn.train._data import Objects, class_folders, find_objects
 from ocnn.train._tasks.divergence import check_scores
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_classifier
@@ -57,8 +57,13 @@ class Classification(LabellingTask):
         if self.config.train.batch_size < 2 * find_processes(self.config.train).count:
             raise ValueError("Batch norm needs two clouds in each process. Raise train.batch_size.")
         self._check_batch_size()
-        train, val = self._objects("train"), self._objects("val")
-        check_splits(train.clouds.files, val.clouds.files)
+        found = [find_objects(self.config.data, split) for split in ("train", "val")]
+        indices = found[1] | found[0]
+        files = self._split_as_before(list(found[0]), list(found[1]))
+        train, val = (
+            Objects(clouds, [indices[path] for path in clouds.files], training)
+            for clouds, training in zip(self._clouds(*files, False), (True, False), strict=True)
+        )
         self._set_class_weights(
             torch.tensor(train.indices).bincount(minlength=len(self.class_weights))
         )
@@ -93,7 +98,7 @@ class Classification(LabellingTask):
         """Classifies one cloud.
 
         Args:
-            cloud: Finite points in their file's units, with a feature for each of `data.fields`.
+            cloud: Finite points in the model's units, with a feature for each of `data.fields`.
             votes: The number of views that are averaged: the cloud itself, and others that are
                 flipped, rotated, scaled and shifted as in training.
 
@@ -111,8 +116,3 @@ class Classification(LabellingTask):
                 "wide. Convert x, y and z to the units of training, or remove stray points."
             )
         return torch.cat(views).mean(0).cpu()
-
-    def _objects(self, split: str) -> Objects:
-        objects = find_objects(self.config.data, split)
-        clouds = Clouds(list(objects), self.config)
-        return Objects(clouds, list(objects.values()), training=split == "train")

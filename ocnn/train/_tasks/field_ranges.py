@@ -1,104 +1,126 @@
 """The values that each input field had in training, and what is done with very different ones."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ocnn.train._data import warn_of_cloud
+from ocnn._conventions import HUGE
 
-# A checkpoint of version 1 holds only each field's mean and standard deviation. Real data has long
-# tails, so such a model keeps values up to the second limit, and warns from the first.
-_SUSPECT_DEVIATIONS, _USABLE_DEVIATIONS = 20, 1000
-# A lone value counts as a no-data marker if its gap to the others is this many times their range.
-_MARKER_GAP = 20
-# Markers such as -999 and -9999 can lie closer than that to a field that is never negative.
-_NEGATIVE_MARKER = -999
-_HUGE = 1e30
+# A lone value is an extreme if its gap to the others is this many times their range.
+_EXTREME_GAP = 20
+# Values such as -999 and -9999 can lie closer than that to a field that is never negative.
+_NEGATIVE_EXTREME = -999
+# A few strange values change few labels. More are a sign of other units, or of another sensor.
+_STRANGE_SHARE = 0.01
+# A field is on another scale if three quarters of it are this factor beyond the usual magnitudes.
+_OTHER_SCALE = 1.5
+_SAMPLED_VALUES = 200_000
+
+
+class FieldRange(NamedTuple):
+    """What a model knows of one field."""
+
+    low: float
+    high: float
+    """Between these the network gets a value as it is. Any other would swamp its neighbours."""
+    below: float
+    above: float
+    """What it gets for a value beyond them."""
+    least: float
+    greatest: float
+    """The usual magnitudes in the training files."""
+    extremes: Sequence[float] = ()
+    """The values of training that lie beyond `low` and `high`, such as that of saturation."""
+    is_measured: bool = True
+    """False if it was derived from the mean and the standard deviation."""
+
+    def joined(self, earlier: "FieldRange") -> "FieldRange":
+        """This range, with what the network has learnt in an earlier training."""
+        if not earlier.is_measured:
+            return self
+        low, high = min(self.low, earlier.low), max(self.high, earlier.high)
+        usual = min(self.least, earlier.least), max(self.greatest, earlier.greatest)
+        return FieldRange(low, high, low, high, *usual, [*self.extremes, *earlier.extremes])
 
 
 class FieldRanges(nn.Module):
-    """The lowest and highest training value of each of `data.fields`.
+    """A `FieldRange` for each of `data.fields`, or none until they are measured or loaded."""
 
-    A value that lies further outside that range than the range is wide is no data to the network.
-    Left as it is, it would change the labels of every point within the network's reach.
-    """
-
-    bounds: Tensor | None
+    _limits: Tensor | None
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
         self.names = list(names)
+        self.ranges: list[FieldRange] = []
         # It is not in the state dict, so that the weights of any version load into any task.
-        self.register_buffer("bounds", None, persistent=False)
+        self.register_buffer("_limits", None, persistent=False)
 
-    def measure(self, tables: Iterable[Tensor]) -> None:
-        """Takes the ranges from the (N, fields) features of the training files."""
-        ends: list[list[Tensor]] = [[] for _ in self.names]
-        for table in tables:
-            for found, column in zip(ends, table.T, strict=True):
-                found.append(_ends(column))
-        pairs = map(_range_without_markers, self.names, map(torch.cat, ends))
-        self.bounds = torch.tensor(list(pairs)).T
+    def set(self, ranges: Iterable[FieldRange], device: torch.device) -> None:
+        self.ranges = list(ranges)
+        limits = [field[:4] for field in self.ranges]
+        self._limits = (
+            torch.tensor(limits, dtype=torch.float32, device=device).T if limits else None
+        )
 
-    def widen(self, index: int, low: float, high: float) -> None:
-        """Extends the range of one field by the range that it had in an earlier training."""
-        assert self.bounds is not None
-        self.bounds[0, index].clamp_(max=low)
-        self.bounds[1, index].clamp_(min=high)
+    def limited(self, features: Tensor) -> Tensor:
+        """The fields as the network gets them, and the heights that follow them."""
+        if self._limits is None:
+            return features
+        fields, heights = features[:, : len(self.names)], features[:, len(self.names) :]
+        low, high, below, above = self._limits.to(fields.device)
+        return torch.cat(
+            [fields.where(fields >= low, below).where(~(fields > high), above), heights], 1
+        )
 
-    def moments(self, features: Tensor) -> Tensor:
-        """(2, columns): the variance and mean without no data, or NaN if a column has only that."""
-        values = features.to(torch.float64, copy=True)
-        if self.bounds is not None:
-            fields = values[:, : len(self.names)]
-            low, high = self.bounds.to(fields.device)
-            fields[(fields < low) | (fields > high)] = torch.nan
-        mean = values.nanmean(0)
-        return torch.stack([(values - mean).square().nanmean(0), mean])
-
-    def standardise(self, features: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        """Scales the fields and the heights that follow them. No data becomes the mean, 0."""
-        scaled = (features - mean) / std
-        if count := len(self.names):
-            usable = self._usable(features[:, :count], mean[:count], std[:count])
-            scaled = torch.cat([scaled[:, :count].where(usable, 0), scaled[:, count:]], 1)
-        return scaled
-
-    def _usable(
-        self, fields: Tensor, mean: Tensor, std: Tensor, deviations: float = _USABLE_DEVIATIONS
-    ) -> Tensor:
-        """The mask of the values that are near enough to those of training. NaN is not."""
-        if self.bounds is None:
-            return (fields - mean).abs() <= deviations * std
-        low, high = self.bounds.to(fields.device)
-        return (fields >= low - (high - low)) & (fields <= high + (high - low))
-
-    def check(self, fields: Tensor, mean: Tensor, std: Tensor) -> None:
-        """Warns of each column of one cloud's `fields` that is unlike those of training."""
-        mean, std = (values[: len(self.names)].to(fields.device) for values in (mean, std))
-        usable = self._usable(fields, mean, std, _SUSPECT_DEVIATIONS)
-        for i, name in enumerate(self.names):
-            if len(far := fields[:, i][~usable[:, i]]):
-                warn_of_cloud(
-                    f"{len(far):,} of {len(fields):,} values of {name!r}, such as {far[0]:g}, are "
-                    f"far from those of training, {self._describe(i, mean, std)}. If they are not "
-                    "no-data values, the labels are unreliable: convert the field to the units "
-                    "of training."
+    def faults(self, fields: Tensor) -> Iterator[str]:
+        """A sentence on each column of one cloud's `fields` that is unlike those of training."""
+        for name, known, values in zip(self.names, self.ranges, fields.T, strict=False):
+            # A field that never varied has taught the network nothing, and is kept from it.
+            if known.low == known.high:
+                continue
+            values = _sample(values)
+            ordinary = values[~torch.isin(values, values.new_tensor(known.extremes))]
+            strange = ordinary[~((ordinary >= known.low) & (ordinary <= known.high))]
+            if len(strange) > max(_STRANGE_SHARE * len(values), 1):
+                yield (
+                    f"{len(strange) / len(values):.0%} of {name!r}, such as {strange[0]:g}, is far "
+                    f"beyond the values of training, which had magnitudes up to about "
+                    f"{known.greatest:.3g}"
                 )
-            # Values in much smaller units, such as 8-bit colours for 16-bit ones, stay in range.
-            elif 3 * mean[i].abs() > std[i] and 20 * fields[:, i].abs().max() < mean[i].abs():
-                warn_of_cloud(
-                    f"no value of {name!r} is beyond {fields[:, i].abs().max():g}, far below those "
-                    f"of training, {self._describe(i, mean, std)}. If the field is empty or in "
-                    "other units, the labels are unreliable: convert it to the units of training."
-                )
+            elif len(ordinary):
+                lower, upper = ordinary.abs().nanquantile(ordinary.new_tensor([0.25, 0.75]))
+                if _OTHER_SCALE * upper < known.least or lower > _OTHER_SCALE * known.greatest:
+                    yield (
+                        f"{name!r} has magnitudes of about {lower:.3g} to {upper:.3g}, and had "
+                        f"{known.least:.3g} to {known.greatest:.3g} in training"
+                    )
 
-    def _describe(self, i: int, mean: Tensor, std: Tensor) -> str:
-        if self.bounds is None:
-            return f"which had a mean of {mean[i]:g} and a standard deviation of {std[i]:g}"
-        return f"which ran from {self.bounds[0, i]:g} to {self.bounds[1, i]:g}"
+
+def measure_ranges(tables: Iterable[Tensor]) -> list[FieldRange]:
+    """The ranges of the columns of the training files' (N, fields) features."""
+    files = [[(_ends(column), _usual(column)) for column in table.T] for table in tables]
+    return [_range(*zip(*found, strict=True)) for found in zip(*files, strict=True)]
+
+
+def _range(ends: Sequence[Tensor], usual: Sequence[tuple[float, float]]) -> FieldRange:
+    """Saturation and a no-data marker look alike. Both are brought near, and stay distinct."""
+    values = torch.cat(list(ends)).unique().tolist()
+    extremes = [value for value in values if not abs(value) < HUGE]
+    values = [value for value in values if abs(value) < HUGE] or [0.0]
+    # The highest value is left out of the range at first, since it may be an extreme too.
+    if len(values) > 3:
+        gap, width = values[1] - values[0], values[-2] - values[1]
+        if gap > _EXTREME_GAP * width or (values[0] <= _NEGATIVE_EXTREME and values[1] >= 0):
+            extremes.append(values.pop(0))
+    if len(values) > 3 and values[-1] - values[-2] > _EXTREME_GAP * (values[-2] - values[0]):
+        extremes.append(values.pop())
+    width = (values[-1] - values[0]) or float(bool(extremes))
+    low, high = values[0] - width, values[-1] + width
+    greatest = min(max(most for _, most in usual), max(-values[0], values[-1]))
+    least = min(greatest, *(fewest for fewest, _ in usual))
+    return FieldRange(low, high, low, high, least, greatest, extremes)
 
 
 def _ends(column: Tensor) -> Tensor:
@@ -112,21 +134,18 @@ def _ends(column: Tensor) -> Tensor:
     return torch.stack(ends)
 
 
-def _range_without_markers(name: str, ends: Tensor) -> tuple[float, float]:
-    values = ends.unique().tolist()
-    markers = [value for value in values if not abs(value) < _HUGE]
-    values = [value for value in values if abs(value) < _HUGE] or [0.0]
-    # The highest value is left out of the range at first, since it may be a marker too.
-    if len(values) > 3:
-        gap, width = values[1] - values[0], values[-2] - values[1]
-        if gap > _MARKER_GAP * width or (values[0] <= _NEGATIVE_MARKER and values[1] >= 0):
-            markers.append(values.pop(0))
-    if len(values) > 3 and values[-1] - values[-2] > _MARKER_GAP * (values[-2] - values[0]):
-        markers.append(values.pop())
-    if markers:
-        warnings.warn(
-            f"In the training files, {name!r} runs from {values[0]:g} to {values[-1]:g} apart from "
-            f"{', '.join(f'{marker:g}' for marker in markers)}, which is taken for no data.",
-            stacklevel=2,
-        )
-    return values[0], values[-1]
+def _usual(column: Tensor) -> tuple[float, float]:
+    """The magnitudes of all but the outermost values. A minority of zeros is passed over."""
+    sizes = _sample(column).abs()
+    if 2 * sizes.count_nonzero() > len(sizes):
+        sizes = sizes[sizes > 0]
+    least, greatest = sizes.quantile(sizes.new_tensor([0.01, 0.99]), interpolation="nearest")
+    return float(least), float(greatest)
+
+
+def _sample(values: Tensor) -> Tensor:
+    if len(values) <= _SAMPLED_VALUES:
+        return values
+    # A regular stride could fall on one beam or one return of a scanner only.
+    generator = torch.Generator().manual_seed(0)
+    return values[torch.randint(len(values), (_SAMPLED_VALUES,), generator=generator)]

@@ -1,7 +1,10 @@
 """What classification and segmentation share: inputs, loss, scores and voting."""
 
+import os
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,21 +13,27 @@ from ocnn.octree import Octree, Points, merge_points
 from ocnn.train._config import Config
 from ocnn.train._data import (
     Clouds,
+    Scales,
+    UnsuitableError,
+    check_splits,
+    choose_scales,
     clip_to_cube,
-    concerning,
+    depends_on_units,
     feature_names,
     name_in_root,
     random_crop,
     random_transform,
+    read_scan,
     sample_files,
     sample_indices,
     to_cube,
 )
 from ocnn.train._reports import Confusion
 from ocnn.train._tasks.divergence import check_scores
-from ocnn.train._tasks.field_ranges import FieldRanges
+from ocnn.train._tasks.field_ranges import FieldRange, FieldRanges, measure_ranges
 from ocnn.train._tasks.losses import cross_entropy, lovasz_softmax
-from ocnn.train._tasks.spacing import check_spacing, depends_on_units, point_spacing
+from ocnn.train._tasks.migration import upgrade
+from ocnn.train._tasks.spacing import Spacing, measure_spacing, spacing_fault
 from ocnn.train._tasks.task import Task
 
 
@@ -35,10 +44,13 @@ class LabellingTask(Task):
     feature_mean: torch.Tensor
     feature_std: torch.Tensor
     class_weights: torch.Tensor
-    _spacing: list[float] | None = None
-    """The least and the greatest `point_spacing` of the training files."""
+    _spacing: Spacing | None = None
+    scales = Scales()
+    """What the inputs are measured in. `scales.unit` is the metres in a unit of length."""
     held_out: list[str] | None = None
     """The files that `data.val_share` chose for validation, by their names in `data.root`."""
+    allow_unlike = False
+    """Whether to label a cloud whose fields or spacing are unlike those of training."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -53,11 +65,6 @@ class LabellingTask(Task):
         self.register_buffer("class_weights", torch.ones(len(config.data.classes)))
         self._ranges = FieldRanges(config.data.fields)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "_ranges"):
-            self._ranges = FieldRanges(self.config.data.fields)
-
     def scores(self) -> dict[str, float]:
         """Computes and resets the scores of all that was evaluated since the last call.
 
@@ -69,49 +76,84 @@ class LabellingTask(Task):
         self.confusion.reset()
         return scores
 
+    def read_points(self, path: str | os.PathLike[str]) -> Points:
+        """Reads a file for `predict`, converted to the unit and the colour range of the model.
+
+        Args:
+            path: A point file with the fields of `data.fields`.
+
+        Returns:
+            Its points, in their order, without rows that lack a value and withheld LAS points.
+        """
+        # What the run said of its own files does not hold for others.
+        config = replace(self.config, data=replace(self.config.data, file_unit=[]))
+        return read_scan(Path(path), config, "none", self.scales).cloud
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning's hook: also stores the ranges of the inputs in the training files."""
+        """Lightning's hook: also stores the scales and the ranges of the training files."""
         super().on_save_checkpoint(checkpoint)
-        bounds = None if self._ranges.bounds is None else self._ranges.bounds.tolist()
-        checkpoint["ocnn"]["inputs"] = {"fields": bounds, "spacing": self._spacing}
+        checkpoint["ocnn"]["inputs"] = {
+            "fields": [field._asdict() for field in self._ranges.ranges],
+            "spacing": self._spacing and list(self._spacing),
+            "scales": self.scales._asdict(),
+        }
         checkpoint["ocnn"]["held_out"] = self.held_out
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning's hook: restores those ranges, which a checkpoint of version 1 lacks."""
-        inputs = checkpoint.get("ocnn", {}).get("inputs", {})
-        bounds, self._spacing = inputs.get("fields"), inputs.get("spacing")
-        self._ranges.bounds = None if bounds is None else self.feature_mean.new_tensor(bounds)
-        held_out = checkpoint.get("ocnn", {}).get("held_out")
-        if held_out and (others := sorted(set(self.held_out or ()) - set(held_out))):
-            warnings.warn(
-                f"The files have changed since the run began, and data.val_share now holds out "
-                f"{len(others):,} others, such as {others[0]}. If they were trained on, the scores "
-                "are too high: restore the files, or start a new run.",
-                stacklevel=2,
-            )
-        self.held_out = held_out
+        """Lightning's hook: restores those scales and ranges."""
+        if "ocnn" not in checkpoint:
+            return
+        upgrade(checkpoint)
+        inputs = checkpoint["ocnn"]["inputs"]
+        self._ranges.set((FieldRange(**field) for field in inputs["fields"]), self.device)
+        self._spacing = inputs["spacing"] and Spacing(*inputs["spacing"])
+        # A resumed run has them already, with whatever its files add to an older checkpoint.
+        if self.scales == Scales():
+            self.scales = Scales(**inputs["scales"])
+        self.held_out = checkpoint["ocnn"].get("held_out")
 
-    def _measure_ranges(self, clouds: Clouds) -> None:
-        if self.config.data.fields:
-            tables = (cloud.features for cloud in sample_files(clouds))
-            self._ranges.measure(table for table in tables if table is not None)
-        if depends_on_units(self.config):
-            spacings = [s for cloud in sample_files(clouds) if (s := point_spacing(cloud.points))]
-            self._spacing = [min(spacings), max(spacings)] if spacings else None
+    def _split_as_before(self, train: list[Path], val: list[Path]) -> tuple[list[Path], list[Path]]:
+        """Keeps a resumed run's split, which `data.val_share` would change if files were added."""
+        data = self.config.data
+        if data.val_share and self.held_out:
+            is_held = {path: name_in_root(path, data) in self.held_out for path in train + val}
+            if not any(is_held.values()):
+                raise ValueError(
+                    f"None of the files that the run held out, such as {self.held_out[0]}, is in "
+                    "data.root. Restore them, or start a new run with output=FOLDER."
+                )
+            train = [path for path in is_held if not is_held[path]]
+            val = [path for path in is_held if is_held[path]]
+        check_splits(train, val)
+        self.held_out = [name_in_root(path, data) for path in val] if data.val_share else None
+        return train, val
+
+    def _clouds(self, train: list[Path], val: list[Path], labelled: bool) -> tuple[Clouds, Clouds]:
+        """Both splits on the scales of the first. Validation sees what prediction would."""
+        self.scales = choose_scales(train, self.config, self.scales)
+        return (
+            Clouds(train, self.config, labelled, scales=self.scales),
+            Clouds(val, self.config, labelled, scales=self.scales, without_noise=True),
+        )
 
     def _set_feature_statistics(self, clouds: Clouds) -> None:
-        self._measure_ranges(clouds)
+        if self.config.data.fields:
+            tables = (cloud.features for cloud in sample_files(clouds))
+            self._ranges.set(measure_ranges(t for t in tables if t is not None), self.device)
+        if depends_on_units(self.config):
+            self._spacing = measure_spacing(cloud.points for cloud in sample_files(clouds))
         names = feature_names(self.config)
         moments = []
         for cloud in sample_files(clouds):
             features = to_cube(cloud[random_crop(cloud.points, self.config)], self.config).features
             if features is not None:
-                moments.append(self._ranges.moments(features))
+                values = self._ranges.limited(features).double()
+                moments.append(torch.stack(torch.var_mean(values, 0, correction=0)))
         if not moments:
             return
         variances, means = torch.stack(moments).unbind(1)
-        mean = means.nanmean(0).nan_to_num()
-        std = (variances + (means - mean).square()).nanmean(0).nan_to_num().sqrt()
+        mean = means.mean(0)
+        std = (variances + (means - mean).square()).mean(0).sqrt()
         if constant := [name for name, spread in zip(names, std, strict=True) if spread == 0]:
             warnings.warn(
                 f"These inputs never vary in the training files: {constant}.", stacklevel=2
@@ -136,7 +178,7 @@ class LabellingTask(Task):
         if features is None:
             letters = letters.replace("F", "")
         else:
-            features = self._ranges.standardise(features, self.feature_mean, self.feature_std)
+            features = (self._ranges.limited(features) - self.feature_mean) / self.feature_std
         octree = self.build_octree(
             Points(batch.points, batch.normals, features, None, batch.batch_id, batch.batch_size)
         )
@@ -150,7 +192,7 @@ class LabellingTask(Task):
         return loss
 
     def _check_cloud(self, cloud: Points, votes: int) -> None:
-        """Refuses a cloud that cannot be labelled, and warns of one unlike those of training."""
+        """Refuses a cloud that cannot be labelled, or that is unlike those of training."""
         if votes < 1:
             raise ValueError(f"votes must be 1 or more, not {votes}.")
         fields = self.config.data.fields
@@ -158,7 +200,7 @@ class LabellingTask(Task):
         if fields and width != len(fields):
             raise ValueError(
                 f"The cloud has {width} feature column(s), and the model takes {fields}. "
-                "Read it with features=task.config.data.fields."
+                "Read it with task.read_points, or with features=task.config.data.fields."
             )
         if cloud.npt == 0:
             raise ValueError("The cloud has no points.")
@@ -166,23 +208,39 @@ class LabellingTask(Task):
             raise ValueError(
                 "The cloud has coordinates that are not finite. Read it with drop_nonfinite=True."
             )
-        # The validation files were compared before training, when their names were known.
-        if self._trainer is None or not self._trainer.validating:
-            self._compare_with_training(cloud)
+        # Validation delivers no label, and its scores show what such a file costs.
+        is_validating = self._trainer is not None and self._trainer.validating
+        if not (self.allow_unlike or is_validating) and (faults := self.unlike_training(cloud)):
+            raise UnsuitableError(
+                f"The cloud is unlike those of training: {faults}. Read it with task.read_points, "
+                "or convert it. To label it as it is, set task.allow_unlike = True."
+            )
+
+    def unlike_training(self, cloud: Points, has_unit: bool = False) -> str:
+        """Compares a cloud with the training files.
+
+        Args:
+            cloud: Finite points, with a feature for each of `data.fields`.
+            has_unit: Whether its file declares a unit, from which it has been converted.
+
+        Returns:
+            The reasons why its labels could not be trusted, or an empty string.
+        """
+        faults: list[str | None] = []
+        if self.config.data.fields and cloud.features is not None:
+            faults += self._ranges.faults(cloud.features.float())
+        if self._spacing and depends_on_units(self.config):
+            voxel_size, knows_unit = self.config.octree.voxel_size, bool(self.scales.unit)
+            faults.append(
+                spacing_fault(cloud.points, self._spacing, voxel_size, has_unit, knows_unit)
+            )
+        return "; ".join(filter(None, faults))
 
     def _check_validation_files(self, clouds: Clouds) -> None:
         """Finds a bad file, or one unlike the training files, before any time is spent."""
-        if self.config.data.val_share:
-            self.held_out = [name_in_root(path, self.config.data) for path in clouds.files]
         for index in sample_indices(clouds):
-            with concerning(clouds.files[index]):
-                self._compare_with_training(clouds[index])
-
-    def _compare_with_training(self, cloud: Points) -> None:
-        if self.config.data.fields and cloud.features is not None:
-            self._ranges.check(cloud.features.float(), self.feature_mean, self.feature_std)
-        if depends_on_units(self.config):
-            check_spacing(cloud.points, self._spacing, self.config.octree.voxel_size)
+            if faults := self.unlike_training(clouds[index]):
+                warnings.warn(f"{clouds.files[index]} may score badly: {faults}.", stacklevel=2)
 
     def _view_probabilities(
         self, cloud: Points, votes: int

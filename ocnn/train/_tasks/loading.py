@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from ocnn._support import suggest
-from ocnn.train._config import choose_device, config_from_dict
+from ocnn.train._config import choose_device, config_from_dict, with_paths_restored
 from ocnn.train._tasks.checkpoint import find_checkpoint, read_checkpoint
 from ocnn.train._tasks.classification import Classification
 from ocnn.train._tasks.divergence import NotFiniteError, has_finite_weights
+from ocnn.train._tasks.identity import check_class
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
@@ -36,26 +37,28 @@ def load_task(
         checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
             Loading it runs no code from the file.
         device: "auto" for the GPU if there is one, or "cpu", "cuda" or "cuda:N".
-        task_type: The task's class; by default the built-in one that the checkpoint names.
+        task_type: The task's class; by default the built-in one that the checkpoint names. The
+            run of a subclass needs that class, unless it changes only the loss or the optimiser.
 
     Returns:
         The task, on `device` and in eval mode.
 
     Raises:
-        ValueError: The file is damaged, is not a checkpoint of ocnn, is from a newer version, or
-            has weights that are not finite.
+        ValueError: The file is damaged, is not a checkpoint of ocnn, is from a newer version, is
+            of another class, or has weights that are not finite.
 
     Example:
         ```python
         task = load_task("runs/site")
-        cloud = ocnn.io.read_points("north.laz", features=task.config.data.fields)
+        cloud = task.read_points("north.laz")
         indices = task.predict(cloud)
         ```
     """
     checkpoint = find_checkpoint(checkpoint)
     stored = read_checkpoint(checkpoint)
-    settings = stored["ocnn"]["config"]
+    settings = with_paths_restored(stored["ocnn"]["config"], checkpoint.parent)
     task_type = task_type or builtin_task(settings["task"])
+    check_class(checkpoint, stored["ocnn"], task_type, resumes=False)
     task = task_type(config_from_dict(settings, task_type.schema))
     task.load_state_dict(stored["state_dict"])
     if not has_finite_weights(task):

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from ocnn.octree import Octree, Points
 from ocnn.train._config import Config
-from ocnn.train._data import Clouds, Crops, check_splits, count_labels, find_files, tiles
+from ocnn.train._data import Crops, count_labels, find_files, tiles
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_segmenter, coarsest_depth, in_eval_mode
 from ocnn.train._tasks.suitability import warn_if_unsuitable
@@ -61,8 +61,7 @@ class Segmentation(LabellingTask):
         """
         self._check_batch_size()
         files = [find_files(self.config.data, split) for split in ("train", "val")]
-        check_splits(*files)
-        train, val = (Clouds(split, self.config, labelled=True) for split in files)
+        train, val = self._clouds(*self._split_as_before(*files), labelled=True)
         train_counts, val_counts = count_labels(train, val)
         self._set_class_weights(train_counts)
         self._set_feature_statistics(train)
@@ -100,8 +99,8 @@ class Segmentation(LabellingTask):
         """Labels a cloud of any size, one tile at a time.
 
         Args:
-            cloud: Finite points on the CPU and in their file's units, with a feature for each of
-                `data.fields`.
+            cloud: Finite points on the CPU and in the model's units, with a feature for each of
+                `data.fields`, as `read_points` gives them.
             votes: The number of views that are averaged: the tile itself, and others that are
                 flipped, rotated, scaled and shifted as in training.
             progress: Is called after each tile with the number of points that it has labelled.

@@ -1,20 +1,30 @@
-"""Noticing coordinates in other units than those of training, from the spacing of the points."""
+"""Noticing from the spacing of its points that a cloud is unlike those of training.
+
+This is what remains for files that declare no unit, and for those of another density.
+"""
+
+from collections.abc import Iterable
+from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ocnn.train._config import Config
-from ocnn.train._data import warn_of_cloud
-
 _BLOCK_POINTS, _PROBES, _NEIGHBOUR = 10_000, 64, 4
 # Feet and metres differ by 3.3, and a survey's own tiles by far less.
 _TOLERATED_RATIO = 2.5
-# Without the spacing of training, these limits in voxels catch only gross mistakes.
-_DENSEST, _SPARSEST = 1 / 200, 16
+# A smaller cloud may be a sliver at the edge of a survey, so only a gross difference counts.
+_TELLING_POINTS, _GROSS_RATIO = 500, 20
+SPARSEST = 4
+"""Beyond this spacing in voxels, most points have no neighbour within a convolution's reach."""
 
 
-def depends_on_units(config: Config) -> bool:
-    return config.octree.voxel_size is not None or bool(config.data.height_windows)
+class Spacing(NamedTuple):
+    """The least and the greatest `point_spacing` of the training files, and their usual height."""
+
+    least: float
+    greatest: float
+    height: float = 0.0
 
 
 def point_spacing(xyz: Tensor) -> float | None:
@@ -37,21 +47,39 @@ def point_spacing(xyz: Tensor) -> float | None:
     return float(spacing) if spacing.isfinite() else None
 
 
-def check_spacing(xyz: Tensor, trained_on: list[float] | None, voxel_size: float | None) -> None:
-    """Warns if the spacing is far outside `trained_on`, the least and the greatest of training."""
+def measure_spacing(clouds: Iterable[Tensor]) -> Spacing | None:
+    found = [(spacing, _height(xyz)) for xyz in clouds if (spacing := point_spacing(xyz))]
+    if not found:
+        return None
+    spacings, heights = zip(*found, strict=True)
+    return Spacing(min(spacings), max(spacings), median(heights))
+
+
+def spacing_fault(
+    xyz: Tensor, trained_on: Spacing, voxel_size: float | None, has_unit: bool, knows_unit: bool
+) -> str | None:
+    """A sentence on the spacing, if it shows other units or too few points for the network.
+
+    `has_unit` holds if the file declares its unit, and `knows_unit` if the model records one.
+    """
     if (spacing := point_spacing(xyz)) is None:
-        return
-    if trained_on:
-        low, high = trained_on[0] / _TOLERATED_RATIO, trained_on[1] * _TOLERATED_RATIO
-        expected = f"those of training were {trained_on[0]:.3g} to {trained_on[1]:.3g} apart"
-    elif voxel_size:
-        low, high = _DENSEST * voxel_size, _SPARSEST * voxel_size
-        expected = f"the model's octree.voxel_size is {voxel_size:g}"
-    else:
-        return
-    if not low <= spacing <= high:
-        warn_of_cloud(
-            f"its points are about {spacing:.3g} apart, and {expected}. In other units, or at "
-            "another density, the labels are unreliable: convert x, y and z to the units of "
-            "training, or train on such files."
-        )
+        return None
+    limit = _TOLERATED_RATIO if len(xyz) >= _TELLING_POINTS else _GROSS_RATIO
+    is_sparse = spacing > limit * trained_on.greatest
+    if has_unit:
+        is_sparse &= len(xyz) >= _TELLING_POINTS and spacing > SPARSEST * (voxel_size or torch.inf)
+    # Voxels even out a higher density. In a larger unit, things are lower too.
+    denser = 0 if has_unit and knows_unit else trained_on.least / spacing
+    is_shrunk = denser > _GROSS_RATIO or (denser > limit and 2 * _height(xyz) < trained_on.height)
+    if not (is_sparse or is_shrunk):
+        return None
+    return (
+        f"its points are about {spacing:.3g} apart, and those of training were "
+        f"{trained_on.least:.3g} to {trained_on.greatest:.3g}, so it has other units or another "
+        "density"
+    )
+
+
+def _height(xyz: Tensor) -> float:
+    z = xyz[:: len(xyz) // _BLOCK_POINTS + 1, 2].cpu().double()
+    return float(z.quantile(0.99) - z.quantile(0.01))

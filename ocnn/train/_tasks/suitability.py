@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from ocnn.train._config import Config
 from ocnn.train._data import Clouds
-from ocnn.train._tasks.spacing import point_spacing
+from ocnn.train._tasks.spacing import SPARSEST, point_spacing
 
 _MEASURED_FILES = 5
-# Beyond this spacing in voxels, most points have no neighbour within a convolution's reach.
-_SPARSEST = 4
 # Voxels are too coarse if they merge this many spacings, and a cloud or a crop spans so few.
 _MERGED_SPACINGS, _FEWEST_VOXELS = 3, 40
 _FEWEST_SPACINGS_IN_A_CROP = 10
@@ -61,7 +59,7 @@ def _lengths(config: Config, cloud: _Typical, is_cropped: bool) -> Iterator[str]
                 f"Without octree.voxel_size, each file is scaled to fit the octree. Its voxels are "
                 f"then {voxel:.3g} wide, but {apart}, so detail is lost."
             )
-    elif cloud.spacing > _SPARSEST * octree.voxel_size:
+    elif cloud.spacing > SPARSEST * octree.voxel_size:
         yield (
             f"octree.voxel_size is {octree.voxel_size:g}, but {apart}, so few voxels have a "
             "neighbour. Raise it, or check the files' units."

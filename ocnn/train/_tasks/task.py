@@ -12,10 +12,11 @@ from torchmetrics import MeanMetric
 
 from ocnn.octree import Octree, Points
 from ocnn.octree._cells import MAX_BATCH_SIZE
-from ocnn.train._config import Config, check_config, find_processes
+from ocnn.train._config import Config, check_config, find_processes, shareable
 from ocnn.train._data import derive_seed
-from ocnn.train._tasks.checkpoint import CHECKPOINT_VERSION
 from ocnn.train._tasks.divergence import diverged
+from ocnn.train._tasks.identity import describe_class
+from ocnn.train._tasks.migration import CHECKPOINT_VERSION
 from ocnn.train._tasks.optimizer import build_optimizer, build_schedule
 
 
@@ -195,7 +196,8 @@ class Task(lightning.LightningModule, abc.ABC):
         """Lightning's hook: adds the config and the run's progress to the checkpoint."""
         checkpoint["ocnn"] = {
             "version": CHECKPOINT_VERSION,
-            "config": dataclasses.asdict(self.config),
+            "config": shareable(dataclasses.asdict(self.config)),
+            "task_class": describe_class(type(self)),
             "epochs_done": self.current_epoch + 1,
         }
 

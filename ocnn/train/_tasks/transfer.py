@@ -11,6 +11,7 @@ from ocnn._support import override
 from ocnn.train._config import Config, config_from_dict
 from ocnn.train._data import feature_names, input_names
 from ocnn.train._tasks.divergence import has_finite_weights
+from ocnn.train._tasks.field_ranges import FieldRange
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import is_stock_model
 from ocnn.train._tasks.task import Task
@@ -127,7 +128,7 @@ def _adapt_classes(
 def _keep_statistics(task: LabellingTask, base: Config, checkpoint: dict[str, Any]) -> list[str]:
     """Standardises each input as the weights have learnt it, unless its units have changed."""
     names, old = feature_names(task.config), checkpoint["state_dict"]
-    old_bounds = checkpoint["ocnn"].get("inputs", {}).get("fields")
+    old_ranges, ranges = checkpoint["ocnn"]["inputs"]["fields"], list(task._ranges.ranges)
     kept, rescaled = [], []
     for here, there in zip(*_shared(names, feature_names(base)), strict=True):
         mean, std = old["feature_mean"][there], old["feature_std"][there]
@@ -142,8 +143,9 @@ def _keep_statistics(task: LabellingTask, base: Config, checkpoint: dict[str, An
             continue
         kept.append(names[here])
         task.feature_mean[here], task.feature_std[here] = mean, std
-        if is_field and old_bounds is not None:
-            task._ranges.widen(here, old_bounds[0][there], old_bounds[1][there])
+        if is_field and ranges and old_ranges:
+            ranges[here] = ranges[here].joined(FieldRange(**old_ranges[there]))
+    task._ranges.set(ranges, task.device)
     measured = [name for name in names if name not in kept]
     summary = _listing("Input statistics", {"kept": kept, "measured anew": measured})
     return [summary, *rescaled] if names else []

@@ -1,0 +1,46 @@
+"""The options that several commands share."""
+
+import argparse
+from typing import Any
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="also replace edited results and other files"
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        metavar="LABEL",
+        help="leave points with these labels as they are, and out of the input, as in 6,9",
+    )
+    add("--relabel-all", action="store_true", help="also label noise and classes the model lacks")
+    add("--allow-unlike", action="store_true", help="also take files unlike those of training")
+    add("--file-unit", metavar="UNIT[,Z]", help="the files' unit, as in foot (what each declares)")
+    add("--model-unit", metavar="UNIT", help="the unit of training, if the model records none")
+    add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+    add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
+    add("--eager", action="store_true", help="do not run the network as CUDA graphs")
+    add_overwrite(parser)
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "keep": args.keep or (),
+        "relabel_all": args.relabel_all,
+        "allow_unlike": args.allow_unlike,
+        "file_unit": args.file_unit or (),
+        "model_unit": args.model_unit,
+        "overwrite": args.overwrite,
+        "votes": args.votes,
+        "device": args.device,
+        "max_points": args.max_points,
+        "cuda_graphs": False if args.eager else None,
+        "distributed": True,
+    }

@@ -1,0 +1,50 @@
+"""Which class a run is of. Its weights would load into another, and give other results there."""
+
+from pathlib import Path
+from typing import Any
+
+# These decide what is learnt, and not what the trained network makes of a cloud.
+_TRAINING_MEMBERS = ("loss", "training_step", "configure_optimizers", "ranked_by")
+_TRAINING_HOOKS = ("on_train_", "on_before_", "on_after_backward")
+
+
+def describe_class(task_type: type) -> dict[str, str]:
+    """The "name" of the class, and that of the one that it "predicts_as", which may be a base."""
+    deciding = next(base for base in task_type.__mro__ if _changes_results(base))
+    return {"name": _name(task_type), "predicts_as": _name(deciding)}
+
+
+def check_class(checkpoint: Path, stored: dict[str, Any], task_type: type, resumes: bool) -> None:
+    """Refuses the run of a user's class as any other. A built-in one may go to a subclass."""
+    key = "name" if resumes else "predicts_as"
+    # Checkpoints before version 3 do not say.
+    recorded = stored.get("task_class", {}).get(key)
+    if recorded is None or recorded == describe_class(task_type)[key]:
+        return
+    if stored["task_class"]["name"].startswith("ocnn."):
+        return
+    name = stored["task_class"]["name"]
+    remedy = (
+        "Resume it with the script that started it, or start a new run with output=FOLDER."
+        if resumes
+        else f"In Python, pass task_type={name} to load_task, predict, evaluate or export."
+    )
+    raise ValueError(
+        f"{checkpoint} is a run of the class {name}, and would give other results as "
+        f"{_name(task_type)}. {remedy}"
+    )
+
+
+def _name(task_type: type) -> str:
+    # A user's module is left out, since it is `__main__` in one script and imported by the next.
+    is_built_in = task_type.__module__.startswith("ocnn.train.")
+    return f"{'ocnn.train.' * is_built_in}{task_type.__name__}"
+
+
+def _changes_results(task_type: type) -> bool:
+    return any(
+        name not in _TRAINING_MEMBERS
+        and not name.startswith((*_TRAINING_HOOKS, "_abc_", "__annotate"))
+        and (callable(member) or not name.startswith("__"))
+        for name, member in vars(task_type).items()
+    )
