@@ -28,7 +28,7 @@ _TO_ASCII = str.maketrans(
 
 def numbered_lines(path: Path, encoding: str) -> Generator[tuple[int, str], None, None]:
     """Each line with its number and its ending. Line breaks inside quotes do not end a line."""
-    with path.open(encoding=encoding, newline="") as stream:
+    with path.open(encoding=encoding, errors="replace", newline="") as stream:
         lines = enumerate(iter(functools.partial(stream.readline, _LONGEST_LINE), ""), start=1)
         for number, line in lines:
             if number == 1:

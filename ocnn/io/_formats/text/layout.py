@@ -26,11 +26,13 @@ _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
 _COORDINATE_WORDS = {*XYZ, "lat", "latitude", "lon", "long", "longitude"}
 # Surveyors head their columns E, N and one of these.
 _HEIGHT_WORDS = ("z", "h", "height", "el", "rl", "u", "up")
-# What may stand below the name of a coordinate: its unit, its type, or a rule of dashes.
-_UNIT = re.compile(
-    r"(?i)[(\[]?(?:[mck]?m|\w*met(?:er|re)s?|(?:us.?)?f(?:ee|oo)?t|in|deg\w*|°"
-    r"|float\d*|double)[)\]]?|[-=_:]{2,}"
+UNIT = re.compile(
+    r"(?i)[(\[]?(?:[mck]?m|\w*met(?:er|re)s?|in(?:ch(?:es)?)?|y(?:ar)?ds?|deg\w*|°"
+    r"|(?:u\.?s\.?|int\w*)?[ _-]?(?:survey[ _-]?|s)?f(?:ee|oo)?t(?:[ _(-]*us)?)[)\]]?"
 )
+"""A unit of coordinates, perhaps in brackets."""
+# What else may stand below the name of a coordinate: its type, or a rule of dashes.
+_TYPE_OR_RULE = re.compile(r"(?i)[(\[]?(?:float\d*|double)[)\]]?|[-=_:]{2,}")
 
 
 class NoRowsError(ValueError):
@@ -75,8 +77,12 @@ class Layout:
 
 
 def detect_layout(path: Path) -> Layout:
-    encoding = encoding_of(path.read_bytes())
-    with path.open(encoding=encoding) as stream:
+    return layout_in(path, encoding_of(path.read_bytes()))
+
+
+def layout_in(path: Path, encoding: str) -> Layout:
+    """The layout of a table in a known encoding, which takes only its first lines."""
+    with path.open(encoding=encoding, errors="replace") as stream:
         start = stream.read(1024)
     if start.rstrip("\0").count("\0") > len(start) / 50:
         raise ValueError("it is not text. Check its suffix, or save it as CSV.")
@@ -165,7 +171,9 @@ def doubtful_lines(layout: Layout) -> list[tuple[int, str]]:
             continue
         row = trimmed(split(line, layout.separator))
         if number > header_line:
-            is_doubtful = sum(_UNIT.fullmatch(cell) is not None for cell in row) < min(len(row), 2)
+            is_doubtful = sum(
+                bool(UNIT.fullmatch(c) or _TYPE_OR_RULE.fullmatch(c)) for c in row
+            ) < min(len(row), 2)
         else:
             numbers, letters = re.findall(r"[\d.]+", line), re.findall(r"[^\W\d]", line)
             is_doubtful = len(numbers) >= 3 and len(letters) <= len(numbers) and not layout.header
@@ -259,16 +267,28 @@ def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> He
     return unknown
 
 
+def header_cells(text: str, separator: str) -> list[str]:
+    """The cells of a header or of a row of units, where "X (US ft)" and "US ft" are one each."""
+    if separator != BLANKS:
+        return trimmed(split(text, separator))
+    brackets = r"[(\[][^(\[]*[)\]]"
+    word = rf"(?:{brackets}|\S)+"
+    return trimmed(
+        re.findall(
+            rf'(?i)"[^"]*"|{brackets}|(?:us\s+(?:survey\s+)?)?{word}(?:\s+{brackets})?', text
+        )
+    )
+
+
 def _names(text: str, separator: str) -> list[str]:
     """The column names in a header line."""
-    if separator == BLANKS:  # The unit in "X (m)" is not a column.
-        text = re.sub(r"\s(?=[(\[][^(\[]*[)\]])", "", text)
-    names = trimmed(split(text, separator))
+    names = header_cells(text, separator)
     words = [canonical(name) for name in names]
     height = next((word for word in _HEIGHT_WORDS if word in words), None)
     if height and {"e", "n"} <= {*words} and not {"x", "y"} & {*words}:
         for word, axis in zip(("e", "n", height), XYZ, strict=True):
-            names[words.index(word)] = axis
+            i = words.index(word)
+            names[i] = re.sub(word, axis, names[i].lower(), count=1)
     return names
 
 
