@@ -1,5 +1,3 @@
-import warnings
-
 import hypothesis
 import numpy as np
 import pytest
@@ -109,19 +107,7 @@ def test_an_unclear_table_is_refused(file, content, cause):
     ],
 )
 def test_columns_without_a_header(file, name, row, fields):
-    assert list(read_fields(file(name, f"1 2 3 {row}\n"))) == ["x", "y", "z", *fields.split()]
-
-
-def test_point_numbers_in_the_first_column_are_pointed_out(file):
-    path = file("a.txt", "".join(f"{i} 0.5 1.5 2.5\n" for i in range(20)))
-    with pytest.warns(UserWarning, match="point number"):
-        read_points(path)
-    with warnings.catch_warnings(action="error"):
-        assert read_points(path, columns=["id", "x", "y", "z"]).points[7].tolist() == [
-            0.5,
-            1.5,
-            2.5,
-        ]
+    assert list(read_fields(file(name, f"1.5 2 3 {row}\n"))) == ["x", "y", "z", *fields.split()]
 
 
 def test_text_in_a_late_batch_matters_only_if_its_column_is_asked_for(file, monkeypatch):

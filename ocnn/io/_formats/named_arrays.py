@@ -18,7 +18,7 @@ from ocnn.io._core import (
     to_records,
     warn,
 )
-from ocnn.io._formats.npy import check_first_column, columns_of
+from ocnn.io._formats.npy import columns_of
 
 _POINT_ARRAYS = ("points", "xyz", "coord", "coords", "pos", "positions", "vertices")
 _TRIPLES = {
@@ -39,7 +39,6 @@ def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fiel
             )
     else:
         found = list(columns_of(arrays[points_key], columns).items())
-        check_first_column(path, dict(found))
     count = len(found[0][1])
     others: list[tuple[str, np.ndarray]] = []
     for key, array in arrays.items():

@@ -11,7 +11,6 @@ import numpy as np
 
 from ocnn._support import replacing
 from ocnn.io._core import (
-    POINT_NUMBERS,
     XYZ,
     Fields,
     NewLabels,
@@ -21,9 +20,7 @@ from ocnn.io._core import (
     damaged,
     from_records,
     named_fields,
-    starts_with_point_numbers,
     to_records,
-    warn,
 )
 
 LOAD_ERRORS = (
@@ -40,7 +37,6 @@ LOAD_ERRORS = (
 
 def read(path: Path, request: Request) -> Table:
     columns = columns_of(np.array(load(path)), request.columns)
-    check_first_column(path, columns)
     return Table(named_fields(columns.items()))
 
 
@@ -91,12 +87,6 @@ def save(stream: IO[bytes], array: np.ndarray) -> None:
     """Calls `np.save` so that a failed write reports its cause."""
     # Given a real file, NumPy writes to its descriptor and drops the operating system's error.
     np.save(types.SimpleNamespace(write=stream.write), array, allow_pickle=False)
-
-
-def check_first_column(path: Path, columns: Fields) -> None:
-    """Warns if what was taken for x in an array without names looks like an id."""
-    if "column_4" in columns and starts_with_point_numbers(list(columns.values())):
-        warn(path, POINT_NUMBERS)
 
 
 def without_objects(fields: Fields) -> Fields:

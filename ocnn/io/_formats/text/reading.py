@@ -9,7 +9,6 @@ import numpy as np
 from ocnn.io._core import (
     NAME_THE_COLUMNS,
     NORMALS,
-    POINT_NUMBERS,
     RGB,
     XYZ,
     Request,
@@ -18,7 +17,6 @@ from ocnn.io._core import (
     column_names,
     damaged,
     excerpt,
-    starts_with_point_numbers,
     warn,
 )
 from ocnn.io._formats.text import label_file
@@ -89,17 +87,20 @@ def _check_count(path: Path, layout: Layout, body: Body) -> None:
 
 def _guess_names(path: Path, layout: Layout, body: Body) -> list[str]:
     """Names for a table without a header. An empty name later becomes "column_" and a number."""
+    if layout.numeric[2] - layout.numeric[0] > 2:
+        places = ", ".join(str(i + 1) for i in layout.numeric[:3])
+        raise ValueError(
+            f"its first columns of numbers, {places}, are not next to each other, and may not be "
+            f"x, y and z. Add a header, or {NAME_THE_COLUMNS}."
+        )
     numbers = [_as_numbers(body.columns[i], layout) for i in layout.numeric]
     convention = CONVENTIONS.get((path.suffix.lower(), len(numbers)))
-    guessed = [*XYZ, *convention] if convention else column_names(numbers, None)
-    has_ids = starts_with_point_numbers(numbers)
-    if len(numbers) > 3:
-        _refuse_unknown_header(layout, has_ids, is_explained="column_" not in "".join(guessed))
-    if has_ids:
-        warn(path, POINT_NUMBERS)
-    elif layout.numeric[2] - layout.numeric[0] > 2:
-        places = ", ".join(str(i + 1) for i in layout.numeric[:3])
-        warn(path, f"columns {places} are read as x, y and z. If they are not, {NAME_THE_COLUMNS}.")
+    # Surveyors also give their lists of numbered points the suffix .pts, so those are checked.
+    guessed = [] if convention in (RGB, NORMALS) else column_names(numbers, None)
+    if convention:
+        guessed = [*XYZ, *convention]
+    elif "column_" in "".join(guessed):
+        _refuse_unknown_header(layout)
     known = {i: n for i, n in zip(layout.numeric, guessed, strict=True) if "column_" not in n}
     return [known.get(i, "") for i in range(layout.width)]
 
@@ -111,19 +112,12 @@ def _as_numbers(column: np.ndarray, layout: Layout) -> np.ndarray:
     return np.array([to_number(cell, layout.decimal, layout.grouped) for cell in column], float)
 
 
-def _refuse_unknown_header(layout: Layout, has_ids: bool, is_explained: bool) -> None:
-    """Refuses a table whose last title may be a header that puts x, y and z in other columns.
-
-    Args:
-        layout: That of a table with more than three columns of numbers.
-        has_ids: Its first column looks like point numbers.
-        is_explained: All columns after the third were recognised, as normals for example.
-    """
+def _refuse_unknown_header(layout: Layout) -> None:
+    """Refuses a table whose last title may be a header that puts x, y and z in other columns."""
     for number, line in layout.above[-1:]:
-        comment = comment_text(line)
-        words = trimmed(split(comment or line, layout.separator))
+        words = trimmed(split(line, layout.separator))
         could_be_names = len(words) == layout.width and not any(re.match(r"\d", w) for w in words)
-        if has_ids or (could_be_names and comment is None and not is_explained):
+        if could_be_names and comment_text(line) is None:
             raise ValueError(
                 f"line {number}, {excerpt(line)}, may be a header, but does not name x, y and z. "
                 f"Correct it, delete it if it is a title, or {NAME_THE_COLUMNS}."
