@@ -2,7 +2,7 @@
 
 from ocnn._conventions import NORMALS, RGB, XYZ, canonical
 from ocnn.io._core.colours import colour_range, rescale_colours
-from ocnn.io._core.columns import POINT_NUMBERS, column_names, starts_with_point_numbers
+from ocnn.io._core.columns import column_names
 from ocnn.io._core.decoding import ascii_compatible, encoding_of
 from ocnn.io._core.errors import (
     NAME_THE_COLUMNS,
@@ -43,7 +43,6 @@ __all__ = [
     "IN_DEGREES",
     "NAME_THE_COLUMNS",
     "NORMALS",
-    "POINT_NUMBERS",
     "RGB",
     "WINDOWS_NAN",
     "XYZ",
@@ -81,7 +80,6 @@ __all__ = [
     "parse_count",
     "rescale_colours",
     "sample_surface",
-    "starts_with_point_numbers",
     "storable",
     "to_records",
     "triangulate",
