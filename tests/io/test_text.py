@@ -83,6 +83,13 @@ def test_a_table_reads_as_people_save_it_and_takes_labels(file, tmp_path, varian
         ("lat,lon,h\n1,2,3\n", "no field 'x'.*lat, lon, h.*columns="),
         ("0,1,2\n" + ROWS, "a point or the numbers of the columns"),
         ("id,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3.*summary"),
+        ("7 8 9\n" + ROWS, "line 1, '7 8 9', may be a point"),
+        ("7m 8m 9m\n" + SPACED, "line 1.*may be a point"),
+        ("x,y,z\n7;8;9\n" + ROWS, "line 2.*may be a point"),
+        ("x,y,z\n#REF!,#REF!,#REF!\n" + ROWS, "line 2.*may be a point"),
+        ("pole,1,2,3\n#tree,4,5,6\n", "'#tree,4,5,6' may be a point or a comment"),
+        ("950\t1,200\t7\n1,234\t2,500\t8\n", "'1,234'.*group the thousands"),
+        ("950;1.200;7\n1.234;2.500;8\n", "'1.234'.*group the thousands"),
         ("4\n" + SPACED, "promises 4 points, not 3"),
         ("a,b,c\n", "no rows of three or more numbers"),
         (CLEAN + '"7,8,9\n', "line 5 opens a quote"),
@@ -171,16 +178,41 @@ def test_the_header_of_a_surveyor_names_the_coordinates(file):
 
 @pytest.mark.parametrize("row", range(3))
 @pytest.mark.filterwarnings("error")
-def test_a_point_whose_name_starts_like_a_comment_is_read(file, row):
+@pytest.mark.parametrize("separator", ", ")
+def test_a_point_whose_name_starts_like_a_comment_is_read(file, row, separator):
     names = ["#2" if i == row else "P" for i in range(3)]
     lines = map("{},{}\n".format, names, ROWS.splitlines())
-    assert read_points(file("a.csv", "name,x,y,z\n" + "".join(lines))).points.tolist() == POINTS
+    path = file("a.txt", ("name,x,y,z\n" + "".join(lines)).replace(",", separator))
+    assert read_points(path).points.tolist() == POINTS
 
 
 @pytest.mark.parametrize("sign", ["#", "// ", "%"])
-def test_a_row_that_is_commented_out_is_mentioned(file, sign):
-    with pytest.warns(UserWarning, match="line 3, .* skipped as a comment"):
-        assert read_points(file("a.csv", CLEAN.replace("1.5,", f"{sign}1.5,"))).npt == 2
+@pytest.mark.filterwarnings("error")
+def test_a_row_that_is_commented_out_is_skipped(file, tmp_path, sign):
+    named = "".join(f"P{i},{row}\n" for i, row in enumerate(ROWS.splitlines()))
+    for table, start in ((CLEAN, "1.5,"), (named, "P1"), (named.replace(",", " "), "P1")):
+        path = file("a.txt", table.replace(start, sign + start))
+        assert read_points(path).points.tolist() == POINTS[::2]
+        assert read_fields(write_labels(path, tmp_path / "b.txt", [7, 8]))["z"].size == 2
+
+
+@pytest.mark.parametrize(
+    "title", ["2024-03-21 10:15:00", "21.03.2024", "Survey 2024 03 21", "v1.2.3", "Block 1"]
+)
+@pytest.mark.parametrize("table", ["{}\n" + SPACED, "{}\n" + ROWS, "x,y,z\n{}\n" + ROWS])
+@pytest.mark.filterwarnings("error")
+def test_a_title_is_skipped(file, table, title):
+    assert read_points(file("a.txt", table.format(title))).points.tolist() == POINTS
+
+
+@pytest.mark.parametrize("suffix", [".xyzn", ".xyzrgb"])
+def test_a_file_is_not_written_without_what_its_suffix_promises(file, tmp_path, suffix):
+    source, path = file("a.csv", CLEAN), tmp_path / f"b{suffix}"
+    with pytest.raises(ValueError, match=r"promises (nx|red).*Write \.xyz\."):
+        write_points(path, read_points(source))
+    with pytest.raises(ValueError, match="promises"):
+        write_labels(source, path, [1, 2, 3])
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("row", ["NA,NA,NA,7", ",,,7", "1,2,x3,7"])

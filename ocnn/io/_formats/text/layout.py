@@ -26,13 +26,12 @@ _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
 _COORDINATE_WORDS = {*XYZ, "lat", "latitude", "lon", "long", "longitude"}
 # Surveyors head their columns E, N and one of these.
 _HEIGHT_WORDS = ("z", "h", "height", "el", "rl", "u", "up")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 UNIT = re.compile(
     r"(?i)[(\[]?(?:[mck]?m|\w*met(?:er|re)s?|in(?:ch(?:es)?)?|y(?:ar)?ds?|deg\w*|°"
     r"|(?:u\.?s\.?|int\w*)?[ _-]?(?:survey[ _-]?|s)?f(?:ee|oo)?t(?:[ _(-]*us)?)[)\]]?"
 )
 """A unit of coordinates, perhaps in brackets."""
-# What else may stand below the name of a coordinate: its type, or a rule of dashes.
-_TYPE_OR_RULE = re.compile(r"(?i)[(\[]?(?:float\d*|double)[)\]]?|[-=_:]{2,}")
 
 
 class NoRowsError(ValueError):
@@ -74,6 +73,8 @@ class Layout:
     """The number of points, if a line above them holds a lone whole number."""
     above: list[tuple[int, str]]
     """The numbered lines above the first point, apart from blank ones and counts."""
+    stems: frozenset[str] = frozenset()
+    """The first cells of the first points, without their digits."""
 
 
 def detect_layout(path: Path) -> Layout:
@@ -95,9 +96,9 @@ def layout_in(path: Path, encoding: str) -> Layout:
     width = max(map(len, rows))
     numeric = [i for i in range(width) if _is_numeric([row[i] for row in rows if i < len(row)])]
 
-    lines = sorted(
-        sample + [c for c in comments if is_named_point(c[1], separator, numeric, width)]
-    )
+    stems = frozenset(_stem(row[0]) for row in rows if row[0])
+    named = [c for c in comments if is_named_point(c[1], separator, numeric, width, stems)]
+    lines = sorted(sample + named)
     cells = [(number, line, trimmed(split(line, separator))) for number, line in lines]
     first = next((i for i, (*_, row) in enumerate(cells) if _is_point(row, numeric, width)), None)
     if first is None:
@@ -109,7 +110,7 @@ def layout_in(path: Path, encoding: str) -> Layout:
         _refuse_numbered_header(first_row, [row for *_, row in cells[first:]])
     counts = {number: int(row[0]) for number, _, row in cells[:first] if is_count(row)}
     decimal, grouped = _decimal_mark([value for row in rows for value in row])
-    return Layout(
+    layout = Layout(
         encoding=encoding,
         separator=separator,
         decimal=decimal,
@@ -120,7 +121,11 @@ def layout_in(path: Path, encoding: str) -> Layout:
         header=header,
         count=counts[max(counts)] if counts else None,
         above=[line for line in above if line[0] not in counts],
+        stems=stems,
     )
+    _refuse_doubtful_titles(layout)
+    _refuse_doubtful_mark(layout, rows)
+    return layout
 
 
 def _empty_table(
@@ -154,32 +159,65 @@ def _empty_table(
     )
 
 
-def is_named_point(line: str, separator: str, numeric: list[int], width: int) -> bool:
+def is_named_point(
+    line: str, separator: str, numeric: list[int], width: int, stems: frozenset[str]
+) -> bool:
     """Whether a line that starts like a comment is a whole row with a name such as "#2"."""
-    if separator == BLANKS or 0 in numeric or not re.match(r"[#%]\w", line):
+    if 0 in numeric or not re.match(r"[#%]\w", line):
         return False
     row = trimmed(split(line, separator))
-    return len(row) <= width and sum(_is_number(row[i]) for i in numeric if i < len(row)) >= 3
+    is_whole = len(row) == width if separator == BLANKS else len(row) <= width
+    if not is_whole or sum(_is_number(row[i]) for i in numeric if i < len(row)) < 3:
+        return False
+    if _stem(row[0][1:]) in stems:  # "#P2" between "P1" and "P3" is commented out.
+        return False
+    if row[0][1:].isdigit() or any(stem[:1] == line[0] for stem in stems):
+        return True
+    raise ValueError(
+        f"the line {excerpt(line)} may be a point or a comment. If it is a point, put its name "
+        f"in quotes; if it is a comment, put a space after the {line[0]}."
+    )
 
 
-def doubtful_lines(layout: Layout) -> list[tuple[int, str]]:
-    """The lines above the first point that are skipped, but could be meant as points."""
-    doubtful = []
-    header_line = layout.header.number if layout.header else layout.first_row
+def _stem(name: str) -> str:
+    return re.sub(r"\d", "", name)
+
+
+def _refuse_doubtful_titles(layout: Layout) -> None:
+    """Refuses a line above the first point that is no comment, and could be a faulty point."""
+    header_line = layout.header.number if layout.header else 0
     for number, line in layout.above:
-        if number == header_line or comment_text(line) is not None:
+        if number <= header_line or comment_text(line) is not None:
             continue
-        row = trimmed(split(line, layout.separator))
-        if number > header_line:
-            is_doubtful = sum(
-                bool(UNIT.fullmatch(c) or _TYPE_OR_RULE.fullmatch(c)) for c in row
-            ) < min(len(row), 2)
-        else:
-            numbers, letters = re.findall(r"[\d.]+", line), re.findall(r"[^\W\d]", line)
-            is_doubtful = len(numbers) >= 3 and len(letters) <= len(numbers) and not layout.header
+        # It may have another separator than the rows, or a unit after each number.
+        parts = re.findall(r'[^\s,;|"]+', line)
+        numbers = sum(_is_number(re.sub(r"[^\W\d]{1,2}$", "", part)) for part in parts)
+        words = sum(not re.search(r"\d", part) for part in parts)
+        is_doubtful = numbers >= 3 and words <= layout.width - len(layout.numeric)
+        if layout.header and len(row := trimmed(split(line, layout.separator))) >= 3:
+            cells = [row[i] for i in coordinate_columns(layout, None) if i < len(row)]
+            is_doubtful |= any(re.match(r"[-+.]*[\d#?*]", cell) for cell in cells)
         if is_doubtful:
-            doubtful.append((number, line))
-    return doubtful
+            raise ValueError(
+                f"line {number}, {excerpt(line)}, may be a point, but is not written like the "
+                "others. Correct it, or start it with # if it is a title."
+            )
+
+
+def _refuse_doubtful_mark(layout: Layout, rows: list[list[str]]) -> None:
+    """Refuses a column such as 950, 1,234, 12,500, unless other numbers explain its mark."""
+    # Commas are decimal marks where semicolons are separators, and points are elsewhere.
+    mark = "." if layout.separator == ";" else ","
+    marked = [value for row in rows for value in row if mark in value and _is_number(value)]
+    if layout.decimal != mark or not all(_THOUSANDS.fullmatch(value) for value in marked):
+        return
+    for column in itertools.zip_longest(*rows, fillvalue=""):
+        large = next(filter(_THOUSANDS.fullmatch, column), None)
+        if large and any(re.fullmatch(r"-?[1-9]\d{0,2}", value) for value in column):
+            raise ValueError(
+                f"in {large!r}, the {mark!r} may be a decimal mark or group the thousands. "
+                "Save the numbers without grouping, or all with the same number of decimals."
+            )
 
 
 def is_count(values: list[str]) -> bool:

@@ -17,12 +17,11 @@ from ocnn.io._core import (
     column_names,
     damaged,
     excerpt,
-    warn,
 )
 from ocnn.io._formats.text import label_file
 from ocnn.io._formats.text.cells import comment_text, split, to_number, trimmed
-from ocnn.io._formats.text.layout import Layout, coordinate_columns, detect_layout, doubtful_lines
-from ocnn.io._formats.text.rows import Body, is_commented_row, read_body
+from ocnn.io._formats.text.layout import Layout, coordinate_columns, detect_layout
+from ocnn.io._formats.text.rows import Body, read_body
 
 CONVENTIONS = {
     (".pts", 4): ("intensity",),
@@ -37,38 +36,21 @@ def read(path: Path, request: Request) -> Table:
     names, body = read_columns(path, detect_layout(path), request.columns)
     names = canonical_names(names)
     fields = dict(zip(names, body.columns, strict=True))
-    is_asked = request.names("label")
-    if (is_asked or request.fields is None) and "label" not in fields:
-        try:
-            if (side_file := label_file.find(path)) is not None:
-                fields["label"] = label_file.read(side_file, len(body.columns[0]))
-        except ValueError as error:
-            if is_asked:
-                raise
-            warn(path, f"it is read without labels, because {error}")
+    needs_labels = "label" not in fields and (request.fields is None or request.names("label"))
+    if needs_labels and (side_file := label_file.find(path)):
+        fields["label"] = label_file.read(side_file, len(body.columns[0]))
     return Table(fields, first_text={names[i]: place for i, place in body.text.items()})
 
 
 def read_columns(path: Path, layout: Layout, given: Sequence[str] | None) -> tuple[list[str], Body]:
-    """The columns and their names. Warns of skipped lines that could be points."""
+    """The columns and their names."""
     body = read_body(path, layout, coordinate_columns(layout, given))
     _check_count(path, layout, body)
-    if skipped := doubtful_lines(layout):
-        warn(path, f"{_lines(skipped)} skipped as a title. If it is a point, correct it.")
-    above = [line for line in layout.above if is_commented_row(line[1], layout)]
-    if skipped := above + body.commented_rows:
-        warn(path, f"{_lines(skipped)} skipped as a comment. If it is a point, remove the sign.")
     if given is not None:
         return column_names(body.columns, given), body
     if layout.header is not None:
         return list(layout.header.names), body
     return _guess_names(path, layout, body), body
-
-
-def _lines(skipped: list[tuple[int, str]]) -> str:
-    number, line = skipped[0]
-    others = f" like {len(skipped) - 1:,} more," if skipped[1:] else ""
-    return f"line {number}, {excerpt(line)},{others} is"
 
 
 def _check_count(path: Path, layout: Layout, body: Body) -> None:

@@ -41,8 +41,6 @@ class Body:
     """For each column of text, its first cell that is not a number and that cell's line."""
     counts: list[int] = dataclasses.field(default_factory=list)
     """The counts of points that head further scans."""
-    commented_rows: list[tuple[int, str]] = dataclasses.field(default_factory=list)
-    """The numbered comment lines that have all the cells of a point."""
 
 
 class _TextFoundError(Exception):
@@ -81,7 +79,7 @@ def point_cells(line: str, layout: Layout) -> list[str] | None:
     if is_blank(line) or is_header(line, layout):
         return None
     if comment_text(line) is not None and not is_named_point(
-        line, layout.separator, layout.numeric, layout.width
+        line, layout.separator, layout.numeric, layout.width, layout.stems
     ):
         return None
     cells = split(line, layout.separator)
@@ -147,15 +145,11 @@ def _load(lines: list[str], layout: Layout, text: dict[int, str]) -> list[np.nda
 def _rows(
     batch: list[tuple[int, str]], layout: Layout, body: Body
 ) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the unquoted cells of each point. Other lines are noted in `body`."""
+    """The line number and the unquoted cells of each point. Counts are noted in `body`."""
     for number, line in batch:
         cells = point_cells(line, layout)
         if cells is None:
-            if is_commented_row(line, layout):
-                body.commented_rows.append((number, line))
-            elif layout.count is not None and is_count(
-                row := trimmed(split(line, layout.separator))
-            ):
+            if is_count(row := trimmed(split(line, layout.separator))):
                 body.counts.append(int(row[0]))
             continue
         values = [unquote(cell) for cell in cells]
@@ -169,17 +163,6 @@ def _rows(
                 f"line {number}, {excerpt(line)}, is a summary, not a point. Delete it."
             )
         yield number, values
-
-
-def is_commented_row(line: str, layout: Layout) -> bool:
-    """Whether a line is a comment that could also be read as a point."""
-    if (comment := comment_text(line)) is None:
-        return False
-    for row in (split(line, layout.separator), split(comment, layout.separator)):
-        numbers = [to_number(unquote(cell), layout.decimal, layout.grouped) for cell in row]
-        if len(row) == layout.width and sum(number is not None for number in numbers) >= 3:
-            return True
-    return False
 
 
 def _parse_cells(

@@ -23,7 +23,6 @@ from ocnn.io._core import (
     fits,
     is_same_file,
     storable,
-    warn,
 )
 from ocnn.io._formats.text import label_file
 from ocnn.io._formats.text.cells import BLANKS, byte_order_mark, numbered_lines, split
@@ -124,8 +123,11 @@ def _in_suffix_order(path: Path, fields: Fields) -> Fields:
     """Puts x, y and z first, and then the columns that .xyzn and .xyzrgb promise."""
     promised = CONVENTIONS.get((path.suffix.lower(), 6), ())
     if missing := [name for name in promised if name not in fields]:
-        warn(path, f"its suffix promises {', '.join(missing)}, which the points lack. Write .xyz.")
-    return {name: fields[name] for name in (*XYZ, *promised) if name in fields} | fields
+        raise ValueError(
+            f"the suffix {path.suffix} promises {', '.join(missing)}, which the points lack. "
+            "Write .xyz."
+        )
+    return {name: fields[name] for name in (*XYZ, *promised)} | fields
 
 
 def _printable(name: str, values: np.ndarray, separator: str) -> np.ndarray:
