@@ -16,7 +16,6 @@ from ocnn.io._core import (
     label_column,
     named_fields,
     to_records,
-    warn,
 )
 from ocnn.io._formats.npy import columns_of
 
@@ -26,13 +25,17 @@ _TRIPLES = {
     **dict.fromkeys(("colors", "color", "colours", "colour", "rgb"), RGB),
 }
 _MESH_ARRAYS = ("faces", "mesh", "triangles")
+_PER_POINT = (*_TRIPLES, "label", "segment")
+
+GEOMETRY = (*_POINT_ARRAYS, *XYZ, "normals", "normal")
+"""The arrays that are used without being asked for."""
 
 
 def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fields:
     """The coordinates, and every other array that has a row for each point."""
     points_key = _points_key(arrays)
     if points_key is None:
-        found = [(axis, arrays[key]) for axis in XYZ for key in arrays if canonical(key) == axis]
+        found = [(key, arrays[key]) for axis in XYZ for key in arrays if canonical(key) == axis]
         if any(values.ndim != 1 or len(values) != len(found[0][1]) for _, values in found):
             raise ValueError(
                 "its arrays x, y and z differ in shape. Save one value a point in each."
@@ -43,12 +46,15 @@ def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fiel
     others: list[tuple[str, np.ndarray]] = []
     for key, array in arrays.items():
         name = canonical(key)
-        if key == points_key or name in (*XYZ, *_MESH_ARRAYS):
+        if key == points_key or name in _MESH_ARRAYS or (points_key is None and name in XYZ):
             continue
         if array.shape[:1] != (count,):
-            # A lone label or colour describes the whole object, and is not a mistake.
-            if name in (*_TRIPLES, "label", "segment") and array.size > 4:
-                warn(path, f"{key!r} is left out: it has shape {array.shape}, not {count} rows.")
+            if name in _PER_POINT and _is_for_points(array, arrays):
+                where = f"{key}.npy" if path.is_dir() else f"array {key!r}"
+                raise ValueError(
+                    f"it has {count:,} points, but its {where} has the shape {array.shape}. "
+                    "Save it with a row for each point, or under another name."
+                )
         elif name in _TRIPLES and array.shape[1:] in ((3,), (4,)):
             others += zip((*_TRIPLES[name], f"{name}_3"), array.T, strict=False)
         elif array.dtype.names:
@@ -57,7 +63,7 @@ def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fiel
             others.append((key, array))
     if points_key is not None and columns is None and not arrays[points_key].dtype.names:
         # The name of an array counts for more than one that was guessed from a column's values.
-        taken = {name for name, _ in others}
+        taken = {name for name, _ in others} - {*XYZ}
         found = [("" if name in taken else name, values) for name, values in found]
     return named_fields(found + others)
 
@@ -69,6 +75,12 @@ def labelled_arrays(arrays: Fields, new: NewLabels) -> Fields:
         key, array = _labelled_array(arrays | changed, one)
         changed[key] = array
     return changed
+
+
+def _is_for_points(array: np.ndarray, arrays: Fields) -> bool:
+    """False for the label or colour of a whole object, those of faces, and names of classes."""
+    faces = [other.shape[:1] for key, other in arrays.items() if canonical(key) in _MESH_ARRAYS]
+    return array.size > 4 and array.dtype.kind not in "US" and array.shape[:1] not in faces
 
 
 def _labelled_array(arrays: Fields, new: NewLabels) -> tuple[str, np.ndarray]:
@@ -93,7 +105,7 @@ def _points_key(arrays: Fields) -> str | None:
     for name in _POINT_ARRAYS:
         if name in keys:
             return keys[name]
-    if len(arrays) == 1:
+    if len(arrays) == 1 and keys.keys().isdisjoint(_TRIPLES):
         return next(iter(arrays))
     # An array of any name is the coordinates if all others have one value for each of its rows.
     for key, array in arrays.items():

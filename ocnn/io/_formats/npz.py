@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from ocnn._support import replacing
-from ocnn.io._core import NORMALS, RGB, XYZ, Fields, NewLabels, Request, Table, damaged
-from ocnn.io._formats.named_arrays import fields_of, labelled_arrays
+from ocnn.io._core import NORMALS, RGB, XYZ, Fields, NewLabels, Request, Table, canonical, damaged
+from ocnn.io._formats.named_arrays import GEOMETRY, fields_of, labelled_arrays
 from ocnn.io._formats.npy import LOAD_ERRORS, without_objects
 
 _ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")
@@ -22,7 +22,14 @@ _SMALL_BYTES = 1 << 28
 
 def read(path: Path, request: Request) -> Table:
     with _opened(path) as archive:
-        return Table(fields_of(path, _arrays(archive), request.columns))
+        arrays = _arrays(archive)
+        pickled = [key for key in archive.files if key not in arrays and _shape(archive, key)]
+        _refuse_pickled([key for key in pickled if canonical(key) in GEOMETRY])
+        fields = fields_of(path, arrays, request.columns)
+        rows = len(next(iter(fields.values())))
+        asked = [key for key in pickled if request.fields is None or request.names(canonical(key))]
+        _refuse_pickled([key for key in asked if _shape(archive, key)[0] == rows])
+    return Table(fields)
 
 
 def write(path: Path, table: Table) -> None:
@@ -84,6 +91,24 @@ def _opened(path: Path) -> Iterator[NpzFile]:
 def _zip(archive: NpzFile) -> zipfile.ZipFile:
     assert archive.zip is not None  # It is None only once the archive is closed.
     return archive.zip
+
+
+def _refuse_pickled(keys: list[str]) -> None:
+    if keys:
+        raise ValueError(
+            f"its array {keys[0]!r} holds pickled Python objects, which are not safe to load. "
+            "Save it as numbers or strings, with astype(float) or astype(str)."
+        )
+
+
+def _shape(archive: NpzFile, key: str) -> tuple[int, ...]:
+    """The shape in the header of an array that is not loaded; () for a member that is no array."""
+    if f"{key}.npy" not in _zip(archive).namelist():
+        return ()
+    with _zip(archive).open(f"{key}.npy") as member:
+        if np.lib.format.read_magic(member) == (1, 0):
+            return np.lib.format.read_array_header_1_0(member)[0]
+        return np.lib.format.read_array_header_2_0(member)[0]
 
 
 def _arrays(archive: NpzFile) -> Fields:
