@@ -75,8 +75,9 @@ def test_labels_that_do_not_suit_the_table_are_never_used(file, labels, cause):
     file("station.labels", labels)
     with pytest.raises(ValueError, match=cause):
         read_points(path, labels="label")
-    with pytest.warns(UserWarning, match=f"without labels.*{cause}"):
-        assert "label" not in read_fields(path)
+    with pytest.raises(ValueError, match=cause):
+        read_fields(path)
+    assert_array_equal(read_points(path).points, XYZ)
 
 
 def test_new_labels_go_where_the_old_ones_were(file, tmp_path):
@@ -122,8 +123,8 @@ def test_the_copy_of_a_folder_is_a_folder_or_a_file(scene, tmp_path):
 
 def test_an_array_of_another_length_is_not_left_out_silently(scene):
     np.save(scene / "segment.npy", np.arange(6))
-    with pytest.warns(UserWarning, match="'segment' is left out"):
-        assert "label" not in read_fields(scene)
+    with pytest.raises(ValueError, match=r"5 points, but its segment\.npy has the shape \(6,\)"):
+        read_fields(scene)
 
 
 def test_an_archive_with_one_unnamed_array_takes_labels(file, tmp_path):
