@@ -90,6 +90,8 @@ def test_a_table_reads_as_people_save_it_and_takes_labels(file, tmp_path, varian
         ("pole,1,2,3\n#tree,4,5,6\n", "'#tree,4,5,6' may be a point or a comment"),
         ("950\t1,200\t7\n1,234\t2,500\t8\n", "'1,234'.*group the thousands"),
         ("950;1.200;7\n1.234;2.500;8\n", "'1.234'.*group the thousands"),
+        ("1.5m,2.5,3.5,7\n", "'1.5m', which may be x or a name.*columns="),
+        ("[1.5, 2.5, 3.5, 7, 8]\n", "may be x or a name"),
         ("4\n" + SPACED, "promises 4 points, not 3"),
         ("a,b,c\n", "no rows of three or more numbers"),
         (CLEAN + '"7,8,9\n', "line 5 opens a quote"),

@@ -75,14 +75,23 @@ def _guess_names(path: Path, layout: Layout, body: Body) -> list[str]:
             f"its first columns of numbers, {places}, are not next to each other, and may not be "
             f"x, y and z. Add a header, or {NAME_THE_COLUMNS}."
         )
+    for column in body.columns[: layout.numeric[0]]:
+        # If x is taken for text, the next three columns move up into x, y and z.
+        if re.fullmatch(r"\W*\d+[.,]\d+\D*", cell := str(column[0])):
+            raise ValueError(
+                f"its first point has {excerpt(cell)}, which may be x or a name. "
+                f"Save it as a plain number, or {NAME_THE_COLUMNS}."
+            )
     numbers = [_as_numbers(body.columns[i], layout) for i in layout.numeric]
-    convention = CONVENTIONS.get((path.suffix.lower(), len(numbers)))
-    # Surveyors also give their lists of numbered points the suffix .pts, so those are checked.
-    guessed = [] if convention in (RGB, NORMALS) else column_names(numbers, None)
-    if convention:
+    if convention := CONVENTIONS.get((path.suffix.lower(), len(numbers))):
+        if path.suffix.lower() == ".pts":
+            # Surveyors give their lists of numbered points this suffix too, which this refuses.
+            column_names(numbers[:4], None)
         guessed = [*XYZ, *convention]
-    elif "column_" in "".join(guessed):
-        _refuse_unknown_header(layout)
+    else:
+        guessed = column_names(numbers, None)
+        if "column_" in "".join(guessed):
+            _refuse_unknown_header(layout)
     known = {i: n for i, n in zip(layout.numeric, guessed, strict=True) if "column_" not in n}
     return [known.get(i, "") for i in range(layout.width)]
 
