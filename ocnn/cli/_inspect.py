@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from ocnn._support import printable
-from ocnn.cli._options import add_overwrite
+from ocnn.cli._options import add_file_unit, add_overwrite
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -17,6 +17,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("--task", choices=("segmentation", "classification"), help="(judged from the data)")
     add("--label-field", metavar="NAME", help="the field with the labels (judged from the data)")
     add("--columns", metavar="x,y,z,...", help="names for the columns of files without a header")
+    add_file_unit(parser)
     add_overwrite(parser)
     parser.set_defaults(run=_run)
 
@@ -30,7 +31,11 @@ def _run(args: argparse.Namespace) -> None:
         check_is_new(Path(args.config).expanduser())
     columns = args.columns and [name.strip() for name in args.columns.split(",")]
     inspection = inspect_data(
-        args.paths, task=args.task, label_field=args.label_field, columns=columns
+        args.paths,
+        task=args.task,
+        label_field=args.label_field,
+        columns=columns,
+        file_unit=args.file_unit,
     )
     print(inspection, flush=True)
     if args.config is not None:

@@ -10,6 +10,11 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_file_unit(parser: argparse.ArgumentParser) -> None:
+    summary = "the files' unit, as in foot (what each declares)"
+    parser.add_argument("--file-unit", metavar="UNIT[,Z]", default=(), help=summary)
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -21,7 +26,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--relabel-all", action="store_true", help="also label noise and classes the model lacks")
     add("--allow-unlike", action="store_true", help="also take files unlike those of training")
-    add("--file-unit", metavar="UNIT[,Z]", help="the files' unit, as in foot (what each declares)")
+    add_file_unit(parser)
     add("--model-unit", metavar="UNIT", help="the unit of training, if the model records none")
     add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
@@ -35,7 +40,7 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
         "keep": args.keep or (),
         "relabel_all": args.relabel_all,
         "allow_unlike": args.allow_unlike,
-        "file_unit": args.file_unit or (),
+        "file_unit": args.file_unit,
         "model_unit": args.model_unit,
         "overwrite": args.overwrite,
         "votes": args.votes,

@@ -33,7 +33,7 @@ class Format:
 
 
 _LAS = Format(las.read, las.write, las.relabel, colour_range=65535, metadata=las.metadata)
-_TEXT = Format(text.read, text.write, text.relabel, text.can_relabel)
+_TEXT = Format(text.read, text.write, text.relabel, text.can_relabel, metadata=text.metadata)
 
 FORMATS = {
     ".las": _LAS,
@@ -46,7 +46,7 @@ FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".asc", ".xyz", ".xyzn"), _TEXT),
     ".xyzrgb": dataclasses.replace(_TEXT, colour_range=1),
     ".e57": Format(e57.read, metadata=e57.metadata),
-    ".pts": Format(text.read),
+    ".pts": Format(text.read, metadata=text.metadata),
     ".off": Format(off.read),
     ".obj": Format(obj.read),
     ".stl": Format(stl.read),

@@ -35,7 +35,14 @@ from ocnn.train._data.splits import (
     name_in_root,
 )
 from ocnn.train._data.tiling import random_crop, tiles
-from ocnn.train._data.units import UnsuitableError, common_unit, depends_on_units, factors
+from ocnn.train._data.units import (
+    UnsuitableError,
+    common_unit,
+    declared,
+    depends_on_units,
+    factors,
+    file_units,
+)
 
 __all__ = [
     "IGNORED",
@@ -56,12 +63,14 @@ __all__ = [
     "common_unit",
     "count_labels",
     "data_root",
+    "declared",
     "depends_on_units",
     "derive_seed",
     "describe_unlisted",
     "e57_among_others",
     "factors",
     "feature_names",
+    "file_units",
     "find_files",
     "find_objects",
     "identity",

@@ -17,7 +17,7 @@ from ocnn.train._config import Config, DataConfig
 from ocnn.train._data.columns import column_choices
 from ocnn.train._data.labels import NO_LABEL, noise_codes
 from ocnn.train._data.scales import Scales, convert_fields
-from ocnn.train._data.units import check_unit_is_known, declared, depends_on_units, factors
+from ocnn.train._data.units import check_convertible, declared, factors
 
 # Up to here, float32 holds every whole number.
 _EXACT_IN_FLOAT32 = 2**24
@@ -96,8 +96,7 @@ def read_scan(
     seen = cloud if kept.all() else cloud[kept]
 
     metadata = declared(path, data, columns)
-    if depends_on_units(config):
-        check_unit_is_known(path, metadata, scales.unit)
+    check_convertible(path, metadata, config, scales.unit)
     stretch = factors(metadata, scales.unit, float(seen.points[:, 1].mean()))
     if stretch != [1, 1, 1]:
         seen.points = seen.points.double() * torch.tensor(stretch, dtype=torch.float64)

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import ocnn.io
@@ -26,12 +26,15 @@ def declared(path: Path, data: DataConfig, columns: list[str] | None = None) -> 
             vertical_unit=vertical[0] if vertical else unit,
             intensity_limits=metadata.intensity_limits,
         )
-    if metadata.fault:
-        raise UnsuitableError(
-            f"{path}: {metadata.fault}. Project it onto a map, as with `pdal translate`. If it is "
-            "on one already, give its unit: --file-unit metre, or data.file_unit in a config."
-        )
     return metadata
+
+
+def file_units(given: Sequence[str] | str) -> list[str]:
+    """An option such as "metre,foot" as the value of `data.file_unit`."""
+    names = given.split(",") if isinstance(given, str) else given
+    if len(names) > 2:
+        raise ValueError("file_unit takes one unit, or two: that of x and y, and that of z.")
+    return [unit_name(parse_unit(name, "file_unit")) for name in names]
 
 
 def common_unit(units: Iterable[float | None]) -> float | None:
@@ -46,10 +49,19 @@ def depends_on_units(config: Config) -> bool:
     return config.octree.voxel_size is not None or bool(config.data.height_windows)
 
 
-def check_unit_is_known(path: Path, metadata: ocnn.io.Metadata, unit: float | None) -> None:
-    """A model without a unit takes metres as they are, but may or may not have learnt feet."""
-    if unit is None and metadata.unit and not is_same_length(metadata.unit, 1):
-        name = unit_name(metadata.unit)
+def check_convertible(
+    path: Path, metadata: ocnn.io.Metadata, config: Config, unit: float | None
+) -> None:
+    """Refuses coordinates that cannot be brought to the model's `unit`."""
+    if metadata.fault:
+        raise UnsuitableError(
+            f"{path}: {metadata.fault}. Project it onto a map. If it is on one already, give its "
+            "unit: --file-unit metre, or data.file_unit in a config."
+        )
+    # A model without a unit takes metres as they are, but may or may not have learnt feet.
+    own = metadata.unit or abs(metadata.vertical_unit or 1)
+    if unit is None and depends_on_units(config) and not is_same_length(own, 1):
+        name = unit_name(own)
         raise UnsuitableError(
             f"{path} has the unit {name}, and the model does not record the unit of its training "
             f"files. Name that, as with --model-unit metre or --model-unit {shlex.quote(name)}, "

@@ -10,8 +10,9 @@ from statistics import median
 
 from tqdm import tqdm
 
-from ocnn._conventions import canonical, is_las, usual_label_field
+from ocnn._conventions import canonical, is_las, unit_name, usual_label_field
 from ocnn._support import suggest
+from ocnn.train._config import DataConfig
 from ocnn.train._data import common_unit, identity
 from ocnn.train._inspection.classes import (
     Convention,
@@ -22,7 +23,7 @@ from ocnn.train._inspection.classes import (
 )
 from ocnn.train._inspection.columns import guess_columns
 from ocnn.train._inspection.layout import Layout
-from ocnn.train._inspection.summary import Summary, declaration, summarise
+from ocnn.train._inspection.summary import Summary, declared_unit, summarise
 
 SPLITS = ("train", "val", "test", "other")
 
@@ -41,8 +42,8 @@ class Dataset:
     columns: list[str] | None
     are_columns_guessed: bool
     asked_task: str | None
-    unit: float | None
-    """The metres in a unit of every length, if any file declares one."""
+    reading: DataConfig
+    """How the files were read. Its `unit`, if any file declares one, is that of every length."""
 
     def split(self, name: str) -> list[Summary]:
         return [file for file in self.files if self.layout.splits[file.path] == name]
@@ -102,7 +103,11 @@ class Dataset:
 
 
 def read_dataset(
-    layout: Layout, task: str | None, label_field: str | None, columns: list[str] | None
+    layout: Layout,
+    task: str | None,
+    label_field: str | None,
+    columns: list[str] | None,
+    file_unit: list[str],
 ) -> Dataset:
     files, failed = [], {}
     with warnings.catch_warnings(record=True) as caught:
@@ -111,10 +116,12 @@ def read_dataset(
         if not (columns or label_field):
             guessed = guess_columns([path for path, s in layout.splits.items() if s == "train"])
         columns = columns or guessed
-        unit = common_unit(declaration(path).unit for path in layout.splits)
+        reading = DataConfig(label_field=label_field, columns=columns or [], file_unit=file_unit)
+        if unit := common_unit(declared_unit(path, reading) for path in layout.splits):
+            reading.unit = unit_name(unit)
         for path in tqdm(layout.splits, "Reading", unit="file", leave=False, disable=None):
             try:
-                files.append(summarise(path, label_field, columns, unit))
+                files.append(summarise(path, reading))
             except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
                 failed[path] = str(error).removeprefix(f"{path}: ")
     if not files:
@@ -127,4 +134,4 @@ def read_dataset(
         if field in names:
             raise ValueError(f"The field {field!r} does not hold whole numbers. Name another.")
         raise ValueError(f"No file has the field {label_field!r}. {suggest(label_field, names)}")
-    return Dataset(layout, files, failed, said, field, columns, bool(guessed), task, unit)
+    return Dataset(layout, files, failed, said, field, columns, bool(guessed), task, reading)

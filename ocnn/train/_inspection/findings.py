@@ -16,7 +16,7 @@ from ocnn.train._inspection.summary import Summary, is_named_like_labels
 _OTHER_UNITS = 2.5
 _STRAY = 10
 _NAMED = 3
-PROJECT = "Project such files onto a map, so that all three axes are lengths."
+PROJECT = "Project such files onto a map. If they are on one already, give --file-unit."
 # A cached point has float64 coordinates, an int64 label and a few float32 fields.
 _BYTES_PER_POINT, _LARGE_FILE = 44, 1_000_000
 

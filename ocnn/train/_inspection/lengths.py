@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from ocnn.train._config import TilesConfig
+from ocnn.train._config import DataConfig, TilesConfig
 from ocnn.train._inspection.geometry import crops, height_of_things, spread
 from ocnn.train._inspection.summary import Summary, read_cloud
 
@@ -48,23 +48,21 @@ def rounded(length: float) -> float:
     return float(f"{nearest}e{power}")
 
 
-def choose_lengths(
-    train: Sequence[Summary], columns: Sequence[str] | None, unit: float | None
-) -> Lengths:
+def choose_lengths(train: Sequence[Summary], reading: DataConfig) -> Lengths:
     spaced = [(file, file.spacing) for file in train if file.spacing]
     if not spaced:
         raise ValueError("The training files have too few distinct points to choose a voxel size.")
     spacing = median(spacing for _, spacing in spaced)
     spaced = list(spread(spaced, _MEASURED_FILES))
     # The files are read again for each measurement, so that only one is in memory at a time.
-    height = median(height_of_things(read_cloud(f.path, columns, unit)[2], s) for f, s in spaced)
+    height = median(height_of_things(read_cloud(f.path, reading)[2], s) for f, s in spaced)
     by_spacing, by_height = spacing / _VOXELS_PER_SPACING, height / _VOXELS_PER_HEIGHT
     voxel_size = rounded(max(by_spacing, by_height))
     widths = _CROP_WIDTHS[sum(width * voxel_size < height for width in _CROP_WIDTHS) :]
     found = [
         crop
         for file, _ in spaced
-        for crop in crops(read_cloud(file.path, columns, unit)[2], voxel_size, _CROP_VOXELS, widths)
+        for crop in crops(read_cloud(file.path, reading)[2], voxel_size, _CROP_VOXELS, widths)
     ]
     widest = max(float((file.high - file.low)[:2].max()) for file in train)
     crop = rounded(max(min(median(crop.width for crop in found), widest), 16 * voxel_size))

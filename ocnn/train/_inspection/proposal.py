@@ -8,7 +8,6 @@ from statistics import median
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import unit_name
 from ocnn.train._config import CONFIG_VERSION
 from ocnn.train._inspection.classes import choose_classes
 from ocnn.train._inspection.config_text import Setting
@@ -63,7 +62,7 @@ def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> It
     split = Holdout(train, val) if val else hold_out(data, train)
     train, val = split.train, split.val
     classes = list(_classes(data, train, val))
-    lengths = choose_lengths(train, data.columns, data.unit)
+    lengths = choose_lengths(train, data.reading)
     yield from _scene_splits(data, split)
     yield from _columns(data)
     if data.label_field:
@@ -158,9 +157,11 @@ def _scene_splits(data: Dataset, split: Holdout) -> Iterator[Setting]:
 
 
 def _unit(data: Dataset) -> Iterator[Setting]:
-    if data.unit:
+    if data.reading.file_unit:
+        yield Setting("data.file_unit", data.reading.file_unit, "Whatever the files declare.")
+    if data.reading.unit:
         reason = "Of all lengths below. Files that declare another unit are converted."
-        yield Setting("data.unit", unit_name(data.unit), reason)
+        yield Setting("data.unit", data.reading.unit, reason)
     else:
         reason = "Lengths below are in the files' unit, which they do not declare. Name it here, "
         yield Setting("data.unit", "", reason + "as in metre, to have other files converted.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ocnn._conventions import unit_name, usual_label_field
+from ocnn._conventions import usual_label_field
 from ocnn._support import printable, table
 from ocnn.train._inspection.dataset import SPLITS, Dataset
 from ocnn.train._inspection.summary import Summary, joint_range
@@ -21,7 +21,7 @@ def format_report(data: Dataset, findings: Sequence[str]) -> str:
         splits = {"all": data.files}
     purpose = f"for {data.task}" if data.task else "without labels"
     parts = [
-        [f"{data.layout.root}: {purpose}. {_unit(data.unit)}"],
+        [f"{data.layout.root}: {purpose}. {_unit(data.reading.unit)}"],
         _table(list(_sizes(splits))),
         _table(list(_fields(data.files))),
         _labels(data, splits),
@@ -30,8 +30,8 @@ def format_report(data: Dataset, findings: Sequence[str]) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
 
 
-def _unit(unit: float | None) -> str:
-    return f"Unit of length: {unit_name(unit)}." if unit else "Lengths are in the files' units."
+def _unit(unit: str) -> str:
+    return f"Unit of length: {unit}." if unit else "Lengths are in the files' units."
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import HUGE, RGB, Limits, canonical, is_las, no_returns
+from ocnn._conventions import HUGE, RGB, Limits, canonical, is_las, no_returns, parse_unit
 from ocnn.train._config import DataConfig
-from ocnn.train._data import UnsuitableError, column_choices, factors, intensity_of
+from ocnn.train._data import UnsuitableError, column_choices, declared, factors, intensity_of
 from ocnn.train._inspection.geometry import lowest_rows, spacing_of, thinned
 
 MOST_LABELS, MOST_GUESSED_LABELS = 256, 64
@@ -77,32 +77,31 @@ class Summary:
     """As in `Scales`."""
 
 
-def declaration(path: Path) -> ocnn.io.Metadata:
+def declared_unit(path: Path, data: DataConfig) -> float | None:
     try:
-        return ocnn.io.read_metadata(path)
+        return declared(path, data).unit
     except (ValueError, OSError, ModuleNotFoundError):
-        return ocnn.io.Metadata()  # Reading the file will report it.
+        return None  # Reading the file will report it.
 
 
 def read_cloud(
-    path: Path, columns: Sequence[str] | None, unit: float | None
+    path: Path, data: DataConfig
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """A file's fields, the mask of the rows that training would use, and their places in `unit`."""
-    fields = _read_fields(path, columns)
+    """A file's fields, the mask of the rows that training would use, and their coordinates."""
+    fields = _read_fields(path, data)
     kept = np.logical_and.reduce([_has_value(fields[axis]) for axis in _XYZ])
     kept &= ~_withheld(path, fields) & ~no_returns(*(fields[axis] for axis in _XYZ))
     if not kept.any():
         raise ValueError(f"{path}: it has no point that is finite and not withheld.")
     xyz = np.stack([fields[axis][kept] for axis in _XYZ], 1, dtype=np.float64)
-    xyz *= factors(ocnn.io.read_metadata(path), unit, xyz[:, 1].mean())
+    unit = parse_unit(data.unit, "data.unit") if data.unit else None
+    xyz *= factors(declared(path, data), unit, xyz[:, 1].mean())
     return fields, kept, xyz
 
 
-def summarise(
-    path: Path, label_field: str | None, columns: Sequence[str] | None, unit: float | None
-) -> Summary:
-    fields, kept, xyz = read_cloud(path, columns, unit)
-    metadata, intensity_scale = ocnn.io.read_metadata(path), None
+def summarise(path: Path, data: DataConfig) -> Summary:
+    fields, kept, xyz = read_cloud(path, data)
+    metadata, intensity_scale = declared(path, data), None
     names, withheld = list(fields), int(_withheld(path, fields).sum())
     numbers = {
         name: fields.pop(name)[kept]
@@ -111,7 +110,7 @@ def summarise(
     }
     spacing, labels = spacing_of(xyz), {}
     for name, values in numbers.items():
-        if counts := _label_counts(name, values, label_field):
+        if counts := _label_counts(name, values, data.label_field):
             # This shows whether the codes are those of LAS, which no other field is taken for.
             lowest = values[lowest_rows(xyz, spacing)] if name == "classification" else values[:0]
             labels[name] = Labels(counts, count_values(lowest), _colours_show(numbers, name))
@@ -150,10 +149,10 @@ def is_named_like_labels(field: str) -> bool:
     return bool(_LABEL_NAME.search(field)) and "inst" not in field
 
 
-def _read_fields(path: Path, columns: Sequence[str] | None) -> dict[str, np.ndarray]:
-    """Applies `columns` as training does, so a table may lack the one with the labels."""
+def _read_fields(path: Path, data: DataConfig) -> dict[str, np.ndarray]:
+    """Applies `data.columns` as training does, so a table may lack the one with the labels."""
     errors = []
-    for names in column_choices(path, DataConfig(columns=list(columns or ()))):
+    for names in column_choices(path, data):
         try:
             return ocnn.io.read_fields(path, columns=names)
         except ValueError as error:

@@ -14,13 +14,14 @@ from tqdm.auto import tqdm
 from ocnn._conventions import is_same_length, parse_unit, unit_name, usual_label_field
 from ocnn._support import printable, suggest
 from ocnn.octree import Points, merge_points
-from ocnn.train._config import DataConfig, check_config
+from ocnn.train._config import DataConfig
 from ocnn.train._data import (
     IGNORED,
     Labels,
     Scales,
     Scan,
     UnsuitableError,
+    file_units,
     is_mesh_format,
     is_unclassified,
     read_scan,
@@ -89,9 +90,7 @@ class Labeller:
         # The comparison is made here, where the file's name and its unit are known.
         self.task.allow_unlike = True
         if file_unit is not None:
-            names = file_unit.split(",") if isinstance(file_unit, str) else file_unit
-            self.config.data.file_unit = [unit_name(parse_unit(n, "file_unit")) for n in names]
-            check_config(self.config)
+            self.config.data.file_unit = file_units(file_unit)
         self.task.scales = _with_unit(self.task.scales, model_unit)
 
     def check_unused_by_classifier(self, **options: object) -> None:

@@ -2,7 +2,7 @@
 
 from ocnn.io._formats.text.notes import is_note
 from ocnn.io._formats.text.reading import read
-from ocnn.io._formats.text.units import stated_units
+from ocnn.io._formats.text.units import metadata
 from ocnn.io._formats.text.writing import can_relabel, relabel, write
 
-__all__ = ["can_relabel", "is_note", "read", "relabel", "stated_units", "write"]
+__all__ = ["can_relabel", "is_note", "metadata", "read", "relabel", "write"]

@@ -4,11 +4,21 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ocnn.io._core import XYZ, canonical_names, encoding_of
+from ocnn._conventions import named_length
+from ocnn.io._core import IN_DEGREES, XYZ, Metadata, Request, canonical_names, encoding_of
 from ocnn.io._formats.text.cells import BLANKS, comment_text, is_missing
 from ocnn.io._formats.text.layout import UNIT, Layout, header_cells, layout_in
 
 _START_BYTES = 1 << 16
+
+
+def metadata(path: Path, request: Request) -> Metadata:
+    words = [word or "" for word in stated_units(path, request.columns)]
+    x, y, z = map(named_length, words)
+    if any(word.startswith(("deg", "°")) for word in words[:2]):
+        return Metadata(vertical_unit=z, fault=IN_DEGREES)
+    fault = "its header gives x and y different units" if x and y and x != y else None
+    return Metadata(unit=x or y, vertical_unit=z, fault=fault)
 
 
 def stated_units(path: Path, columns: Sequence[str] | None = None) -> list[str | None]:
