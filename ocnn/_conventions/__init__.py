@@ -21,6 +21,7 @@ from ocnn._conventions.units import (
     is_same_length,
     named_length,
     parse_unit,
+    parse_units,
     unit_name,
 )
 
@@ -45,6 +46,7 @@ __all__ = [
     "named_length",
     "no_returns",
     "parse_unit",
+    "parse_units",
     "snake_case",
     "takes_columns",
     "unit_name",

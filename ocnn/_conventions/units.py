@@ -52,6 +52,12 @@ def parse_unit(text: str, key: str) -> float:
     return metres
 
 
+def parse_units(text: str, key: str) -> tuple[float, float]:
+    """The metres in a unit of x and y, and in one of z, from "foot" or "metre,foot"."""
+    across, _, up = text.partition(",")
+    return parse_unit(across, key), parse_unit(up or across, key)
+
+
 def unit_name(metres: float) -> str:
     """What `parse_unit` takes for that length."""
     known = (length for length in _UNITS if math.isclose(length, metres, rel_tol=2e-7))

@@ -12,7 +12,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
 
 def add_file_unit(parser: argparse.ArgumentParser) -> None:
     summary = "the files' unit, as in foot (what each declares)"
-    parser.add_argument("--file-unit", metavar="UNIT[,Z]", default=(), help=summary)
+    parser.add_argument("--file-unit", metavar="UNIT[,Z]", default="", help=summary)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

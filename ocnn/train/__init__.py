@@ -1,14 +1,11 @@
 """Training and prediction from point files. Needs the `train` extra."""
 # ruff: noqa: E402
 
-import sys as _sys
-
 from ocnn._support import require as _require
 
 for _module in ("lightning", "torchmetrics", "omegaconf", "tensorboard", "tqdm"):
     _require(_module, "train")
 
-from ocnn.train import _data, _prediction, _reports, _tasks
 from ocnn.train._config import Config, load_config
 from ocnn.train._data import Clouds, find_files, prepare
 from ocnn.train._export import export
@@ -37,14 +34,3 @@ __all__ = [
     "prepare",
     "train",
 ]
-
-# A pickle names the module of each class, and older ones name these.
-for _module, _home in {
-    "_classification": _tasks,
-    "_datasets": _data,
-    "_predict": _prediction,
-    "_scores": _reports,
-    "_segmentation": _tasks,
-    "_task": _tasks,
-}.items():
-    _sys.modules[f"{__name__}.{_module}"] = _home

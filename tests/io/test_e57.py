@@ -236,10 +236,12 @@ def test_scans_without_points_add_nothing(path):
     assert fields["scan"].tolist() == [1] * 5
 
 
-def test_a_rotation_of_zeros_is_taken_for_none(path):
-    write_e57(path, {"points": cartesian(), "pose": {"rotation": dict.fromkeys("wxyz", 0.0)}})
-    with pytest.warns(UserWarning, match="rotation of scan 0 is all zeros"):
-        np.testing.assert_array_equal(read_points(path).points, XYZ)
+def test_a_rotation_of_zeros_is_none_unless_other_scans_are_turned(path):
+    unset = {"points": cartesian(), "pose": {"rotation": dict.fromkeys("wxyz", 0.0)}}
+    np.testing.assert_array_equal(read_points(write_e57(path, unset)).points, XYZ)
+    write_e57(path, {"points": cartesian(), "pose": {"rotation": QUARTER_TURN}}, unset)
+    with pytest.raises(ValueError, match="rotation of scan 1 is all zeros"):
+        read_points(path)
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_a_conversion_renames_the_fields_that_las_cannot_hold(file, tmp_path):
     source = file("a.csv", f"x,y,z,intensity,{long_name}\n1,2,3,0.25,8\n")
     with pytest.warns(UserWarning, match="so it is stored as") as caught:
         copy = laspy.read(write_labels(source, tmp_path / "a.laz", [6]))
-    assert len(caught) == 2
+    assert (len(caught), copy.intensity[0]) == (1, 16384)
     assert (copy["source_intensity"][0], copy[long_name[:32]][0]) == (0.25, 8)
     with pytest.raises(ValueError, match="from 0 to 255"):
         write_labels(source, tmp_path / "a.laz", [300])

@@ -3,7 +3,8 @@ from pathlib import Path
 import torch
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
-assert RELEASES, "the pins are missing"
+RUNS = sorted(Path(__file__).parent.glob("*/runs.zip"))
+assert RELEASES and RUNS, "the pins are missing"
 
 
 def assert_same_tensors(got, want, limit=1e-4):

@@ -67,3 +67,20 @@ def test_an_interrupted_run_resumes_to_the_weights_of_the_unbroken_one(enter_run
     # A run that started again would reach the same weights.
     assert steps == list(range(halfway["global_step"], final["global_step"]))
     assert_same_tensors(task.state_dict(), final["state_dict"], limit=1e-3)
+
+
+@pytest.mark.parametrize("enter_run", [Path(__file__).parent / "67cfb84/runs.zip"], indirect=True)
+@both_tasks
+def test_a_job_resumes_from_its_progress_records(enter_run, name):
+    enter_run(name)
+    report = runs.resume_job()
+    assert report.skipped == tuple(report.written) != ()
+    assert_same_scores(report.scores, torch.load("expected.pt")["scores"])
+
+
+@pytest.mark.parametrize("enter_run", [Path(__file__).parent / "67cfb84/runs.zip"], indirect=True)
+def test_such_a_record_does_not_vouch_for_another_input_of_the_same_size(enter_run):
+    enter_run("segmentation")
+    source = Path("data/val/2.ply")
+    source.write_bytes(Path("data/train/0.ply").read_bytes())
+    assert "--overwrite" in runs.resume_job().failed[source]

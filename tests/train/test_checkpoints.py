@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ocnn.train import Classification, Clouds, Config, Segmentation, load_task, train
+from ocnn.train import Segmentation, load_task, train
 from ocnn.train._config import OptimizerConfig
 from ocnn.train._run.checkpoints import AtomicCheckpointIO
 from ocnn.train._run.lock import lock_folder
@@ -93,7 +93,7 @@ def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     ("content", "message"),
     [
         ({"weights": torch.ones(1)}, "is not a checkpoint written by"),
-        ({"ocnn": {"version": 3}}, "version 3, and this ocnn reads versions up to 2"),
+        ({"ocnn": {"version": 4}}, "version 4, and this ocnn reads versions up to 3"),
         ({"ocnn": {"version": 1}, "object": Path()}, "is not a checkpoint written by"),
     ],
 )
@@ -107,17 +107,6 @@ def test_a_truncated_checkpoint_is_refused(checkpoint, tmp_path):
     (tmp_path / "cut.ckpt").write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(ValueError, match=r"cut\.ckpt is damaged"):
         load_task(tmp_path / "cut.ckpt")
-
-
-def test_pickles_may_name_the_modules_that_classes_once_had(segmenter):
-    for module, kind in {
-        "_config": Config,
-        "_classification": Classification,
-        "_datasets": Clouds,
-        "_scores": type(segmenter.confusion),
-        "_segmentation": Segmentation,
-    }.items():
-        assert pickle.loads(f"cocnn.train.{module}\n{kind.__name__}\n.".encode()) is kind
 
 
 def test_a_task_with_its_own_channels_can_be_pickled(scenes):

@@ -70,7 +70,8 @@ def test_two_processes_give_the_files_and_scores_of_one(
     table = predict(run, objects / "pole", one / "table")
 
     shared, alone = (
-        {p.relative_to(folder): p.read_bytes() for p in folder.glob("*/*")} for folder in (two, one)
+        {p.relative_to(folder): p.read_bytes() for p in folder.glob("*/[!.]*")}
+        for folder in (two, one)
     )
     assert len(alone) == 6
     assert shared == alone

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import laspy
 import numpy as np
@@ -26,7 +27,7 @@ def test_the_figures_are_scikit_learns_on_the_files_of_predict(checkpoint, tmp_p
     pairs = {}
     for source, copy in report.written.items():
         truth, written = (np.array(laspy.read(p).classification)[3:] for p in (source, copy))
-        pairs[source] = np.where(truth == 7, ROOF, truth)[truth != NOISE], written[truth != NOISE]
+        pairs[source] = [np.where(x == 7, ROOF, x)[truth != NOISE] for x in (truth, written)]
     pooled = np.concatenate(list(pairs.values()), axis=1)
     assert found.confusion.tolist() == metrics.confusion_matrix(*pooled).tolist()
     for key, score in {
@@ -66,12 +67,16 @@ def test_the_folder_gets_a_report_and_a_map_of_each_file_but_no_copy(checkpoint,
     folder = tmp_path / "out"
     found = evaluate(checkpoint.parent, [*files, tmp_path / "link.las", files[1].parent], folder)
     report = json.loads((folder / "report.json").read_text())
-    assert (report["version"], report["checkpoint"]) == (1, str(checkpoint.with_name("best.ckpt")))
+    assert (report["version"], report["checkpoint"]) == (
+        1,
+        f".../{checkpoint.parent.name}/best.ckpt",
+    )
     assert (report["scores"], report["classes"]) == (found.scores, found.classes)
     assert np.sum(report["confusion"]) == 2 * 595
     maps = {entry["file"]: entry["map"] for entry in report["files"]}
-    assert maps == {str(files[0]): "errors/a.las.png", str(files[1]): "errors/a.las.2.png"}
-    written = {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")}
+    assert maps == {".../0/a.las": "errors/a.las.png", ".../1/a.las": "errors/a.las.2.png"}
+    written = {path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*.*")}
+    written = {name for name in written if ".ocnn" not in name}
     assert written == {"report.json", "confusion.png", *maps.values()}
     assert all(imread(path).std() > 0 for path in folder.rglob("*.png"))
 
@@ -113,8 +118,8 @@ def test_any_name_stays_text(tmp_path):
     names, file = ["$\\broken{$", "\x1b[2J", "樹" * 50], tmp_path / 'a"\udcff\n.las'
     found = summarise(names, {file: [(0, 0, 5), (1, 2, 1)]}, {}, {})
     assert "\x1b" not in str(found)
-    save_evaluation(tmp_path, found, {}, {})
+    save_evaluation(tmp_path, found, Path("last.ckpt"), {}, {})
     report = json.loads((tmp_path / "report.json").read_bytes())
-    assert (list(report["classes"]), report["files"][0]["file"]) == (names, str(file))
+    assert (list(report["classes"]), report["files"][0]["file"]) == (names, f".../{file.name}")
     one = torch.zeros(1, dtype=torch.int64)
     save_error_map(tmp_path / "map.png", str(file), torch.zeros(1, 3), one, one + 1, names)

@@ -1,4 +1,3 @@
-import pickle
 import shutil
 
 import pytest
@@ -64,14 +63,6 @@ def test_a_model_keeps_the_heights_that_it_was_trained_on(checkpoint, tmp_path):
     assert load_task(old).config.data.robust_heights is False
 
 
-def test_a_task_that_was_pickled_without_the_new_state_still_predicts(checkpoint):
-    task = load_task(checkpoint, "cpu")
-    del task.config.data.robust_heights, task._ranges
-    task = pickle.loads(pickle.dumps(task))
-    assert task.config.data.robust_heights is False
-    assert len(task.predict(Points(torch.rand(50, 3) * 3, features=torch.ones(50, 1) * 50))) == 50
-
-
 def test_a_run_of_version_1_keeps_its_heights_however_often_it_resumes(scenes, tmp_path):
     class Stopping(Segmentation):
         def on_train_epoch_start(self):
@@ -87,7 +78,7 @@ def test_a_run_of_version_1_keeps_its_heights_however_often_it_resumes(scenes, t
     shutil.move(as_version_1(path, tmp_path / "old.ckpt"), path)
     with pytest.raises(InterruptedError):
         train(config, Stopping)
-    assert torch.load(path)["ocnn"]["version"] == 2
+    assert torch.load(path)["ocnn"]["version"] == 3
     assert train(config).config.data.robust_heights is False
     with pytest.raises(ValueError, match="robust_heights was False, is True"):
         train(configure(scenes, tmp_path, *short, "data.robust_heights=true"))

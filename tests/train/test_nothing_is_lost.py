@@ -79,7 +79,7 @@ def test_the_table_survives_a_full_disk_and_a_run_that_labels_nothing(classify, 
         classify("pole/val")
     assert classify("absent.npy").failed
     assert files_in(tmp_path / "predictions.csv") == ["pole"] * 3
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len([path for path in tmp_path.iterdir() if path.is_file()]) == 1
 
 
 def test_a_table_of_other_files_is_kept(classify, tmp_path):
@@ -87,7 +87,7 @@ def test_a_table_of_other_files_is_kept(classify, tmp_path):
     with pytest.warns(match=r"now in .*predictions\.1\.csv"):
         classify("slab/val")
     classify("slab/val", "pole/val")
-    tables = {path.name: len(files_in(path)) for path in tmp_path.iterdir()}
+    tables = {path.name: len(files_in(path)) for path in tmp_path.glob("*.csv")}
     assert tables == {"predictions.1.csv": 3, "predictions.csv": 6}
     assert files_in(tmp_path / "predictions.1.csv") == ["pole"] * 3
 

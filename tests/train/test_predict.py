@@ -41,7 +41,7 @@ def test_a_copy_differs_only_in_its_labels(scenes, checkpoint, tmp_path, field):
     report = predict(checkpoint, [source], tmp_path, label_field=field, preview=False)
     before, after = laspy.read(source), laspy.read(report.written[source])
     field = field or "classification"
-    assert set(after[field]) == {GROUND, ROOF}
+    assert set(after[field]) == {GROUND, ROOF, NOISE}
     assert after.header.vlrs[0].string == before.header.vlrs[0].string
     for name in set(before.point_format.dimension_names) - {field}:
         assert np.array_equal(before[name], after[name])
@@ -54,11 +54,10 @@ def test_every_row_of_an_unlabelled_scattered_cloud_gets_its_label(checkpoint, t
     xyz, truth = xyz[order], truth[order]
     xyz[7] = np.nan
     np.savez(tmp_path / "far.npz", points=xyz, intensity=np.full(len(xyz), 50))
-    with pytest.warns(match="far.npz: 1 of 1,200 rows have no value in 'x'.*label 0"):
-        report = predict(checkpoint, [tmp_path / "far.npz"], tmp_path / "out")
+    report = predict(checkpoint, [tmp_path / "far.npz"], tmp_path / "out")
     labels = read_fields(tmp_path / "out" / "far.npz")["label"]
     assert report.scores == {}
-    assert labels[7] == 0
+    assert (labels[7], report.unlabelled) == (0, 1)
     assert (labels == truth).mean() > 0.95
 
 
@@ -93,7 +92,7 @@ def test_bad_files_do_not_lose_the_others(scenes, checkpoint, tmp_path):
     with pytest.raises(SystemExit) as stop:
         main(["predict", str(checkpoint), *bad, good, "-o", str(tmp_path / "out"), "--no-preview"])
     assert all(name in line for name, line in zip(bad, stop.value.code.splitlines(), strict=True))
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["3.laz"]
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["3.laz"]
 
 
 def test_text_files_without_a_header_train_and_are_labelled(scenes, tmp_path):

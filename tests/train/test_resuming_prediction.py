@@ -2,11 +2,13 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from ocnn.train import predict
 from ocnn.train._prediction import labeller
+from tests.train.support import intensity, scene, write_las, write_table
 
 
 @pytest.fixture
@@ -49,7 +51,6 @@ def test_a_stopped_job_goes_on_to_the_results_of_a_whole_one(job, tmp_path, requ
     assert not (tmp_path / "whole" / ".progress").exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*are made again")
 @pytest.mark.parametrize("change", ["input", "copy", "record", "checkpoint", "option", "other job"])
 def test_a_result_is_kept_only_while_it_is_what_would_be_made(
     job, scenes, checkpoint, tmp_path, change
@@ -60,7 +61,11 @@ def test_a_result_is_kept_only_while_it_is_what_would_be_made(
     job(*arguments, resume=True)
     assert job(*arguments, resume=True).skipped == (source,)
     if change == "input":
-        os.utime(source, (0, 0))
+        # The name, the size and the date stay.
+        before, content = source.stat(), bytearray(source.read_bytes())
+        content[90] ^= 1
+        source.write_bytes(content)
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
     elif change == "copy":
         (output / "2.laz").unlink()
     elif change == "record":
@@ -73,9 +78,26 @@ def test_a_result_is_kept_only_while_it_is_what_would_be_made(
     assert job.read == ["2.laz"]
 
 
-def test_copies_without_a_record_are_made_again_and_it_is_said_why(
+def test_an_input_is_known_by_its_content_and_by_the_labels_beside_it(job, checkpoint, tmp_path):
+    xyz, labels = scene(3)
+    source = write_table(tmp_path / "in" / "a.txt", "x y z intensity", a=xyz, b=intensity())
+    write_table(source.with_suffix(".labels"), labels=labels)
+    arguments = checkpoint, source, tmp_path / "out"
+    first = job(*arguments, resume=True)
+    os.utime(source, (0, 0))
+    assert job(*arguments, resume=True).skipped == (source,)
+    write_table(source.with_suffix(".labels"), labels=labels[::-1])
+    second = job(*arguments, resume=True)
+    assert not second.skipped and second.scores["miou"] < first.scores["miou"]
+
+
+def test_a_corrected_result_is_finished_but_another_file_in_its_place_is_not(
     job, scenes, checkpoint, tmp_path
 ):
-    job(checkpoint, scenes / "val" / "2.laz", tmp_path)
-    with pytest.warns(match="1 copies, such as .* keeps its records only with --resume"):
-        assert job(checkpoint, scenes / "val" / "2.laz", tmp_path, resume=True).skipped == ()
+    source = scenes / "val" / "2.laz"
+    (result,) = job(checkpoint, source, tmp_path, resume=True).written.values()
+    corrected = write_las(result, scene(2)[0], np.full(600, 9)).read_bytes()
+    assert job(checkpoint, source, tmp_path, resume=True).skipped == (source,)
+    assert result.read_bytes() == corrected
+    write_las(result, *scene(5))
+    assert "was changed" in job(checkpoint, source, tmp_path, resume=True).failed[source]

@@ -106,10 +106,11 @@ def test_a_header_that_contradicts_the_columns_is_followed(scenes, tmp_path):
     assert Clouds([path], config, True)[0].features[:, 0].tolist() == intensity().tolist()
 
 
-def test_a_table_that_lacks_a_field_and_not_its_labels_is_pointed_out(checkpoint, tmp_path):
+def test_a_table_that_lacks_a_field_and_not_its_labels_is_refused(checkpoint, tmp_path):
     model = with_data(checkpoint, tmp_path / "a.ckpt", columns=[*COLUMNS[1:], "label"])
-    with pytest.warns(match="'intensity' then holds only label values"):
-        label(model, write_table(tmp_path / "a.txt", xyz=XYZ, labels=LABELS))
+    path = write_table(tmp_path / "a.txt", xyz=XYZ, labels=LABELS)
+    failed = predict(model, path, tmp_path / "out").failed
+    assert "'intensity' would then hold only label values" in failed[path]
 
 
 @pytest.mark.parametrize("model", ["model.name=unet", "model.name=segnet", "octree.nempty=false"])

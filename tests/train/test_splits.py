@@ -50,7 +50,7 @@ def test_a_share_is_refused_beside_a_validation_folder_or_of_one_file(scenes, tm
         split(tmp_path, 0)
 
 
-def test_a_flat_folder_trains_and_a_changed_split_is_warned_of(scenes, tmp_path, capsys):
+def test_a_flat_folder_trains_and_keeps_its_split(scenes, tmp_path, capsys):
     root = tmp_path / "flat"
     for seed in range(2):
         write_las(root / f"{seed}.las", *scene(seed))
@@ -60,8 +60,14 @@ def test_a_flat_folder_trains_and_a_changed_split_is_warned_of(scenes, tmp_path,
     scores, (held_out,) = train(config).last_scores, find_files(config.data, "val")
     assert f"Held out: {held_out.name}\n" in capsys.readouterr().out
     assert evaluate(config.output).scores == scores != {}
+    for seed in range(2, 8):
+        write_las(root / f"{seed}.las", *scene(seed))
+    assert len(find_files(config.data, "val")) == 4
+    assert train(config).last_scores == scores
     held_out.rename(root / "renamed.las")
-    with pytest.warns(match="now holds out 1 others"):
+    with pytest.raises(
+        ValueError, match=f"None of the files that the run held out, such as {held_out.name}"
+    ):
         train(config)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,7 @@ def write() -> None:
             expected["attributes"] = _own_attributes(task)
             torch.save(expected | predictions(), "expected.pt")
             shutil.rmtree("predicted")
+            resume_job()
     for run in Path().glob("*/run"):
         shutil.rmtree(run / "logs")
         (run / ".lock").unlink(missing_ok=True)
@@ -113,6 +115,16 @@ def predictions() -> dict[str, Any]:
     else:
         outputs["labels"] = [ocnn.io.read_points(path, labels="label").labels for path in written]
     return {"outputs": tensors_in(outputs), "classes": classes, "scores": report.scores}
+
+
+def resume_job() -> Any:
+    """Labels the validation files into a folder that keeps its progress records."""
+    files = sorted(Path("data/val").rglob("*.ply"))
+    for file in files:
+        os.utime(file, (0, 0))  # An archive does not keep the dates.
+    return train.predict(
+        "run/last.ckpt", files, "resumable", device="cpu", preview=False, resume=True
+    )
 
 
 def _write_cloud(path: Path, xyz: Tensor, **fields: Any) -> None:

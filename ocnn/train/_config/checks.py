@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from operator import attrgetter
 
-from ocnn._conventions import RGB, parse_unit
+from ocnn._conventions import RGB, parse_unit, parse_units
 from ocnn._support import suggest
 from ocnn.train._config.schema import Config
 
@@ -80,12 +80,8 @@ def _check_ranges(config: Config) -> None:
 def _check_units(config: Config) -> None:
     if config.data.unit:
         parse_unit(config.data.unit, "data.unit")
-    for name in config.data.file_unit:
-        parse_unit(name, "data.file_unit")
-    _require(
-        len(config.data.file_unit) <= 2,
-        "data.file_unit takes one unit, or two: that of x and y, and that of z.",
-    )
+    if config.data.file_unit:
+        parse_units(config.data.file_unit, "data.file_unit")
 
 
 def _check_geometry(config: Config) -> None:

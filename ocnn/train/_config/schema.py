@@ -33,7 +33,8 @@ class DataConfig:
         unit: The unit of every length in the config, and so of the model, such as "metre". Files
             that declare another are converted. By default it is the one that the training files
             declare, or metres if they declare several.
-        file_unit: The unit of the files, in place of what they declare. A second is that of z.
+        file_unit: The unit of the files, in place of what they declare. In "metre,foot", the
+            second is that of z.
         trust_unclassified: Whether a LAS file with only the classes 0 and 1 is taken for labelled.
     """
 
@@ -52,7 +53,7 @@ class DataConfig:
     val_share: float = 0.0
     mesh_samples: int | None = None
     unit: str = ""
-    file_unit: list[str] = field(default_factory=list)
+    file_unit: str = ""
     trust_unclassified: bool = False
 
 

@@ -41,7 +41,6 @@ from ocnn.train._data.units import (
     declared,
     depends_on_units,
     factors,
-    file_units,
 )
 
 __all__ = [
@@ -70,7 +69,6 @@ __all__ = [
     "e57_among_others",
     "factors",
     "feature_names",
-    "file_units",
     "find_files",
     "find_objects",
     "identity",

@@ -2,11 +2,11 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import ocnn.io
-from ocnn._conventions import is_same_length, parse_unit, unit_name
+from ocnn._conventions import is_same_length, parse_units, unit_name
 from ocnn.train._config import Config, DataConfig
 
 _EARTH_RADIUS = 6_378_137.0
@@ -20,21 +20,9 @@ def declared(path: Path, data: DataConfig, columns: list[str] | None = None) -> 
     """A file's metadata, with `data.file_unit` in place of its own units if that is set."""
     metadata = ocnn.io.read_metadata(path, columns=columns)
     if data.file_unit:
-        unit, *vertical = (parse_unit(name, "data.file_unit") for name in data.file_unit)
-        return ocnn.io.Metadata(
-            unit=unit,
-            vertical_unit=vertical[0] if vertical else unit,
-            intensity_limits=metadata.intensity_limits,
-        )
+        unit, vertical = parse_units(data.file_unit, "data.file_unit")
+        return ocnn.io.Metadata(None, unit, vertical, intensity_limits=metadata.intensity_limits)
     return metadata
-
-
-def file_units(given: Sequence[str] | str) -> list[str]:
-    """An option such as "metre,foot" as the value of `data.file_unit`."""
-    names = given.split(",") if isinstance(given, str) else given
-    if len(names) > 2:
-        raise ValueError("file_unit takes one unit, or two: that of x and y, and that of z.")
-    return [unit_name(parse_unit(name, "file_unit")) for name in names]
 
 
 def common_unit(units: Iterable[float | None]) -> float | None:

@@ -107,7 +107,7 @@ def read_dataset(
     task: str | None,
     label_field: str | None,
     columns: list[str] | None,
-    file_unit: list[str],
+    file_unit: str,
 ) -> Dataset:
     files, failed = [], {}
     with warnings.catch_warnings(record=True) as caught:

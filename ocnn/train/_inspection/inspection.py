@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ocnn._conventions import parse_units
 from ocnn._support import replacing, suggest
-from ocnn.train._data import file_units
 from ocnn.train._inspection.config_text import config_text
 from ocnn.train._inspection.dataset import SPLITS, Dataset, read_dataset
 from ocnn.train._inspection.findings import find_suspicious
@@ -90,7 +90,7 @@ def inspect_data(
     task: str | None = None,
     label_field: str | None = None,
     columns: Sequence[str] | None = None,
-    file_unit: Sequence[str] | str = (),
+    file_unit: str = "",
 ) -> Inspection:
     """Reads point files, and tells what they hold and what is suspicious in them.
 
@@ -103,8 +103,8 @@ def inspect_data(
             for the first, and others in two or more folders are for the second.
         label_field: The field with the labels; by default the first of the usual ones that varies.
         columns: A name for each column of the files that have no header.
-        file_unit: The unit of the files, such as "foot", in place of what they declare. A second
-            is that of z.
+        file_unit: The unit of the files, such as "foot", in place of what they declare. In
+            "metre,foot", the second is that of z.
 
     Returns:
         The figures and the findings, which can also write a config.
@@ -126,6 +126,8 @@ def inspect_data(
     """
     if task not in (None, *_TASKS):
         raise ValueError(f"task cannot be {task!r}. {suggest(task, _TASKS)}")
+    if file_unit:
+        parse_units(file_unit, "file_unit")
     layout = find_layout([paths] if isinstance(paths, str | os.PathLike) else paths)
     names = list(columns) if columns else None
-    return Inspection(read_dataset(layout, task, label_field, names, file_units(file_unit)))
+    return Inspection(read_dataset(layout, task, label_field, names, file_unit))

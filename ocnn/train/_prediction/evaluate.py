@@ -20,7 +20,7 @@ from ocnn.train._data import (
     name_in_root,
 )
 from ocnn.train._prediction.batch import merged, work_through
-from ocnn.train._prediction.labeller import Keep, Labeller, Units
+from ocnn.train._prediction.labeller import Keep, Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import Places, as_paths, find_sources
 from ocnn.train._prediction.team import joined
@@ -43,7 +43,7 @@ def evaluate(
     distributed: bool = False,
     relabel_all: bool = False,
     allow_unlike: bool = False,
-    file_unit: Units = (),
+    file_unit: str = "",
     model_unit: str | None = None,
     overwrite: bool = False,
     task_type: type[Task] | None = None,
@@ -95,7 +95,7 @@ def evaluate(
             keep=keep,
             relabel_all=relabel_all,
             allow_unlike=allow_unlike,
-            file_unit=file_unit or (None if files is None else ()),
+            file_unit=file_unit or (None if files is None else ""),
             model_unit=model_unit,
             task_type=task_type,
         )

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ocnn._conventions import is_same_length, parse_unit, unit_name, usual_label_field
+from ocnn._conventions import is_same_length, parse_unit, parse_units, unit_name, usual_label_field
 from ocnn._support import printable, suggest
 from ocnn.octree import Points, merge_points
 from ocnn.train._config import DataConfig
@@ -21,7 +21,6 @@ from ocnn.train._data import (
     Scales,
     Scan,
     UnsuitableError,
-    file_units,
     is_mesh_format,
     is_unclassified,
     read_scan,
@@ -35,7 +34,6 @@ from ocnn.train._reports import count_pairs
 from ocnn.train._tasks import Classification, Segmentation, Task, graphed_network, load_task
 
 Keep = Iterable[int | str] | int | str
-Units = Sequence[str] | str
 
 
 @dataclass
@@ -69,7 +67,7 @@ class Labeller:
         keep: Keep,
         relabel_all: bool,
         allow_unlike: bool,
-        file_unit: Units | None,
+        file_unit: str | None,
         model_unit: str | None,
         task_type: type[Task] | None,
     ) -> None:
@@ -89,8 +87,10 @@ class Labeller:
         self.relabel_all, self._allow_unlike = relabel_all, allow_unlike
         # The comparison is made here, where the file's name and its unit are known.
         self.task.allow_unlike = True
+        if file_unit:
+            parse_units(file_unit, "file_unit")
         if file_unit is not None:
-            self.config.data.file_unit = file_units(file_unit)
+            self.config.data.file_unit = file_unit
         self.task.scales = _with_unit(self.task.scales, model_unit)
 
     def check_unused_by_classifier(self, **options: object) -> None:

@@ -13,7 +13,7 @@ from ocnn.train._prediction.batch import merged, work_through
 from ocnn.train._prediction.copies import Copier
 from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
 from ocnn.train._prediction.journal import Journal, content_of
-from ocnn.train._prediction.labeller import Keep, Labeller, Units
+from ocnn.train._prediction.labeller import Keep, Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import (
     Places,
@@ -62,7 +62,7 @@ def predict(
     distributed: bool = False,
     relabel_all: bool = False,
     allow_unlike: bool = False,
-    file_unit: Units = (),
+    file_unit: str = "",
     model_unit: str | None = None,
     overwrite: bool = False,
     task_type: type[Task] | None = None,
@@ -98,8 +98,8 @@ def predict(
             same call, and gets the same report.
         relabel_all: Whether LAS noise is given to the network, and every class is replaced.
         allow_unlike: Whether to label files that are unlike those of training all the same.
-        file_unit: The unit of the files, such as "foot", in place of what they declare. A second
-            is that of z.
+        file_unit: The unit of the files, such as "foot", in place of what they declare. In
+            "metre,foot", the second is that of z.
         model_unit: The unit of the training files, for a checkpoint that does not record it.
         overwrite: Whether to replace files that ocnn did not write, or that were changed since.
         task_type: The class that the run was trained with, if that is a subclass of a task.

@@ -42,6 +42,7 @@ from ocnn.train._tasks import (
     Task,
     builtin_task,
     check_class,
+    describe_class,
     find_checkpoint,
     graphed_network,
     read_checkpoint,
@@ -93,7 +94,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
     ):
         # It is read again, since another run may have saved it before this one had the lock.
         if stored := stored_run(checkpoint):
-            check_class(checkpoint, stored, task_type, resumes=True)
+            check_class(checkpoint, stored, task_type)
             check_same_run(checkpoint, stored, config)
         done = stored["epochs_done"] if stored else 0
         finished = done == config.train.epochs
@@ -106,7 +107,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
             if isinstance(task, LabellingTask) and task.held_out:
                 print(printable(_describe_held_out(task.held_out)))
             if stored:
-                notes = _describe_progress(checkpoint, stored, config)
+                notes = _describe_progress(checkpoint, stored, task)
             for note in notes:
                 print(printable(note))
             if not finished:
@@ -201,11 +202,14 @@ def _inherit(
         task.scales = Scales(base["inputs"]["scales"]["unit"] if is_repeated else None)
 
 
-def _describe_progress(checkpoint: Path, stored: dict[str, Any], config: Config) -> list[str]:
+def _describe_progress(checkpoint: Path, stored: dict[str, Any], task: Task) -> list[str]:
+    config, name = task.config, describe_class(type(task))["name"]
     done, root = stored["epochs_done"], stored["config"]["data"]["root"]
     lines = [f"Found {done} of {config.train.epochs} epochs in {checkpoint}"]
     if shareable(root) != shareable(config.data.root):
         lines.append(f"They were trained on data.root={root}, not on {config.data.root}")
+    if (before := stored.get("task_class", {}).get("name", name)) != name:
+        lines.append(f"They were trained as {before}, not as {name}")
     if done == config.train.epochs:
         lines.append(
             "The run is finished, so nothing is trained. To start another, set output=FOLDER. "

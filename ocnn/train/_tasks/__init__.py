@@ -4,7 +4,7 @@ from ocnn.train._tasks.checkpoint import BEST_NAME, LAST_NAME, find_checkpoint, 
 from ocnn.train._tasks.classification import Classification
 from ocnn.train._tasks.divergence import check_scores, diverged, has_finite_weights
 from ocnn.train._tasks.graphs import graphed_network
-from ocnn.train._tasks.identity import check_class
+from ocnn.train._tasks.identity import check_class, describe_class
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.loading import builtin_task, load_task
 from ocnn.train._tasks.models import in_eval_mode, is_stock_model
@@ -23,6 +23,7 @@ __all__ = [
     "builtin_task",
     "check_class",
     "check_scores",
+    "describe_class",
     "diverged",
     "find_checkpoint",
     "graphed_network",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 # These decide what is learnt, and not what the trained network makes of a cloud.
-_TRAINING_MEMBERS = ("loss", "training_step", "configure_optimizers", "ranked_by")
+_TRAINING_MEMBERS = ("loss", "training_step", "configure_optimizers", "optimizer_step", "ranked_by")
 _TRAINING_HOOKS = ("on_train_", "on_before_", "on_after_backward")
 
 
@@ -14,25 +14,18 @@ def describe_class(task_type: type) -> dict[str, str]:
     return {"name": _name(task_type), "predicts_as": _name(deciding)}
 
 
-def check_class(checkpoint: Path, stored: dict[str, Any], task_type: type, resumes: bool) -> None:
+def check_class(checkpoint: Path, stored: dict[str, Any], task_type: type) -> None:
     """Refuses the run of a user's class as any other. A built-in one may go to a subclass."""
-    key = "name" if resumes else "predicts_as"
     # Checkpoints before version 3 do not say.
-    recorded = stored.get("task_class", {}).get(key)
-    if recorded is None or recorded == describe_class(task_type)[key]:
+    recorded, given = stored.get("task_class"), describe_class(task_type)
+    if not recorded or recorded["predicts_as"].startswith("ocnn."):
         return
-    if stored["task_class"]["name"].startswith("ocnn."):
-        return
-    name = stored["task_class"]["name"]
-    remedy = (
-        "Resume it with the script that started it, or start a new run with output=FOLDER."
-        if resumes
-        else f"In Python, pass task_type={name} to load_task, predict, evaluate or export."
-    )
-    raise ValueError(
-        f"{checkpoint} is a run of the class {name}, and would give other results as "
-        f"{_name(task_type)}. {remedy}"
-    )
+    if recorded["predicts_as"] != given["predicts_as"]:
+        raise ValueError(
+            f"{checkpoint} is a run of the class {recorded['name']}, and would give other results "
+            f"as {given['name']}. Resume it with the script that started it. In Python, pass "
+            f"task_type={recorded['name']} to load_task, predict, evaluate or export."
+        )
 
 
 def _name(task_type: type) -> str:

@@ -86,7 +86,7 @@ class LabellingTask(Task):
             Its points, in their order, without rows that lack a value and withheld LAS points.
         """
         # What the run said of its own files does not hold for others.
-        config = replace(self.config, data=replace(self.config.data, file_unit=[]))
+        config = replace(self.config, data=replace(self.config.data, file_unit=""))
         return read_scan(Path(path), config, "none", self.scales).cloud
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -58,7 +58,7 @@ def load_task(
     stored = read_checkpoint(checkpoint)
     settings = with_paths_restored(stored["ocnn"]["config"], checkpoint.parent)
     task_type = task_type or builtin_task(settings["task"])
-    check_class(checkpoint, stored["ocnn"], task_type, resumes=False)
+    check_class(checkpoint, stored["ocnn"], task_type)
     task = task_type(config_from_dict(settings, task_type.schema))
     task.load_state_dict(stored["state_dict"])
     if not has_finite_weights(task):

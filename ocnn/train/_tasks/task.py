@@ -82,11 +82,6 @@ class Task(lightning.LightningModule, abc.ABC):
         self.last_scores: dict[str, float] = {}
         self._epoch_loss = MeanMetric(nan_strategy="disable")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # A task that was pickled before this key existed has learnt the plain heights.
-        vars(self.config.data).setdefault("robust_heights", False)
-
     @abc.abstractmethod
     def datasets(self) -> tuple[Any, Any]:
         """Makes the data sets. It is called once, before training.

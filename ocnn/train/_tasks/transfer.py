@@ -128,7 +128,8 @@ def _adapt_classes(
 def _keep_statistics(task: LabellingTask, base: Config, checkpoint: dict[str, Any]) -> list[str]:
     """Standardises each input as the weights have learnt it, unless its units have changed."""
     names, old = feature_names(task.config), checkpoint["state_dict"]
-    old_ranges, ranges = checkpoint["ocnn"]["inputs"]["fields"], list(task._ranges.ranges)
+    old_ranges = checkpoint["ocnn"].get("inputs", {}).get("fields")
+    ranges = list(task._ranges.ranges)
     kept, rescaled = [], []
     for here, there in zip(*_shared(names, feature_names(base)), strict=True):
         mean, std = old["feature_mean"][there], old["feature_std"][there]

@@ -64,12 +64,16 @@ def read(path: Path, request: Request) -> Table:
             _check_intensities(path, scans)
         _check_rotations(scans)
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+        at_scanners = []
         for scan, source in zip(scans, sources, strict=True):
+            first = len(parts["x"])
             for batch in _points(scan, {n: source[n] for n in wanted if n in source}):
                 for name in wanted:
                     parts[name].append(batch[name] if name in batch else _absent(name, batch))
+            at_scanners.append(_at_scanner(scan, [parts[axis][first:] for axis in XYZ]))
     fields = {name: np.concatenate(parts.pop(name)) for name in wanted}
-    if (empty := no_returns(*(fields[axis] for axis in XYZ))).any():
+    empty = np.concatenate(at_scanners) | no_returns(*(fields[axis] for axis in XYZ))
+    if empty.any():
         fields = {name: values[~empty] for name, values in fields.items()}
     return Table(fields)
 
@@ -107,15 +111,10 @@ def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
     rotation, translation = _pose(scan)
     flags = {_STATES[axes], *(_FLAGS[name] for name in _FLAGS.keys() & sources.values())}
     flags &= scan.types.keys()
-    is_placed = is_on_a_map(translation[None, :2])
     for records in scan.batches({*axes, *sources.values(), *flags}):
-        # Such a record has no return, or a direction without a range.
-        is_valid = records.get(_STATES[axes], np.zeros(1)) == 0
-        if is_placed:
-            # Not every program flags them, and the pose would make them points at the scanner.
-            ranges = axes if axes is _CARTESIAN else axes[:1]
-            is_valid = is_valid & np.logical_or.reduce([records[name] != 0 for name in ranges])
-        if not is_valid.all():
+        if _STATES[axes] in records:
+            # Such a record has no return, or a direction without a range.
+            is_valid = records[_STATES[axes]] == 0
             records = {name: values[is_valid] for name, values in records.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             local = np.array([records[name] for name in axes], np.float64)
@@ -126,6 +125,19 @@ def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
                 normals = rotation @ np.array([fields[name] for name in NORMALS])
                 fields |= zip(NORMALS, normals.astype(np.float32), strict=True)
         yield fields | {"scan": np.full(xyz.shape[1], scan.index, np.int32)}
+
+
+def _at_scanner(scan: Scan, axes: list[list[np.ndarray]]) -> np.ndarray:
+    """The mask of the unflagged records of 0, 0, 0, which a pose on a map has moved with the rest.
+
+    A single one may be the point that a program chose for the origin.
+    """
+    _, place = _pose(scan)
+    same = [
+        np.concatenate([x == at for x in batches]) for batches, at in zip(axes, place, strict=True)
+    ]
+    found = np.logical_and.reduce(same)
+    return found & (found.sum() > 1 and is_on_a_map(place[None, :2]))
 
 
 def _cartesian(distance: np.ndarray, azimuth: np.ndarray, elevation: np.ndarray) -> np.ndarray:
