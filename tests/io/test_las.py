@@ -84,8 +84,10 @@ def test_labels_must_fit_a_scaled_field(file, tmp_path):
 
 @suffixes
 @fields
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
-def test_names_that_are_not_ascii_are_read_and_copied(file, tmp_path, suffix, field, encoding):
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "h_he"), ("utf-8", "höhe")])
+def test_names_that_are_not_ascii_are_read_and_copied(
+    file, tmp_path, suffix, field, encoding, name
+):
     content = las(
         extra=[laspy.ExtraBytesParams("name____", "u1", "about_____")],
         vlrs=[laspy.VLR("user______", 7, "about_____", b"abc")],
@@ -99,7 +101,7 @@ def test_names_that_are_not_ascii_are_read_and_copied(file, tmp_path, suffix, fi
     copy = write_labels(file("a.las", content), tmp_path / f"b{suffix}", LABELS, field)
     assert [copy.read_bytes().count(text) for text in texts.values()] == [1, 2, 3]
     for source in (tmp_path / "a.las", copy):
-        cloud = read_points(source, labels="höhe")
+        cloud = read_points(source, labels=name)
         assert cloud.labels[:, 0].tolist() == LABELS
         assert_array_equal(cloud.points, XYZ)
 

@@ -14,12 +14,13 @@ from ocnn.io._core import NewLabels, label_column
 from ocnn.io._formats.las import records
 from ocnn.io._formats.las.checks import unpack
 from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
-from ocnn.io._formats.las.reading import Field, Source, opened
-from ocnn.io._formats.las.writing import check_fit, declared_fields, open_writer
+from ocnn.io._formats.las.reading import Field, Source, dimension_of, opened, set_extra_bytes
+from ocnn.io._formats.las.writing import check_fit, open_writer
 
 _INTERNAL_WAVEFORMS = 0b10
 _FIRST_EXTENDED_FORMAT = 6
-_DESCRIPTION_START = 22
+_DESCRIPTION = slice(22, 54)
+_LARGEST_SIZE = 65535  # Of a point, and of the data of a VLR.
 _COPY_BYTES = 1 << 20
 
 
@@ -32,7 +33,7 @@ def relabel(source: Path, destination: Path, new: NewLabels) -> None:
         values = {_declare(one, original, header, descriptors): one.labels for one in new.each()}
         is_wider = header.point_format.size > original.reader.header.point_format.size
 
-        vlrs = _vlrs(original, descriptors)
+        vlrs, evlrs = _records(original, descriptors)
         # laspy leaves room for the records, which replace these blanks once it has finished.
         header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
         with open_writer(stream, header, destination, len(new.labels)) as writer:
@@ -44,7 +45,7 @@ def relabel(source: Path, destination: Path, new: NewLabels) -> None:
                 writer.write_points(batch)
                 start += len(batch)
         _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
-        _append_evlrs(stream, original, header.version.minor)
+        _append_evlrs(stream, original, evlrs, header.version.minor)
         _write_legacy_counts(stream, original, writer.header)
 
 
@@ -52,10 +53,14 @@ def _declare(new: NewLabels, source: Source, header: Any, descriptors: list[Desc
     """Makes `header` and `descriptors` ready for one field, and returns laspy's name for it."""
     position = new.position(list(source.fields))
     if position == len(source.fields):
-        dtype = label_column(new.labels).dtype
-        header.add_extra_dim(require("laspy", "io").ExtraBytesParams(new.field, dtype))
-        descriptors += declared_fields(header)[len(descriptors) :]
-        return new.field
+        # Arrays and packed bits are read under other names, but other programs would see two alike.
+        if new.field in (*(item.name for item in descriptors), *header.point_format.dtype().names):
+            raise ValueError(
+                f"it uses the name {new.field!r} for several values. Name another field."
+            )
+        descriptors.append(Descriptor.of(new.field, label_column(new.labels).dtype))
+        set_extra_bytes(header, descriptors)
+        return dimension_of(len(descriptors) - 1)
     field = list(source.fields.values())[position]
     if new.labels.dtype.kind == "f":
         held = header.point_format.dimension_by_name(field.dimension)
@@ -82,7 +87,7 @@ def _header_for_copy(source: Any) -> Any:
 def _for_labels(old: Descriptor, header: Any, field: Field, labels: np.ndarray) -> Descriptor:
     """The descriptor of a replaced field, without what the labels would make untrue."""
     dimension = header.point_format.dimension_by_name(field.dimension)
-    no_data = old.no_data(dimension.dtype, 0)
+    no_data = old.no_data(0)
     if no_data is not None and dimension.scales is not None:
         no_data = no_data * dimension.scales[0] + dimension.offsets[0]
     is_a_label = no_data is not None and np.isclose(labels, no_data, rtol=0).any()
@@ -94,24 +99,37 @@ def _is_kept(record: records.Record) -> bool:
     return record.user != b"copc" and record.kind != records.LASZIP
 
 
-def _vlrs(source: Source, descriptors: list[Descriptor]) -> list[bytes]:
-    """Each VLR of the copy, with its header."""
-    head, old = source.records.head, source.records.extra_bytes
-    vlrs = {r: head[r.start : r.end] for r in source.records.vlrs if _is_kept(r)}
+def _records(
+    source: Source, descriptors: list[Descriptor]
+) -> tuple[list[bytes], list[records.Record]]:
+    """Each VLR of the copy with its header, and the source's EVLRs that the copy keeps."""
+    found = source.records
+    vlrs = {r: found.head[r.start : r.end] for r in found.vlrs if _is_kept(r)}
+    evlrs = [record for record in found.evlrs if _is_kept(record)]
+    if descriptors == source.descriptors:
+        return [*vlrs.values()], evlrs
+    # One VLR describes all extra bytes, since laspy reads only the first and no EVLR.
     data = join_descriptors(descriptors)
-    new = records.VLR_HEADER.pack(*records.EXTRA_BYTES, len(data)) + data
-    if old is None:
-        return [*vlrs.values(), new] if data else [*vlrs.values()]
-    if data:
-        vlrs[old] = (
-            new[:_DESCRIPTION_START] + head[old.start + _DESCRIPTION_START : old.body] + data
+    size = source.reader.header.point_format.num_standard_bytes
+    if max(len(data), size + sum(item.dtype.itemsize for item in descriptors)) > _LARGEST_SIZE:
+        raise ValueError(
+            "it has too many extra bytes to describe them together with the labels. "
+            "Put the labels in 'classification', without a confidence, or write the copy as PLY."
         )
-    return list(vlrs.values())
+    new = bytearray(records.VLR_HEADER.pack(*records.EXTRA_BYTES, len(data)) + data)
+    kinds = [record.kind for record in vlrs]
+    place = [*kinds, records.EXTRA_BYTES].index(records.EXTRA_BYTES)
+    if place < len(vlrs):
+        new[_DESCRIPTION] = [*vlrs.values()][place][_DESCRIPTION]
+    others = [vlr for record, vlr in vlrs.items() if record.kind != records.EXTRA_BYTES]
+    others.insert(place, bytes(new))
+    return others, [record for record in evlrs if record.kind != records.EXTRA_BYTES]
 
 
-def _append_evlrs(stream: BinaryIO, source: Source, minor_version: int) -> None:
+def _append_evlrs(
+    stream: BinaryIO, source: Source, kept: list[records.Record], minor_version: int
+) -> None:
     """Copies the records that follow the points, and enters their new places in the header."""
-    kept = [record for record in source.records.evlrs if _is_kept(record)]
     first, waveforms = stream.seek(0, io.SEEK_END), 0
     for record in kept:
         if record.record_id == records.WAVEFORM_ID and record.user.startswith(b"LAS"):

@@ -13,7 +13,7 @@ import numpy as np
 from ocnn._support import require
 from ocnn.io._core import NORMALS, XYZ, Request, Table, canonical_names, find_field
 from ocnn.io._formats.las.checks import check_chunks, check_header, check_points, decoding
-from ocnn.io._formats.las.extra_bytes import Descriptor, join_descriptors, split_descriptors
+from ocnn.io._formats.las.extra_bytes import Descriptor, describe
 from ocnn.io._formats.las.records import COUNTS, LASZIP, LEGACY_COUNTS, Records, find_records
 
 BATCH_POINTS = 1_000_000
@@ -51,7 +51,7 @@ class Source:
         """Which points have the value that the file declares to be no measurement."""
         if field.descriptor is not None:
             stored = _element(batch.array[field.dimension], field)
-            value = self.descriptors[field.descriptor].no_data(stored.dtype, field.element or 0)
+            value = self.descriptors[field.descriptor].no_data(field.element or 0)
             if value is not None:
                 return stored == value
         return np.zeros(len(batch), bool)
@@ -84,10 +84,7 @@ def opened(path: Path) -> Iterator[Source]:
     with path.open("rb") as stream:
         check_header(stream)
         records = find_records(stream)
-        descriptors = []
-        if record := records.extra_bytes:
-            descriptors = split_descriptors(records.head[record.body : record.end])
-        with io.BufferedReader(_Overlaid(path, _plain_head(records, descriptors))) as plain:
+        with io.BufferedReader(_Overlaid(path, _plain_head(records))) as plain:
             with decoding():
                 reader = laspy.LasReader(plain, closefd=False, read_evlrs=False)
             header = reader.header
@@ -96,9 +93,28 @@ def opened(path: Path) -> Iterator[Source]:
                 check_points(path, plain, header, records.points_end)
             elif header.point_count:
                 check_chunks(plain, header)
-            # laspy ignores descriptors for which the points have no room.
-            descriptors = descriptors if header.point_format.num_extra_bytes else []
+            described = [record.read(stream) for record in records.extra_bytes]
+            descriptors = describe(described, header.point_format.num_extra_bytes)
+            set_extra_bytes(header, descriptors)
             yield Source(stream, records, reader, descriptors, _fields(header, descriptors))
+
+
+def set_extra_bytes(header: Any, descriptors: list[Descriptor]) -> None:
+    """Gives laspy's point format these extra bytes, under names that cannot clash with its own."""
+    params = require("laspy", "io").ExtraBytesParams
+    point_format = header.point_format
+    point_format.dimensions = list(point_format.standard_dimensions)
+    for position, item in enumerate(descriptors):
+        if item.dtype.itemsize:
+            scales, offsets = item.grid
+            point_format.add_extra_dimension(
+                params(dimension_of(position), item.dtype, scales=scales, offsets=offsets)
+            )
+
+
+def dimension_of(descriptor: int) -> str:
+    """laspy's name for the field at this position among the descriptors."""
+    return f"extra {descriptor}"
 
 
 def backend(count: int) -> Any:
@@ -124,15 +140,11 @@ class _Overlaid(io.FileIO):
         return count
 
 
-def _plain_head(records: Records, descriptors: list[Descriptor]) -> bytes:
-    """The header and VLRs as laspy gets them: with only the names that it needs, all in ASCII."""
+def _plain_head(records: Records) -> bytes:
+    """The header and VLRs as laspy gets them: it recognises no record but that of LASzip."""
     head = bytearray(records.head)
     for record in records.vlrs:
-        if record is records.extra_bytes:
-            plain = [item.renamed(_dimension_of(i)) for i, item in enumerate(descriptors)]
-            data = join_descriptors(plain)
-            head[record.body : record.body + len(data)] = data
-        elif record.kind != LASZIP:
+        if record.kind != LASZIP:
             head[record.start + 2 : record.start + 18] = bytes(16)
     # Some programs write the header of LAS 1.4, and fill in only the count of older versions.
     if len(head) >= COUNTS + 8 and head[25] >= 4 and not any(head[COUNTS : COUNTS + 8]):
@@ -140,14 +152,9 @@ def _plain_head(records: Records, descriptors: list[Descriptor]) -> bytes:
     return bytes(head)
 
 
-def _dimension_of(descriptor: int) -> str:
-    # No new field can have this name, since it contains a space.
-    return f"extra {descriptor}"
-
-
 def _fields(header: Any, descriptors: list[Descriptor]) -> dict[str, Field]:
     """The fields under their canonical names."""
-    positions = {_dimension_of(i): i for i in range(len(descriptors))}
+    positions = {dimension_of(i): i for i in range(len(descriptors))}
     names: list[str] = []
     fields: list[Field] = []
     for dimension in header.point_format.dimensions:

@@ -43,6 +43,11 @@ class Record:
     def kind(self) -> tuple[bytes, int]:
         return self.user, self.record_id
 
+    def read(self, stream: BinaryIO) -> bytes:
+        """Its data, without the header."""
+        stream.seek(self.body)
+        return stream.read(self.end - self.body)
+
 
 @dataclasses.dataclass(frozen=True)
 class Records:
@@ -56,8 +61,9 @@ class Records:
     points_end: int
 
     @property
-    def extra_bytes(self) -> Record | None:
-        return next((record for record in self.vlrs if record.kind == EXTRA_BYTES), None)
+    def extra_bytes(self) -> list[Record]:
+        """The records that describe extra bytes, of which there should be one at most."""
+        return [record for record in (*self.vlrs, *self.evlrs) if record.kind == EXTRA_BYTES]
 
 
 def find_records(stream: BinaryIO) -> Records:

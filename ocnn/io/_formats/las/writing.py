@@ -8,12 +8,7 @@ import numpy as np
 from ocnn._support import replacing, require
 from ocnn.io._core import XYZ, Fields, Table, fits, storable, warn
 from ocnn.io._formats.las import reading
-from ocnn.io._formats.las.extra_bytes import (
-    HAS_RANGE,
-    Descriptor,
-    join_descriptors,
-    split_descriptors,
-)
+from ocnn.io._formats.las.extra_bytes import Descriptor, join_descriptors
 from ocnn.io._formats.las.records import EXTRA_BYTES
 
 _NAME_BYTES = 32
@@ -61,16 +56,12 @@ def _declare(path: Path, header: Any, table: Table) -> Fields:
         elif key not in XYZ:
             header.add_extra_dim(laspy.ExtraBytesParams(key, values.dtype))
         fields[key] = values
-    if data := join_descriptors(declared_fields(header)):
+    # laspy's own descriptors would declare a range, which it takes from a single point.
+    extra = header.point_format.extra_dimensions
+    if data := join_descriptors([Descriptor.of(item.name, item.dtype) for item in extra]):
         user, record_id = EXTRA_BYTES
         header.vlrs[:] = [laspy.VLR(user.decode(), record_id, "Extra Bytes Record", data)]
     return fields
-
-
-def declared_fields(header: Any) -> list[Descriptor]:
-    """laspy's descriptors, without the range that it would fill in from a single point."""
-    data = b"".join(vlr.record_data_bytes() for vlr in header.vlrs.get("ExtraBytesVlr"))
-    return [descriptor.without(HAS_RANGE) for descriptor in split_descriptors(data)]
 
 
 def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
