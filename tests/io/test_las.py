@@ -74,6 +74,16 @@ def test_labels_keep_their_no_data_value_and_new_ones_are_never_hidden_by_it(fil
     assert descriptors(copy)["tree"].no_data == 1 and descriptors(copy)["tree"].max is None
 
 
+def test_nan_for_no_data_does_not_round_long_integers(file, tmp_path):
+    extra, ids = laspy.ExtraBytesParams("pulse", "u8", no_data=[0]), [2**60 + 1] * 4
+    whole = file("a.las", las(extra=[extra], pulse=[*ids, 1]))
+    assert read_fields(whole)["pulse"].tolist() == [*ids, 1]
+    path = file("b.las", las(extra=[extra], pulse=[*ids, 0]))
+    assert read_points(path, labels="pulse").labels[:, 0].tolist() == [*ids, 0]
+    with pytest.raises(ValueError, match=r"'pulse'.*floats would round"):
+        write_labels(path, tmp_path / "b.csv", LABELS)
+
+
 def test_labels_must_fit_a_scaled_field(file, tmp_path):
     extra = laspy.ExtraBytesParams("a", "u1", scales=[0.1], offsets=[0])
     path = file("a.las", las(extra=[extra]))
@@ -174,21 +184,15 @@ def test_a_header_of_version_1_4_may_have_only_the_older_count(file):
 
 
 @pytest.mark.filterwarnings("error")
-def test_bytes_after_the_points_are_mentioned_unless_they_are_padding(file):
-    assert read_points(file("a.las", las() + bytes(60))).npt == 5
-    with pytest.warns(UserWarning, match="61 bytes after its 5 points"):
-        assert read_points(file("a.las", las() + b"\1" * 61)).npt == 5
+@pytest.mark.parametrize("tail", [bytes(60), b"\1" * 29], ids=["zeros", "short"])
+def test_bytes_after_the_points_that_can_hide_none_are_padding(file, tail):
+    assert_array_equal(read_points(file("a.las", las() + tail)).points, XYZ)
 
 
-def test_whole_chunks_beyond_the_count_are_not_dropped_silently(tmp_path):
-    data = laspy.create(point_format=0, file_version="1.2")
-    data.x = data.y = data.z = np.zeros(50_010)
-    data.write(tmp_path / "a.laz")
-    content = bytearray((tmp_path / "a.laz").read_bytes())
-    struct.pack_into("<I", content, 107, 40_000)
-    (tmp_path / "a.laz").write_bytes(content)
-    with pytest.raises(ValueError, match="promises 40,000 points"):
-        read_points(tmp_path / "a.laz")
+@pytest.mark.parametrize(("zeros", "others"), [(0, 31), (0, 61), (1 << 21, 30)])
+def test_bytes_after_the_points_that_may_be_points_are_refused(file, zeros, others):
+    with pytest.raises(ValueError, match=f"{zeros + others:,} bytes after its 5 points"):
+        read_points(file("a.las", las() + bytes(zeros) + b"\1" * others))
 
 
 def test_a_conversion_renames_the_fields_that_las_cannot_hold(file, tmp_path):

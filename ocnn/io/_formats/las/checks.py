@@ -9,21 +9,13 @@ import io
 import math
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ocnn._support import require
-from ocnn.io._core import check_rows, check_size, damaged, warn
+from ocnn.io._core import check_rows, check_size, damaged
 
-# How many bytes after the last point must be zero to count as padding.
-_PADDING_BYTES = 1 << 16
-_LAYERED_COMPRESSOR = 3
-# By LASzip item type: the core fields, RGB, RGB with NIR, wave packets. Extra bytes have one each.
-_LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
-# A hundred times the usual chunk. lazrs allocates a whole chunk, however few points it has.
-_LARGEST_SPARE_CHUNK = 5_000_000
+_BLOCK_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -59,72 +51,25 @@ def check_header(stream: BinaryIO) -> None:
         raise damaged(f"its scales {grid[:3]} and offsets {grid[3:]} give no coordinates")
 
 
-def check_points(path: Path, stream: BinaryIO, header: Any, end: int) -> None:
-    """Checks that an uncompressed file has the header's number of points before byte `end`."""
+def check_points(stream: BinaryIO, header: Any, end: int) -> None:
+    """Checks that an uncompressed file has just the header's number of points before byte `end`."""
     start, count, size = header.offset_to_point_data, header.point_count, header.point_format.size
     check_size(count, "points", count * size, end - start)
     surplus = end - start - count * size
-    stream.seek(end - surplus)
-    if surplus >= size and any(stream.read(min(surplus, _PADDING_BYTES))):
-        if surplus % size == 0:
-            check_rows(count, "points", count + surplus // size)
-        warn(
-            path,
-            f"{surplus:,} bytes after its {count:,} points are ignored. "
-            "If it should have more points, export it again.",
-        )
-    stream.seek(start)
-
-
-def check_chunks(stream: BinaryIO, header: Any) -> None:
-    """Checks a LAZ file's chunks, and leaves `stream` at the first point."""
-    lazrs = require("lazrs", "io")
-    start, end = header.offset_to_point_data, stream.seek(0, io.SEEK_END)
-    with decoding():
-        description = header.vlrs.get("LasZipVlr")[0].record_data
-        vlr = lazrs.LazVlr(description)
-        compressor, item_count = struct.unpack_from("<H30xH", description)
-        items = list(struct.iter_unpack("<HHH", description[34 : 34 + 6 * item_count]))
-    if vlr.item_size() != header.point_format.size:
-        raise damaged("the header and the LASzip record disagree on the size of a point")
-    if compressor < 2:  # The first LASzip wrote one stream, without chunks.
-        stream.seek(start)
+    # Zeros are padding, and fewer bytes than a point has cannot hide one.
+    if surplus < size or not any(
+        block.strip(b"\0") for block in blocks(stream, end - surplus, end)
+    ):
         return
+    if surplus % size == 0:
+        check_rows(count, "points", count + surplus // size)
+    raise damaged(
+        f"{surplus:,} bytes after its {count:,} points belong to no record, and may be more points"
+    )
 
-    (table,) = unpack(stream, start, "<q")
-    if table == -1:  # A writer that cannot seek puts the table's offset last.
-        (table,) = unpack(stream, end - 8, "<q")
-    (chunk_count,) = unpack(stream, table, "<4xI")
-    check_size(chunk_count, "chunks", (chunk_count - 1) * vlr.item_size(), table - start)
+
+def blocks(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
+    """The bytes from `start` to `end`, which may be too many to hold at once."""
     stream.seek(start)
-    with decoding():
-        chunks = lazrs.read_chunk_table(stream, vlr)
-    check_size(chunk_count, "chunks", sum(size for _, size in chunks), table - start)
-    capacities = [points for points, _ in chunks]
-    if max(capacities, default=0) > max(header.point_count, _LARGEST_SPARE_CHUNK):
-        raise damaged(f"it has {header.point_count:,} points, and a chunk of {max(capacities):,}")
-
-    held = sum(capacities)
-    if compressor == _LAYERED_COMPRESSOR:
-        layers = sum(_LAYERS.get(kind, size) for kind, size, _ in items)
-        held = _count_layered(stream, start + 8, chunks, f"<{vlr.item_size()}xI{layers}I")
-        check_rows(header.point_count, "points", held)
-    # Without layers the last chunk does not state its count, but all others are full.
-    elif not sum(capacities[:-1]) <= header.point_count <= held:
-        raise damaged(f"the header promises {header.point_count:,} points, the chunks {held:,}")
-    stream.seek(start)
-
-
-def _count_layered(
-    stream: BinaryIO, offset: int, chunks: list[tuple[int, int]], layout: str
-) -> int:
-    """The points in chunks that open with one raw point, their count and their layers' sizes."""
-    total = 0
-    for capacity, size in chunks:
-        if capacity and size:
-            points, *layer_bytes = unpack(stream, offset, layout)
-            if struct.calcsize(layout) + sum(layer_bytes) != size:
-                raise damaged(f"the layers of the chunk at byte {offset:,} do not fill it")
-            total += points
-        offset += size
-    return total
+    for at in range(start, end, _BLOCK_BYTES):
+        yield stream.read(min(_BLOCK_BYTES, end - at))

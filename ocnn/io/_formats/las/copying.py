@@ -132,7 +132,7 @@ def _append_evlrs(
     """Copies the records that follow the points, and enters their new places in the header."""
     first, waveforms = stream.seek(0, io.SEEK_END), 0
     for record in kept:
-        if record.record_id == records.WAVEFORM_ID and record.user.startswith(b"LAS"):
+        if record.is_waveforms:
             waveforms = stream.tell()
         source.stream.seek(record.start)
         for start in range(record.start, record.end, _COPY_BYTES):

@@ -11,12 +11,32 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ocnn._support import require
-from ocnn.io._core import NORMALS, XYZ, Request, Table, canonical_names, find_field
-from ocnn.io._formats.las.checks import check_chunks, check_header, check_points, decoding
+from ocnn.io._core import (
+    NORMALS,
+    XYZ,
+    Request,
+    Table,
+    canonical_names,
+    damaged,
+    exceeds_float64,
+    find_field,
+)
+from ocnn.io._formats.las.checks import check_header, check_points, decoding
+from ocnn.io._formats.las.chunks import check_chunks
+from ocnn.io._formats.las.codec import check_version_4, for_lazrs
 from ocnn.io._formats.las.extra_bytes import Descriptor, describe
-from ocnn.io._formats.las.records import COUNTS, LASZIP, LEGACY_COUNTS, Records, find_records
+from ocnn.io._formats.las.records import (
+    COUNTS,
+    LASZIP,
+    LEGACY_COUNTS,
+    ORIGIN,
+    POINT_FORMAT,
+    Records,
+    find_records,
+)
 
 BATCH_POINTS = 1_000_000
+_COMPRESSED = 0x80
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,16 +86,27 @@ def read(path: Path, request: Request) -> Table:
         labels = request.label_field and find_field(request.label_field, source.fields)
         # Grown a batch at a time: only decompressing them proves that the points are there.
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+        too_long = set()
         for batch in source.batches():
             for name in wanted:
                 field = source.fields[name]
                 with decoding():
                     values = _element(np.array(batch[field.dimension]), field)
+                missing = source.is_no_data(batch, field)
+                if values.dtype in (np.int64, np.uint64) and exceeds_float64(values[~missing]):
+                    too_long.add(name)
                 is_only_labels = name == labels and asked.count(name) == 1
-                if not is_only_labels and (missing := source.is_no_data(batch, field)).any():
+                if not is_only_labels and missing.any():
                     values = np.where(missing, np.nan, values)
                 parts[name].append(values)
-    return Table({name: np.concatenate(parts.pop(name)) for name in wanted})
+    fields = {name: np.concatenate(parts.pop(name)) for name in wanted}
+    # Features become float32, so only a read of all promises every digit.
+    if request.fields is None and (rounded := [n for n in too_long if fields[n].dtype.kind == "f"]):
+        raise ValueError(
+            f"its field {min(rounded)!r} has no-data values, which are read as NaN, and integers "
+            "that floats would round. Read it with labels=, or write the copy as LAS or LAZ."
+        )
+    return Table(fields)
 
 
 @contextlib.contextmanager
@@ -89,10 +120,10 @@ def opened(path: Path) -> Iterator[Source]:
                 reader = laspy.LasReader(plain, closefd=False, read_evlrs=False)
             header = reader.header
             reader.laz_backend = backend(header.point_count)
-            if not header.are_points_compressed:
-                check_points(path, plain, header, records.points_end)
-            elif header.point_count:
-                check_chunks(plain, header)
+            if header.are_points_compressed:
+                _check_compressed(stream, records, header)
+            else:
+                check_points(stream, header, records.points_end)
             described = [record.read(stream) for record in records.extra_bytes]
             descriptors = describe(described, header.point_format.num_extra_bytes)
             set_extra_bytes(header, descriptors)
@@ -140,12 +171,27 @@ class _Overlaid(io.FileIO):
         return count
 
 
+def _check_compressed(stream: BinaryIO, records: Records, header: Any) -> None:
+    start = header.offset_to_point_data
+    # Without points, some writers leave out the table of chunks.
+    if not header.point_count and records.points_end - start < header.point_format.size:
+        return
+    description = next((r.read(stream) for r in records.vlrs if r.kind == LASZIP), None)
+    if description is None:
+        raise damaged("its points are compressed, but it has no LASzip record")
+    counts = check_chunks(stream, header, for_lazrs(description))
+    check_version_4(stream, start, description, counts)
+
+
 def _plain_head(records: Records) -> bytes:
     """The header and VLRs as laspy gets them: it recognises no record but that of LASzip."""
     head = bytearray(records.head)
+    head[ORIGIN] = bytes(len(head[ORIGIN]))  # laspy fails on some dates.
     for record in records.vlrs:
         if record.kind != LASZIP:
             head[record.start + 2 : record.start + 18] = bytes(16)
+        elif head[POINT_FORMAT] & _COMPRESSED:
+            head[record.body : record.end] = for_lazrs(records.head[record.body : record.end])
     # Some programs write the header of LAS 1.4, and fill in only the count of older versions.
     if len(head) >= COUNTS + 8 and head[25] >= 4 and not any(head[COUNTS : COUNTS + 8]):
         head[COUNTS : COUNTS + 4] = head[LEGACY_COUNTS : LEGACY_COUNTS + 4]

@@ -14,7 +14,9 @@ from ocnn.io._formats.las.checks import unpack
 
 # Byte offsets in the header of the file.
 GLOBAL_ENCODING = 6
+ORIGIN = slice(26, 94)  # The system, the software and the date.
 HEADER_SIZE = 94
+POINT_FORMAT = 104
 LEGACY_COUNTS = 107
 WAVEFORM_START = 227
 EVLR_START = 235
@@ -22,7 +24,7 @@ COUNTS = 247
 
 EXTRA_BYTES = (b"LASF_Spec", 4)
 LASZIP = (b"laszip encoded", 22204)
-WAVEFORM_ID = 65535
+_WAVEFORM_ID = 65535
 
 VLR_HEADER = struct.Struct("<2x16sHH32x")
 _EVLR_HEADER = struct.Struct("<2x16sHQ32x")
@@ -43,6 +45,10 @@ class Record:
     def kind(self) -> tuple[bytes, int]:
         return self.user, self.record_id
 
+    @property
+    def is_waveforms(self) -> bool:
+        return self.record_id == _WAVEFORM_ID and self.user.startswith(b"LAS")
+
     def read(self, stream: BinaryIO) -> bytes:
         """Its data, without the header."""
         stream.seek(self.body)
@@ -57,7 +63,7 @@ class Records:
     """All bytes before the points."""
     vlrs: list[Record]
     evlrs: list[Record]
-    """In LAS 1.3 these are the waveform packets, if the file has them."""
+    """In the file's order. Waveform packets are among them, even if the header counts no EVLR."""
     points_end: int
 
     @property
@@ -76,8 +82,8 @@ def find_records(stream: BinaryIO) -> Records:
     if minor >= 4:
         first, count = unpack(stream, EVLR_START, "<QI")
         evlrs = _chain(stream, _EVLR_HEADER, "EVLRs", count, first, end)
-    if minor >= 3 and not evlrs:
-        evlrs = _waveforms(stream, start, end)
+    if minor >= 3:
+        evlrs = sorted(evlrs + _waveforms(stream, start, end, evlrs), key=lambda r: r.start)
     stream.seek(0)
     return Records(stream.read(start), vlrs, evlrs, evlrs[0].start if evlrs else end)
 
@@ -98,12 +104,15 @@ def _chain(
     return records
 
 
-def _waveforms(stream: BinaryIO, points_start: int, end: int) -> list[Record]:
-    """The packets after the points. Programs that drop them often leave their offset behind."""
+def _waveforms(stream: BinaryIO, points_start: int, end: int, evlrs: list[Record]) -> list[Record]:
+    """Packets that are none of the `evlrs`. Programs that drop them often leave their offset."""
     (start,) = unpack(stream, WAVEFORM_START, "<Q")
+    if any(record.start <= start < record.end for record in evlrs):
+        return []
+    # Their stated size is often wrong, so they reach as far as they can.
+    end = min((record.start for record in evlrs if record.start > start), default=end)
     if not points_start <= start <= end - _EVLR_HEADER.size:
         return []
     user, record_id, _ = unpack(stream, start, _EVLR_HEADER.format)
-    if record_id != WAVEFORM_ID or not user.startswith(b"LAS"):
-        return []
-    return [Record(user.partition(b"\0")[0], record_id, start, start + _EVLR_HEADER.size, end)]
+    record = Record(user.partition(b"\0")[0], record_id, start, start + _EVLR_HEADER.size, end)
+    return [record] if record.is_waveforms else []
