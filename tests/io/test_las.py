@@ -165,7 +165,7 @@ def test_a_copy_does_not_promise_waveforms_that_the_source_has_lost(file, tmp_pa
 
 @suffixes
 @pytest.mark.parametrize(
-    ("point_format", "before", "after"), [(1, 5, 5), (1, 0, 5), (6, 5, 5), (6, 0, 0)]
+    ("point_format", "before", "after"), [(1, 5, 5), (1, 0, 5), (6, 5, 0), (6, 0, 0)]
 )
 def test_a_copy_has_the_count_that_older_programs_read(
     file, tmp_path, suffix, point_format, before, after
@@ -193,6 +193,29 @@ def test_bytes_after_the_points_that_can_hide_none_are_padding(file, tail):
 def test_bytes_after_the_points_that_may_be_points_are_refused(file, zeros, others):
     with pytest.raises(ValueError, match=f"{zeros + others:,} bytes after its 5 points"):
         read_points(file("a.las", las() + bytes(zeros) + b"\1" * others))
+
+
+@suffixes
+@pytest.mark.parametrize("date", [(0, 0), (0, 2020), (0, 1), (400, 9999)])
+def test_a_copy_keeps_the_origin_of_its_source(file, tmp_path, suffix, date):
+    content = las()
+    content[26:94] = b"s" * 32 + b"tool\0v2".ljust(32, b"\0") + struct.pack("<2H", *date)
+    copy = write_labels(file("a.las", content), tmp_path / f"b{suffix}", LABELS)
+    assert copy.read_bytes()[:94] == content[:94]
+
+
+def test_a_point_format_that_las_1_5_has_dropped_is_not_copied(file, tmp_path):
+    content = las(1)
+    content[25], content[375:375] = 5, bytes(18)
+    struct.pack_into("<HI", content, 94, 393, 393)
+    with pytest.raises(ValueError, match=r"LAS 1\.5 has no point format 1"):
+        write_labels(file("a.las", content), tmp_path / "b.las", LABELS)
+
+
+def test_a_conversion_keeps_a_field_that_laspy_knows_by_another_name(file, tmp_path):
+    source = file("a.csv", "x,y,z,pt_src_id\n1,2,3,70000\n")
+    stored = laspy.read(write_labels(source, tmp_path / "a.las", [6])).points.array
+    assert (stored["pt_src_id"][0], stored["point_source_id"][0]) == (70000, 0)
 
 
 def test_a_conversion_renames_the_fields_that_las_cannot_hold(file, tmp_path):

@@ -44,6 +44,36 @@ def assert_copies(source, name, data):
     return copy
 
 
+@pytest.mark.parametrize("point_format", [4, 5])
+def test_old_wave_packets_have_the_version_that_laszip_knows(file, point_format):
+    data = noise(point_format, 30)
+    copy = assert_copies(file("a.las", content_of(data, False)), "b.laz", data)
+    assert items(copy.read_bytes())[-1].tolist() == [9, 29, 1]
+    assert_copies(copy, "c.laz", data)
+
+
+@pytest.mark.parametrize("point_format", [9, 10])
+def test_waveforms_of_several_channels_need_las(file, tmp_path, point_format):
+    data = noise(point_format, 90, np.arange(90) % 3)
+    source = file("a.las", content_of(data, False))
+    waveforms = file("a.wdp", b"echoes")
+    with pytest.raises(ValueError, match=r"several scanner channels\. Write the copy as \.las"):
+        write_labels(source, tmp_path / "b.laz", [2] * 90)
+    assert set(tmp_path.iterdir()) == {source, waveforms}
+    assert_copies(source, "b.las", data)
+
+
+@pytest.mark.parametrize(
+    ("point_format", "channels", "has_packets"),
+    [(9, 2, True), (10, 0, True), (9, np.arange(90) % 4, False), (8, np.arange(90) % 4, True)],
+)
+def test_what_lazrs_compresses_right_is_not_refused(file, point_format, channels, has_packets):
+    data = noise(point_format, 90, channels)
+    if not has_packets:
+        data.points.array.view(np.uint8).reshape(90, -1)[:, -29:] = 0
+    assert_copies(file("a.las", content_of(data, False)), "b.laz", data)
+
+
 @pytest.mark.parametrize(
     ("point_format", "count", "channels"),
     [

@@ -12,16 +12,18 @@ import numpy as np
 from ocnn._support import replacing, require
 from ocnn.io._core import NewLabels, label_column
 from ocnn.io._formats.las import records
-from ocnn.io._formats.las.checks import unpack
+from ocnn.io._formats.las.checks import blocks, unpack
+from ocnn.io._formats.las.codec import finish_wave_packets, wave_checksum
 from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
 from ocnn.io._formats.las.reading import Field, Source, dimension_of, opened, set_extra_bytes
+from ocnn.io._formats.las.waveforms import copy_waveforms, external_waveforms
 from ocnn.io._formats.las.writing import check_fit, open_writer
 
-_INTERNAL_WAVEFORMS = 0b10
+_INTERNAL_WAVEFORMS, _EXTERNAL_WAVEFORMS = 0b010, 0b100
 _FIRST_EXTENDED_FORMAT = 6
 _DESCRIPTION = slice(22, 54)
 _LARGEST_SIZE = 65535  # Of a point, and of the data of a VLR.
-_COPY_BYTES = 1 << 20
+_EVLR_SIZE = 20  # Where the header of an EVLR has the size of its data.
 
 
 def relabel(source: Path, destination: Path, new: NewLabels) -> None:
@@ -31,22 +33,49 @@ def relabel(source: Path, destination: Path, new: NewLabels) -> None:
         header = _header_for_copy(original.reader.header)
         descriptors = list(original.descriptors)
         values = {_declare(one, original, header, descriptors): one.labels for one in new.each()}
-        is_wider = header.point_format.size > original.reader.header.point_format.size
 
         vlrs, evlrs = _records(original, descriptors)
         # laspy leaves room for the records, which replace these blanks once it has finished.
         header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
         with open_writer(stream, header, destination, len(new.labels)) as writer:
-            start = 0
-            for batch in original.batches():
-                batch = _widened(batch, header) if is_wider else batch
-                for dimension, column in values.items():
-                    batch[dimension] = column[start : start + len(batch)]
-                writer.write_points(batch)
-                start += len(batch)
+            checksum = _write_points(writer, original, values)
+        _write_at(stream, records.ORIGIN.start, original.records.head[records.ORIGIN])
         _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
-        _append_evlrs(stream, original, evlrs, header.version.minor)
-        _write_legacy_counts(stream, original, writer.header)
+        _write_legacy_counts(stream, writer.header)
+        has_packets = header.point_format.has_waveform_packet
+        if has_packets and writer.header.are_points_compressed:
+            finish_wave_packets(stream, writer.header, checksum)
+        inside = _append_evlrs(stream, original, evlrs, header.version.minor)
+        beside = external_waveforms(source) if has_packets and not inside else []
+        if header.version.minor >= 3:
+            _point_to_waveforms(stream, inside, bool(beside))
+        stream.flush()  # A full disk shows before the waveforms have their name.
+        copy_waveforms(beside, destination)
+
+
+def _write_points(writer: Any, source: Source, values: dict[str, np.ndarray]) -> int:
+    """Writes the source's points with these `values`, and returns their `wave_checksum`."""
+    start = checksum = 0
+    for batch in source.batches():
+        if batch.point_format.size < writer.header.point_format.size:
+            batch = _widened(batch, writer.header)
+        for dimension, column in values.items():
+            batch[dimension] = column[start : start + len(batch)]
+        writer.write_points(batch)
+        start += len(batch)
+        checksum = wave_checksum(_rows(batch), batch.point_format, checksum)
+    return checksum
+
+
+def _widened(batch: Any, header: Any) -> Any:
+    """`batch` in the point format of `header`, which has more fields."""
+    wider = require("laspy", "io").ScaleAwarePointRecord.zeros(len(batch), header=header)
+    _rows(wider)[:, : batch.array.itemsize] = _rows(batch)
+    return wider
+
+
+def _rows(batch: Any) -> np.ndarray:
+    return batch.array.view(np.uint8).reshape(-1, batch.array.itemsize)
 
 
 def _declare(new: NewLabels, source: Source, header: Any, descriptors: list[Descriptor]) -> str:
@@ -80,6 +109,11 @@ def _header_for_copy(source: Any) -> Any:
     header = copy.deepcopy(source)
     # laspy reads, but does not write, version 1.0 and a format newer than its file's version.
     first_minor = 1 + bisect.bisect([2, 4, _FIRST_EXTENDED_FORMAT], header.point_format.id)
+    if header.version.minor > 4 and header.point_format.id < _FIRST_EXTENDED_FORMAT:
+        raise ValueError(
+            f"LAS 1.5 has no point format {header.point_format.id}, so a copy would not be valid. "
+            "Export it as LAS 1.4, or write the copy as PLY."
+        )
     header.version = type(header.version)(1, max(header.version.minor, first_minor))
     return header
 
@@ -127,29 +161,34 @@ def _records(
 
 
 def _append_evlrs(
-    stream: BinaryIO, source: Source, kept: list[records.Record], minor_version: int
-) -> None:
-    """Copies the records that follow the points, and enters their new places in the header."""
+    stream: BinaryIO, source: Source, evlrs: list[records.Record], minor_version: int
+) -> int:
+    """Copies the records that follow the points, and returns where waveforms start, or else 0."""
     first, waveforms = stream.seek(0, io.SEEK_END), 0
-    for record in kept:
+    for record in evlrs:
+        start = stream.seek(0, io.SEEK_END)
+        stream.writelines(blocks(source.stream, record.start, record.end))
         if record.is_waveforms:
-            waveforms = stream.tell()
-        source.stream.seek(record.start)
-        for start in range(record.start, record.end, _COPY_BYTES):
-            stream.write(source.stream.read(min(_COPY_BYTES, record.end - start)))
-    if minor_version >= 3:
-        _write_at(stream, records.WAVEFORM_START, struct.pack("<Q", waveforms))
-        if not waveforms:
-            (flags,) = unpack(stream, records.GLOBAL_ENCODING, "<B")
-            _write_at(stream, records.GLOBAL_ENCODING, bytes([flags & ~_INTERNAL_WAVEFORMS]))
-    if minor_version >= 4 and kept:
-        _write_at(stream, records.EVLR_START, struct.pack("<QI", first, len(kept)))
+            waveforms = start
+            if minor_version >= 4:  # Its size leads to the next EVLR, and may have been wrong.
+                _write_at(stream, start + _EVLR_SIZE, struct.pack("<Q", record.end - record.body))
+    if minor_version >= 4 and evlrs:
+        _write_at(stream, records.EVLR_START, struct.pack("<QI", first, len(evlrs)))
+    return waveforms
 
 
-def _write_legacy_counts(stream: BinaryIO, source: Source, header: Any) -> None:
-    """Fills in the 32-bit counts that older programs read, which laspy leaves at 0 in LAS 1.4."""
-    has_them = any(source.records.head[records.LEGACY_COUNTS :][:4])
-    if header.point_count < 2**32 and (has_them or header.point_format.id < _FIRST_EXTENDED_FORMAT):
+def _point_to_waveforms(stream: BinaryIO, start: int, are_external: bool) -> None:
+    """Makes the header say where the copy has waveforms, if it has any."""
+    (flags,) = unpack(stream, records.GLOBAL_ENCODING, "<B")
+    flags &= ~(_INTERNAL_WAVEFORMS | _EXTERNAL_WAVEFORMS)
+    flags |= _INTERNAL_WAVEFORMS if start else _EXTERNAL_WAVEFORMS if are_external else 0
+    _write_at(stream, records.GLOBAL_ENCODING, bytes([flags]))
+    _write_at(stream, records.WAVEFORM_START, struct.pack("<Q", start))
+
+
+def _write_legacy_counts(stream: BinaryIO, header: Any) -> None:
+    """Fills in the 32-bit counts of older programs, where LAS 1.4 has them. laspy leaves 0."""
+    if header.point_count < 2**32 and header.point_format.id < _FIRST_EXTENDED_FORMAT:
         counts = [header.point_count, *header.number_of_points_by_return[:5]]
         _write_at(stream, records.LEGACY_COUNTS, struct.pack("<6I", *counts))
 
@@ -157,11 +196,3 @@ def _write_legacy_counts(stream: BinaryIO, source: Source, header: Any) -> None:
 def _write_at(stream: BinaryIO, offset: int, data: bytes) -> None:
     stream.seek(offset)
     stream.write(data)
-
-
-def _widened(batch: Any, header: Any) -> Any:
-    """`batch` in the point format of `header`, which has more fields."""
-    wider = require("laspy", "io").ScaleAwarePointRecord.zeros(len(batch), header=header)
-    for name in batch.array.dtype.names:
-        wider.array[name] = batch.array[name]
-    return wider

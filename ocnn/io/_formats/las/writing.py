@@ -30,8 +30,10 @@ def write(path: Path, table: Table) -> None:
             batch = laspy.ScaleAwarePointRecord.zeros(size, header=header)
             batch["return_number"] = batch["number_of_returns"] = np.ones(size, np.uint8)
             for name, values in fields.items():
-                dtype = np.float64 if name in XYZ else np.asarray(batch[name]).dtype
-                batch[name] = values[start : start + size].astype(dtype)
+                # laspy would take some names of extra bytes, such as pt_src_id, for its own fields.
+                target = batch.array if name in batch.array.dtype.names else batch
+                dtype = np.float64 if name in XYZ else np.asarray(target[name]).dtype
+                target[name] = values[start : start + size].astype(dtype)
             writer.write_points(batch)
 
 
@@ -69,9 +71,8 @@ def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
     compress = path.suffix.lower() == ".laz"
     if compress:
         require("lazrs", "io")
-    return require("laspy", "io").LasWriter(
-        stream, header, compress, reading.backend(count), closefd=False, encoding_errors="ignore"
-    )
+    laspy = require("laspy", "io")
+    return laspy.LasWriter(stream, header, compress, reading.backend(count), closefd=False)
 
 
 def check_fit(point_format: Any, dimension: str, values: np.ndarray, name: str) -> None:
