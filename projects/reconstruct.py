@@ -9,7 +9,7 @@ from autoencoder import Autoencoding
 from completion import Completion
 from shape_task import check_fit
 
-from ocnn._support import exit_on_error, printable
+from ocnn._support import exit_on_error, printable, sparing_others
 from ocnn.io import write_points
 from ocnn.train import Clouds, load_task
 
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("-o", "--output", required=True, type=Path, help="gets <name>.ply for each")
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda")
+    parser.add_argument("--overwrite", action="store_true", help="also replace other files")
     args = parser.parse_args(argv)
     results = {args.output / f"{path.stem}.ply": path for path in args.files}
     if len(results) < len(args.files):
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             try:
                 cloud = Clouds([source], task.config)[0]
                 check_fit(cloud, task.config, source)
-                write_points(destination, task.reconstruct(cloud))
+                with sparing_others(args.overwrite):
+                    write_points(destination, task.reconstruct(cloud))
             except (ValueError, OSError) as error:
                 failures.append(str(error) if str(source) in str(error) else f"{source}: {error}")
     print(f"Wrote {len(results) - len(failures)} of {len(results)} files to {args.output}")

@@ -49,7 +49,8 @@ class ShapeTask(Task):
         # Files are read with their normals only if the config's features need them.
         config = copy.deepcopy(self.config)
         config.octree.features = SIGNAL
-        train, val = (Clouds(find_files(config.data, split), config) for split in ("train", "val"))
+        train = Clouds(find_files(config.data, "train"), config)
+        val = Clouds(find_files(config.data, "val"), config, scales=train.scales)
         check_splits(train.files, val.files)
         self._check_batch_size()
         return _Pairs(train, type(self), training=True), _Pairs(val, type(self), training=False)

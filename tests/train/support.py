@@ -51,10 +51,10 @@ def scene(seed, count=600):
     return xyz + ORIGIN, labels
 
 
-def write_las(path, xyz, labels, withheld=None):
-    header = laspy.LasHeader(version="1.4", point_format=6)
+def write_las(path, xyz, labels, withheld=None, wkt='LOCAL_CS["site"]', **fields):
+    header = laspy.LasHeader(version="1.4", point_format=7 if "red" in fields else 6)
     header.scales, header.offsets = np.full(3, 0.01), ORIGIN
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('LOCAL_CS["site"]'))
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
     las = laspy.LasData(header)
     las.x, las.y, las.z = xyz.T
     las.classification = labels
@@ -62,6 +62,8 @@ def write_las(path, xyz, labels, withheld=None):
         las.withheld = withheld
     las.intensity = np.arange(len(xyz)) % 97
     las.gps_time = np.arange(len(xyz)) / 8
+    for name, values in fields.items():
+        las[name] = values
     path.parent.mkdir(parents=True, exist_ok=True)
     las.write(path)
     return path

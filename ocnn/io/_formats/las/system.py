@@ -10,8 +10,8 @@ from ocnn.io._core import GEOCENTRIC, IN_DEGREES, Metadata, Request, of_system
 from ocnn.io._formats.las.checks import check_header
 from ocnn.io._formats.las.records import GLOBAL_ENCODING, find_records
 
-PROJECTION, WKT = b"LASF_Projection", 2112
-_KEYS, _DOUBLES = 34735, 34736
+_PROJECTION = b"LASF_Projection"
+_WKT, _KEYS, _DOUBLES = 2112, 34735, 34736
 _PREFERS_WKT = 0b10000
 
 # The keys of GeoTIFF, and the values of the first.
@@ -27,10 +27,9 @@ def metadata(path: Path, request: Request) -> Metadata:
         check_header(stream)
         records = find_records(stream)
         for record in (*records.vlrs, *records.evlrs):
-            if record.user == PROJECTION or record.kind == (b"liblas", WKT):
-                stream.seek(record.body)
-                found.setdefault(record.record_id, stream.read(record.end - record.body))
-    text = found.get(WKT, b"").partition(b"\0")[0].decode(errors="replace").strip(" \r\n'\"")
+            if record.user == _PROJECTION or record.kind == (b"liblas", _WKT):
+                found.setdefault(record.record_id, record.read(stream))
+    text = found.get(_WKT, b"").partition(b"\0")[0].decode(errors="replace").strip(" \r\n'\"")
     by_text = of_system(text) if text else Metadata()
     by_keys = _of_keys(_keys(found.get(_KEYS, b""), found.get(_DOUBLES, b"")))
     first, second = by_keys, by_text

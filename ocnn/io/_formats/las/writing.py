@@ -21,6 +21,8 @@ def write(path: Path, table: Table) -> None:
     header.generating_software = "ocnn"
     header.global_encoding.wkt = True  # Required of these point formats.
     fields = _declare(path, header, table)
+    if table.wkt:
+        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(table.wkt))
     header.scales, header.offsets = _grid(fields)
 
     count = len(fields["x"])

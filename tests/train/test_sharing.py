@@ -1,0 +1,99 @@
+"""Checkpoints and reports hold no absolute path, and a run is loaded only as its own class."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ocnn.train import Segmentation, evaluate, export, load_task, predict, train
+from ocnn.train._config import path_hider
+from tests.train.support import ONE_STEP, configure, scene, write_las
+
+
+def test_a_run_from_absolute_paths_stores_none_and_still_finds_its_files(
+    scenes, checkpoint, tmp_path
+):
+    extra = write_las(tmp_path / "elsewhere" / "a.laz", *scene(7))
+    paths = f"train.init={checkpoint}", f"data.val=[val, '{extra}']"
+    config = configure(scenes, tmp_path / "run", *ONE_STEP, *paths)
+    scores = train(config).last_scores
+    damaged = tmp_path / "damaged.laz"
+    damaged.write_bytes(b"LASF")
+    evaluate(
+        tmp_path / "run", [extra, damaged, tmp_path / "gone.laz"], tmp_path / "report", maps=False
+    )
+    shared = [*tmp_path.glob("run/*.ckpt"), tmp_path / "report" / "report.json"]
+    assert len(shared) == 3 and len(json.loads(shared[-1].read_text())["failed"]) == 2
+    assert not [path for path in shared if str(tmp_path.parent).encode() in path.read_bytes()]
+
+    assert evaluate(tmp_path / "run").scores == train(config).last_scores == scores
+    assert load_task(tmp_path / "run").config.data.root == str(scenes)
+    with pytest.raises(FileNotFoundError, match="Name the files"):
+        evaluate(shutil.copy(shared[0], tmp_path))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["home", "ann", "a b", "x+"]), min_size=1, max_size=4), min_size=1
+    )
+)
+def test_no_hidden_path_is_absolute_or_shows_its_folder(folders):
+    paths = [Path("/", *names, f"{number}.laz") for number, names in enumerate(folders)]
+    hide = path_hider([*paths, Path("here/a.laz")])
+    for path in paths:
+        assert hide(f"{path}: damaged").startswith("...") and hide(str(path)).endswith(path.name)
+        assert hide(str(path)) != f"...{path}"
+    assert hide("here/a.laz") == "here/a.laz"
+
+
+class Halved(Segmentation):
+    def forward(self, batch):
+        return super().forward(batch) / 2
+
+
+class Doubled(Segmentation):
+    def forward(self, batch):
+        return super().forward(batch) * 2
+
+
+def test_the_run_of_a_subclass_is_refused_as_any_other_class(scenes, tmp_path):
+    run, source = tmp_path / "run", scenes / "val" / "2.laz"
+    config = configure(scenes, run, *ONE_STEP)
+    task = train(config, Halved)
+    for use in (
+        lambda: load_task(run),
+        lambda: load_task(run, task_type=Doubled),
+        lambda: predict(run, source, tmp_path / "out"),
+        lambda: evaluate(run),
+        lambda: export(run, tmp_path / "a.onnx"),
+        lambda: train(config),
+    ):
+        with pytest.raises(ValueError, match="a run of the class Halved"):
+            use()
+    assert evaluate(run, task_type=Halved).scores == task.last_scores
+    assert predict(run, source, tmp_path / "out", preview=False, task_type=Halved).written
+
+
+def test_a_users_class_is_not_taken_for_ours_of_the_same_name(scenes, tmp_path):
+    namesake = type("Segmentation", (Segmentation,), {"forward": Halved.forward})
+    stored = {"ocnn": {}}
+    namesake(configure(scenes, tmp_path)).on_save_checkpoint(stored)
+    torch.save(stored | {"state_dict": {}}, tmp_path / "last.ckpt")
+    with pytest.raises(ValueError, match="a run of the class Segmentation"):
+        load_task(tmp_path)
+
+
+def test_a_subclass_that_changes_only_the_loss_predicts_as_its_base(scenes, tmp_path, capsys):
+    class Gentle(Segmentation):
+        def loss(self, batch):
+            return super().loss(batch) / 2
+
+    config = configure(scenes, tmp_path, *ONE_STEP)
+    assert train(config, Gentle).last_scores == evaluate(tmp_path).scores
+    train(config)
+    assert "They were trained as Gentle" in capsys.readouterr().out
