@@ -14,9 +14,11 @@ _EXTREME_GAP = 20
 _NEGATIVE_EXTREME = -999
 # A few strange values change few labels. More are a sign of other units, or of another sensor.
 _STRANGE_SHARE = 0.01
-# A field is on another scale if three quarters of it are this factor beyond the usual magnitudes.
-_OTHER_SCALE = 1.5
-_SAMPLED_VALUES = 200_000
+# A field is on another scale if nearly all of it is this factor below the median of every training
+# file, or most of it that factor above nearly all of theirs.
+_FAINTER, _STRONGER = 3, 1.5
+_NEARLY_ALL = 0.98
+_SAMPLED_VALUES = 50_000
 
 
 class FieldRange(NamedTuple):
@@ -29,8 +31,9 @@ class FieldRange(NamedTuple):
     above: float
     """What it gets for a value beyond them."""
     least: float
+    """The lowest median magnitude of a training file."""
     greatest: float
-    """The usual magnitudes in the training files."""
+    """The magnitude that nearly all values of every training file stay within."""
     extremes: Sequence[float] = ()
     """The values of training that lie beyond `low` and `high`, such as that of saturation."""
     is_measured: bool = True
@@ -81,7 +84,7 @@ class FieldRanges(nn.Module):
             if known.low == known.high:
                 continue
             values = _sample(values)
-            ordinary = values[~torch.isin(values, values.new_tensor(known.extremes))]
+            ordinary = _without(values, known.extremes)
             strange = ordinary[~((ordinary >= known.low) & (ordinary <= known.high))]
             if len(strange) > max(_STRANGE_SHARE * len(values), 1):
                 yield (
@@ -90,21 +93,26 @@ class FieldRanges(nn.Module):
                     f"{known.greatest:.3g}"
                 )
             elif len(ordinary):
-                lower, upper = ordinary.abs().nanquantile(ordinary.new_tensor([0.25, 0.75]))
-                if _OTHER_SCALE * upper < known.least or lower > _OTHER_SCALE * known.greatest:
+                lower, _, upper = _magnitudes(ordinary)
+                if _FAINTER * upper < known.least:
                     yield (
-                        f"{name!r} has magnitudes of about {lower:.3g} to {upper:.3g}, and had "
-                        f"{known.least:.3g} to {known.greatest:.3g} in training"
+                        f"{name!r} hardly exceeds {upper:.3g}, and had a median of at least "
+                        f"{known.least:.3g} in training"
+                    )
+                elif lower > _STRONGER * known.greatest > 0:
+                    yield (
+                        f"{name!r} is mostly beyond {lower:.3g}, and hardly exceeded "
+                        f"{known.greatest:.3g} in training"
                     )
 
 
 def measure_ranges(tables: Iterable[Tensor]) -> list[FieldRange]:
     """The ranges of the columns of the training files' (N, fields) features."""
-    files = [[(_ends(column), _usual(column)) for column in table.T] for table in tables]
+    files = [[(_ends(column), _sample(column).clone()) for column in table.T] for table in tables]
     return [_range(*zip(*found, strict=True)) for found in zip(*files, strict=True)]
 
 
-def _range(ends: Sequence[Tensor], usual: Sequence[tuple[float, float]]) -> FieldRange:
+def _range(ends: Sequence[Tensor], samples: Sequence[Tensor]) -> FieldRange:
     """Saturation and a no-data marker look alike. Both are brought near, and stay distinct."""
     values = torch.cat(list(ends)).unique().tolist()
     extremes = [value for value in values if not abs(value) < HUGE]
@@ -118,8 +126,9 @@ def _range(ends: Sequence[Tensor], usual: Sequence[tuple[float, float]]) -> Fiel
         extremes.append(values.pop())
     width = (values[-1] - values[0]) or float(bool(extremes))
     low, high = values[0] - width, values[-1] + width
-    greatest = min(max(most for _, most in usual), max(-values[0], values[-1]))
-    least = min(greatest, *(fewest for fewest, _ in usual))
+    found = [_magnitudes(kept) for kept in (_without(x, extremes) for x in samples) if len(kept)]
+    least = min((median for _, median, _ in found), default=0.0)
+    greatest = max((upper for *_, upper in found), default=0.0)
     return FieldRange(low, high, low, high, least, greatest, extremes)
 
 
@@ -134,13 +143,14 @@ def _ends(column: Tensor) -> Tensor:
     return torch.stack(ends)
 
 
-def _usual(column: Tensor) -> tuple[float, float]:
-    """The magnitudes of all but the outermost values. A minority of zeros is passed over."""
-    sizes = _sample(column).abs()
-    if 2 * sizes.count_nonzero() > len(sizes):
-        sizes = sizes[sizes > 0]
-    least, greatest = sizes.quantile(sizes.new_tensor([0.01, 0.99]), interpolation="nearest")
-    return float(least), float(greatest)
+def _without(values: Tensor, extremes: Sequence[float]) -> Tensor:
+    return values[~torch.isin(values, values.new_tensor(extremes))]
+
+
+def _magnitudes(values: Tensor) -> list[float]:
+    """Those that a quarter, half and nearly all of `values` stay within."""
+    shares = values.new_tensor([0.25, 0.5, _NEARLY_ALL])
+    return values.abs().nanquantile(shares, interpolation="nearest").tolist()
 
 
 def _sample(values: Tensor) -> Tensor:

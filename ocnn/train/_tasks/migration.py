@@ -53,8 +53,8 @@ def _inputs(old: dict[str, Any], config: dict[str, Any], weights: dict[str, Any]
 
 
 def _field(mean: float, deviation: float, bounds: tuple[float, float] | None) -> FieldRange:
-    # By Cantelli's inequality, a quarter of such a field lies above a twentieth of its mean.
-    least = abs(mean) / 20 if 1.6 * abs(mean) > deviation else 0.0
+    # By Cantelli's inequality, a twentieth of such a field lies above a third of this.
+    least = abs(mean) / 7 if 3 * abs(mean) > deviation else 0.0
     if bounds is None:
         reach, greatest = _USABLE_DEVIATIONS * deviation, abs(mean) + _USUAL_DEVIATIONS * deviation
         return FieldRange(mean - reach, mean + reach, mean, mean, least, greatest, (), False)
