@@ -2,7 +2,14 @@
 
 from ocnn.train._config.checks import check_choice, check_config
 from ocnn.train._config.file import config_from_dict, config_to_yaml, load_config
-from ocnn.train._config.processes import Processes, choose_device, find_processes
+from ocnn.train._config.processes import (
+    Processes,
+    choose_device,
+    find_processes,
+    is_launched,
+    join_for_training,
+    join_processes,
+)
 from ocnn.train._config.schema import (
     CONFIG_VERSION,
     AugmentConfig,
@@ -33,6 +40,9 @@ __all__ = [
     "config_from_dict",
     "config_to_yaml",
     "find_processes",
+    "is_launched",
+    "join_for_training",
+    "join_processes",
     "load_config",
     "path_hider",
     "shareable",

@@ -1,14 +1,21 @@
 """The device of a run, and this process's place among those that torchrun has started."""
 
+import atexit
 import os
+import time
+import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from ocnn.train._config.schema import TrainConfig
 
 _MAX_WORKERS = 8
+# As long as PyTorch waits for a process.
+_JOIN_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def is_launched() -> bool:
+    """Whether torchrun has started this process."""
+    return dist.is_available() and dist.is_torchelastic_launched()
+
+
 def find_processes(settings: TrainConfig) -> Processes:
     accelerator = choose_device(settings.device).type
     rank, count, per_host = 0, 1, 1
-    if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
+    if is_launched():
         rank, count, per_host = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         )
@@ -56,3 +68,47 @@ def find_processes(settings: TrainConfig) -> Processes:
         spare = suggested_max_num_workers(per_host) if accelerator == "cuda" else 0
         workers = min(spare, _MAX_WORKERS)
     return Processes(accelerator, rank, count, per_host, workers)
+
+
+def join_for_training(processes: Processes) -> None:
+    """Makes the group that Lightning would make, which then uses this one."""
+    if processes.count == 1 or dist.is_initialized():
+        return
+    if processes.accelerator == "cpu":
+        join_processes("gloo")
+        return
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    join_processes("nccl", device_id=device)
+    # NCCL warns of a group that is still there at the exit.
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def join_processes(backend: str, **options: Any) -> None:
+    """`init_process_group` for the processes of torchrun, also after it has restarted them."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a group, and still has the addresses of an earlier one.
+    store = dist.PrefixStore(_new_prefix(dist.PrefixStore("ocnn", store), rank, size), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, **options)
+
+
+def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A name that no group has had, which the first process hands to each of the others.
+
+    torchrun's count of restarts would not do, because each host keeps its own.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", name)
+        prefix = store.get(name).decode()
+        store.set(f"{prefix}/{rank}", "taken")
+        return prefix
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for other in range(1, size):
+        # The question may be that of a dead process, so it is read until an answer is taken.
+        while not store.check([f"{name}/{other}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Process {other} has not joined. See the log of its host.")
+            store.set(store.get(f"asks/{other}").decode(), name)
+            time.sleep(0.002)
+    return name

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +12,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ocnn.train._config import choose_device
+from ocnn.train._config import choose_device, is_launched, join_processes
 
 T = TypeVar("T")
 
 # A process that is done waits for the slowest, for however long. If one dies, torchrun ends all.
 _PATIENCE = timedelta(days=30)
-_teams = itertools.count()
 
 
 def is_first_process() -> bool:
     """Whether this process is the one that speaks for all."""
-    return not _is_launched() or os.environ["RANK"] == "0"
+    return not is_launched() or os.environ["RANK"] == "0"
 
 
 @dataclass(frozen=True)
@@ -76,25 +74,18 @@ class Team:
 @contextlib.contextmanager
 def joined(distributed: bool) -> Iterator[Team]:
     """Joins the other processes over Gloo, since only small values on the CPU are exchanged."""
-    if not (distributed and _is_launched()):
+    if not (distributed and is_launched()):
         yield Team()
         return
     if dist.is_initialized():
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     else:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a group, and still has the addresses of an earlier one.
-        prefix = f"ocnn/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_teams)}"
-        store, group = dist.PrefixStore(prefix, store), None
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        group = None
+        join_processes("gloo", timeout=_PATIENCE)
     try:
         yield Team(dist.get_rank(), dist.get_world_size(), group)
     finally:
         dist.destroy_process_group(group)
-
-
-def _is_launched() -> bool:
-    return dist.is_available() and dist.is_torchelastic_launched()
 
 
 def _size(source: Path) -> int:
