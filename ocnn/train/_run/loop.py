@@ -17,7 +17,14 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from ocnn._conventions import unit_name
 from ocnn._runtime import describe
 from ocnn._support import exit_on_error, override, printable
-from ocnn.train._config import Config, Processes, find_processes, load_config, shareable
+from ocnn.train._config import (
+    Config,
+    Processes,
+    find_processes,
+    join_for_training,
+    load_config,
+    shareable,
+)
 from ocnn.train._data import Scales, train_loader, val_loader
 from ocnn.train._reports import format_scores
 from ocnn.train._run.averaging import AverageWeights
@@ -117,6 +124,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
         saver = SaveCheckpoints(folder, config.train.checkpoint_every, best)
         trainer = _trainer(config, processes, saver, logs=not finished)
         val: Any = val_loader(val_set, task.val_batch_size, processes) if len(val_set) else []
+        join_for_training(processes)
         if not finished:
             batches = train_loader(train_set, config.train, processes, first_epoch=done)
             resume = checkpoint if done else None
