@@ -117,7 +117,7 @@ def test_map_coordinates_keep_every_digit(triton_device):
 
 
 def test_strays_are_clamped_and_counted(triton_device):
-    xyz = [[3, 3, 0], [0, -1e30, 0], [1 + 1e-13, 0, 0], [1 + 1e-10, 0, 0], [0, 0, 0.5]]
+    xyz = [[1.1, 1.2, 0], [0, -1.3, 0], [1 + 1e-13, 0, 0], [1 + 1e-10, 0, 0], [0, 0, 0.5]]
     cloud = Points(torch.tensor(xyz, dtype=torch.float64)).to(triton_device)
     with pytest.warns(UserWarning, match="3 of 5 points are outside") as caught:
         assert_builds_alike(cloud, 3)
@@ -125,6 +125,8 @@ def test_strays_are_clamped_and_counted(triton_device):
 
 
 def test_faulty_points_are_refused(triton_device):
+    with pytest.raises(ValueError, match=r"1 of 2 points are outside .* by up to 1e\+30"):
+        oracle.build(torch.tensor([[0, -1e30, 0], [0, 0, 0]], device=triton_device))
     xyz = torch.tensor([[NAN, NAN, 0], [0, 0, -INF], [0, 0, 0], [0, 0, 0], [0, 0, 0]])
     with pytest.raises(ValueError, match="2 of 5 points have a NaN"):
         oracle.build(xyz.to(triton_device))

@@ -12,9 +12,11 @@ from ocnn.octree._cells.checks import (
     check_full_level,
     check_level_size,
     invalid_batch_ids,
+    max_batch_size,
 )
 from ocnn.octree._cells.grid import (
     CELL_UNITS,
+    STRAY_MARGIN,
     UNIT_BOX,
     Box,
     Grid,
@@ -43,6 +45,7 @@ __all__ = [
     "FORMAT_VERSION",
     "MAX_BATCH_SIZE",
     "MAX_DEPTH",
+    "STRAY_MARGIN",
     "UNIT_BOX",
     "Z_BITS",
     "Box",
@@ -66,6 +69,7 @@ __all__ = [
     "in_cells",
     "invalid_batch_ids",
     "kept_in_cell",
+    "max_batch_size",
     "report_strays",
     "sample_bits",
     "spread",

@@ -40,9 +40,14 @@ def as_batch_size(batch_size: Any) -> int:
     return as_int(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
 
 
+def max_batch_size(full_depth: int) -> int:
+    """The most samples of an octree whose levels are full down to this depth."""
+    return min(MAX_BATCH_SIZE, MAX_FULL_NODES // 8**full_depth)
+
+
 def check_full_level(depth: int, batch_size: int) -> None:
-    nodes = batch_size * 8**depth
-    if nodes > MAX_FULL_NODES:
+    if batch_size > max_batch_size(depth):
+        nodes = batch_size * 8**depth
         raise ValueError(
             f"full_depth={depth} with batch_size={batch_size} allocates {nodes:,} nodes whatever "
             f"the points are, above the limit of {MAX_FULL_NODES:,}; lower full_depth (2 is usual)"

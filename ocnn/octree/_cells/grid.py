@@ -16,6 +16,11 @@ UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
 # The same corner, and the side of a cell.
 Grid = tuple[float, float, float, float]
 CELL_UNITS: Grid = (0.0, 0.0, 0.0, 1.0)
+# How far outside the cube a point may lie, as a share of its side, and still be moved to a face.
+# That covers the usual augmentations, such as a scaling by 1.25 after a shift by 0.125.
+STRAY_MARGIN = 0.25
+# The same for the mean over a cloud, which is flattened if most of it lies well outside.
+_MEAN_STRAY_MARGIN = 1 / 16
 
 
 def grid_of(box: Box, depth: int) -> Grid:
@@ -68,16 +73,26 @@ def _corner(value: Any, name: str) -> list[float]:
     return [float(number) for number in tensor.flatten().expand(3).tolist()]
 
 
-def report_strays(non_finite: int, outside: int, points: int, box: Box, stacklevel: int) -> None:
+def report_strays(xyz: Tensor, non_finite: int, outside: int, box: Box, stacklevel: int) -> None:
+    """Warns of points just outside the box, and refuses a cloud that it would distort."""
     if non_finite:
         raise ValueError(
-            f"{non_finite} of {points} points have a NaN or infinite coordinate; "
+            f"{non_finite} of {len(xyz)} points have a NaN or infinite coordinate; "
             "drop them with cloud = cloud[cloud.points.isfinite().all(1)]"
         )
-    if outside:
-        warnings.warn(
-            f"{outside} of {points} points are outside the box (corner {box[:3]}, side "
-            f"{box[3]}) and were moved to its faces; rescale or clip the points, or pass bbmin "
-            "and bbmax to build_octree",
-            stacklevel=stacklevel,
+    if not outside:
+        return
+    beyond = ((in_cells(xyz.detach(), box) - 0.5).abs().amax(1) - 0.5).clamp(min=0)
+    farthest, mean = torch.stack([beyond.max(), beyond.mean()]).tolist()
+    found = f"{outside} of {len(xyz)} points are outside the box (corner {box[:3]}, side {box[3]})"
+    if farthest > STRAY_MARGIN or mean > _MEAN_STRAY_MARGIN:
+        raise ValueError(
+            f"{found} by up to {farthest * box[3]:.3g}, and would be flattened onto its faces; use "
+            "Octree.from_points, which takes any units, pass bbmin and bbmax to build_octree, or "
+            "first rescale, clip or clamp the points"
         )
+    warnings.warn(
+        f"{found} and were moved to its faces; rescale or clip the points, or pass bbmin and "
+        "bbmax to build_octree",
+        stacklevel=stacklevel,
+    )

@@ -96,7 +96,7 @@ def _fields(cloud: Points) -> dict[str, Tensor]:
 
 
 def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
-    """Groups the points by cell. Those outside the box go to the nearest cell, with a warning."""
+    """Groups the points by cell. Those just outside the box go to the nearest cell."""
     side = 2**depth
     position = in_cells(cloud.points, grid_of(box, depth))
     leaves, (lowest, highest) = _group_by_cell(cloud, position, depth)
@@ -105,7 +105,7 @@ def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
     # A box computed from the points themselves may miss them by a rounding error.
     outside = ((position.detach() / side - 0.5).abs() > 0.5 + 1e-12).any(1)
     non_finite = ~cloud.points.isfinite().all(1)
-    report_strays(int(non_finite.sum()), int(outside.sum()), cloud.npt, box, stacklevel=6)
+    report_strays(cloud.points, int(non_finite.sum()), int(outside.sum()), box, stacklevel=6)
     return _group_by_cell(cloud, position.clamp(0, side), depth)[0]
 
 

@@ -272,7 +272,7 @@ def build_levels(
     codes, order, ends, errors, occupied = _sort_points(cloud, xyz, box, depth, top)
     if errors[0]:
         raise batch_id_error(errors[0], batch_size)
-    report_strays(errors[1], errors[2], points, box, stacklevel=7)
+    report_strays(xyz, errors[1], errors[2], box, stacklevel=7)
 
     depths = range(depth, start_depth - 1, -1)
     nodes = [
