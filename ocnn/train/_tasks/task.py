@@ -11,7 +11,7 @@ from lightning_utilities import apply_to_collection
 from torchmetrics import MeanMetric
 
 from ocnn.octree import Octree, Points
-from ocnn.octree._cells import MAX_BATCH_SIZE
+from ocnn.octree._cells import max_batch_size
 from ocnn.train._config import Config, check_config, find_processes, shareable
 from ocnn.train._data import derive_seed
 from ocnn.train._tasks.divergence import diverged
@@ -204,13 +204,21 @@ class Task(lightning.LightningModule, abc.ABC):
 
     def _check_batch_size(self) -> None:
         """Refuses a `train.batch_size` that `build_octree` would refuse once a batch is loaded."""
-        most = MAX_BATCH_SIZE * find_processes(self.config.train).count
+        # A task in whose methods the name does not occur may build no octree, and has no limit.
+        members = [m for cls in type(self).__mro__ if cls is not Task for m in vars(cls).values()]
+        codes = [getattr(getattr(m, "__wrapped__", m), "__code__", None) for m in members]
+        if not any(code and "build_octree" in code.co_names for code in codes):
+            return
+        full_depth = self.config.octree.full_depth
+        held = max_batch_size(full_depth)
+        most = held * find_processes(self.config.train).count
         if self.config.train.batch_size > most:
             raise ValueError(
-                f"train.batch_size must be at most {most:,}, as an octree holds {MAX_BATCH_SIZE:,} "
-                f"samples, not {self.config.train.batch_size:,}. It counts clouds, not points."
+                f"train.batch_size must be at most {most:,}, not {self.config.train.batch_size:,}: "
+                f"it counts clouds, and an octree with octree.full_depth={full_depth} holds "
+                f"{held:,}. Lower it{', or octree.full_depth' if held < max_batch_size(0) else ''}."
             )
-        self.val_batch_size = min(self.val_batch_size, MAX_BATCH_SIZE)
+        self.val_batch_size = min(self.val_batch_size, held)
 
     def _log_reduced(self, values: dict[str, float]) -> None:
         """Logs values that are already reduced over the processes."""
