@@ -8,6 +8,7 @@ import torch
 
 from ocnn.cli import main
 from ocnn.train import load_config, predict, train
+from ocnn.train._config import processes
 from ocnn.train._prediction import labeller
 
 if __name__ == "__main__":
@@ -19,10 +20,15 @@ if __name__ == "__main__":
             print(path, file=notes)
         return read_scan(path, *args, **kwargs)
 
-    labeller.read_scan = noting
+    def noting_prefix(*args, new_prefix=processes._new_prefix):
+        prefixes.append(new_prefix(*args))
+        return prefixes[-1]
+
+    labeller.read_scan, processes._new_prefix, prefixes = noting, noting_prefix, []
     main(["evaluate", segmenter, scenes, "-o", f"{output}/report", "--no-maps"])
     main(["predict", segmenter, scenes, "-o", f"{output}/copies", "--confidence", "--no-preview"])
     # Training leaves a process group of its own behind.
     task = train(load_config(config, overrides))
     report = predict(task.config.output, objects, f"{output}/table", distributed=True)
-    torch.save({"scores": task.last_scores, "table": report.scores}, f"{output}/replica{rank}.pt")
+    outcome = {"scores": task.last_scores, "table": report.scores, "prefixes": prefixes}
+    torch.save(outcome, f"{output}/replica{rank}.pt")

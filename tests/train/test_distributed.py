@@ -1,11 +1,15 @@
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from ocnn.train import evaluate, predict, train
+from ocnn.train import Config, Task, evaluate, predict, train
+from ocnn.train._config import OctreeConfig, TrainConfig, processes
 from ocnn.train._reports import format_scores
 from tests.train.support import arguments, child_environment, configure
 
@@ -83,6 +87,27 @@ def test_two_processes_give_the_files_and_scores_of_one(
     assert abs(len(first) - len(second)) <= 3
 
 
+def test_training_joins_under_a_prefix_that_no_earlier_group_had(shared_job):
+    """Lightning's own group has none, and after a restart would read the dead one's addresses."""
+    results, _, _ = shared_job
+    first, second = (torch.load(results / f"replica{rank}.pt")["prefixes"] for rank in range(2))
+    assert first == second and len(set(first)) == 3
+
+
+def test_processes_agree_on_a_new_prefix_whatever_dead_ones_have_left():
+    def join(rank, late):
+        time.sleep(0.05 * (rank == late))
+        return processes._new_prefix(store, rank, 3)
+
+    store, prefixes = dist.HashStore(), set()
+    store.set("asks/1", "of a process that died while it waited")
+    for late in (1, 0, 2, 1):
+        with ThreadPoolExecutor(3) as pool:
+            (prefix,) = set(pool.map(join, range(3), [late] * 3))
+        prefixes.add(prefix)
+    assert len(prefixes) == 4
+
+
 def test_a_script_under_torchrun_predicts_alone_unless_it_asks(
     scenes, checkpoint, tmp_path, monkeypatch
 ):
@@ -113,3 +138,31 @@ def test_settings_that_two_processes_cannot_follow_are_refused(
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=message):
         train(configure(scenes, tmp_path, override))
+
+
+def test_each_process_may_have_the_batch_that_the_full_levels_hold(objects, tmp_path, monkeypatch):
+    deep = "octree.depth=6", "octree.full_depth=6"
+    with pytest.raises(ValueError, match=r"at most 512, not 4,096.*or octree\.full_depth"):
+        train(configure(objects, tmp_path, *deep, "train.batch_size=4096"))
+
+    class Plain(Task):
+        name = "plain"
+        datasets = loss = evaluate = scores = None
+
+    class WithOctrees(Plain):
+        @torch.no_grad()
+        def evaluate(self, batch):
+            self.build_octree(batch)
+
+    def checked(kind, batch_size):
+        octree = OctreeConfig(depth=6, full_depth=6)
+        task = kind(Config(octree=octree, train=TrainConfig(batch_size=batch_size)))
+        task._check_batch_size()
+        return task.val_batch_size
+
+    for name, value in LAUNCHED.items():
+        monkeypatch.setenv(name, value)
+    assert checked(WithOctrees, 1024) == 512
+    assert checked(Plain, 1026) == 1026
+    with pytest.raises(ValueError, match="at most 1,024"):
+        checked(WithOctrees, 1026)
