@@ -43,6 +43,7 @@ def convert(pipeline: Pipeline, like: dict[str, Tensor]) -> ir.Model:
         _name_nodes(model, pipeline)
         _order_scatters(model)
         _simplify(model)
+    _check_standard(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
         rows, *others = value.shape
@@ -78,6 +79,7 @@ def _simplify(model: ir.Model) -> None:
     fold_constants(model, onnx_shape_inference=True)
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedFunctionsPass(),
         passes.RemoveUnusedOpsetsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.DeduplicateInitializersPass(),
@@ -86,8 +88,19 @@ def _simplify(model: ir.Model) -> None:
         # They hold stack traces, with the paths of the machine that exports.
         passes.ClearMetadataAndDocStringPass(),
     )(model)
-    for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
-        value.metadata_props.clear()
+    for graph in model.graphs():
+        results = (value for node in graph for value in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *results):
+            value.metadata_props.clear()
+
+
+def _check_standard(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if node.domain not in ("", "ai.onnx"):
+            raise ValueError(
+                f"{node.name} needs the operator {node.domain}::{node.op_type}, which is not part "
+                "of ONNX. Write that layer with PyTorch's own operators."
+            )
 
 
 @contextlib.contextmanager

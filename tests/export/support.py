@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import re
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -32,6 +34,16 @@ def open_file(path, threads=1):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(path, options)
+
+
+def assert_portable(path):
+    """The file names only ONNX's own domain, and no place on this machine."""
+    proto, content = onnx.load(path), path.read_bytes()
+    assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", 18)]
+    assert not proto.functions
+    for place in (ocnn.__path__[0], torch.__path__[0], path.parent):
+        assert os.fsencode(place) not in content
+    assert not re.search(rb"\w\.py\b|pkg\.(torch|onnxscript)", content)
 
 
 def run(session, cloud):

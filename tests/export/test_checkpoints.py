@@ -12,7 +12,7 @@ import torch
 
 import ocnn.cli
 from ocnn.octree import Points
-from tests.export.support import every_model, open_file, run, scene
+from tests.export.support import assert_portable, every_model, open_file, run, scene
 from tests.release.support import RELEASES
 from tests.test_docs import blocks
 from tests.tolerances import assert_close
@@ -53,6 +53,10 @@ def test_the_metadata_names_the_classes_fields_and_limits(released):
         "tile_margin": 3,
         "max_points": 1_000_000,
     }
+
+
+def test_the_file_names_no_other_domain_and_no_path(released):
+    assert_portable(released / "site.onnx")
 
 
 def test_the_manuals_sample_gives_the_labels_of_predict_without_torch(released):
@@ -120,6 +124,7 @@ def test_a_classifier_of_today_agrees_with_predict(tmp_path):
         open_file(tmp_path / "model.onnx"),
     )
     assert metadata_of(session)["max_extent"] is None
+    assert_portable(tmp_path / "model.onnx")
 
     for count in (1, 7, 3000):
         cloud = scene(count, 9, seed=count)
@@ -149,3 +154,4 @@ def test_the_manuals_own_model_exports(tmp_path, monkeypatch):
     octree = ocnn.octree.Octree.from_points(cloud, voxel_size=0.5, depth=4)
     want = model(octree.get_input_feature("L", True), octree, 4)[octree.leaf_of_point].softmax(1)
     assert_close(run(open_file("net.onnx"), cloud), want)
+    assert_portable(tmp_path / "net.onnx")

@@ -14,6 +14,7 @@ from ocnn.octree import Octree, Points
 from tests.export.support import (
     Conv5,
     HandWritten,
+    assert_portable,
     calibrated,
     call,
     every_model,
@@ -83,10 +84,8 @@ def test_a_cloud_wider_than_the_cube_is_an_error_that_says_so(session, shift):
 def test_the_file_is_standard_onnx_alone_and_describes_itself(path, session):
     proto = onnx.load(path)
     onnx.checker.check_model(proto, full_check=True)
-    assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", 18)]
-    assert not proto.functions
+    assert_portable(path)
     assert list(path.parent.iterdir()) == [path]
-    assert b".py" not in path.read_bytes()
     assert [(v.name, v.type, v.shape) for v in session.get_inputs() + session.get_outputs()] == [
         ("points", "tensor(double)", ["N", 3]),
         ("features", "tensor(float)", ["N", 2]),
@@ -156,6 +155,7 @@ def test_every_model_agrees_on_up_to_200_000_points(name, nempty, tmp_path):
     path, example = tmp_path / "model.onnx", scene(3000, width / 3)
     options = {"feature": "NDLPF", "nempty": nempty, "softmax": False}
     ocnn.export_onnx(model, path, example, **options, **placement)
+    assert_portable(path)
     session = open_file(path)
     for count in (1, 2, 10, 1000, 20_000, 200_000):
         cloud = scene(count, width * min(1, count**0.5 / 200), seed=count)

@@ -115,3 +115,13 @@ def test_bad_arguments_are_refused(refuses):
     refuses(model, "no point whose values are all finite", cloud)
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not Octree"):
         ocnn.export_onnx(Octree(3), "model.onnx", cloud, depth=3)
+
+
+def test_an_operator_of_another_domain_is_refused(refuses):
+    def gelu(data, octree):
+        if not torch.compiler.is_exporting():
+            return nn.functional.gelu(data)
+        options = {"dtype": data.dtype, "shape": data.shape, "version": 1}
+        return torch.onnx.ops.symbolic("com.microsoft::Gelu", [data], **options)
+
+    refuses(Model(gelu), r"blocks\.1.* com\.microsoft::Gelu, which is not part of ONNX")
