@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ocnn.models._parts import check_depth, doubling_widths, head
+from ocnn.models._parts import (
+    check_depth,
+    doubling_widths,
+    head,
+    interp_before_head,
+    with_nan_filled,
+)
 from ocnn.modules import OctreeConvBnRelu
-from ocnn.nn import OctreeInterp, OctreeMaxPool, OctreeMaxUnpool
+from ocnn.nn import OctreeMaxPool, OctreeMaxUnpool
 from ocnn.octree import Octree
 
 
@@ -62,7 +68,7 @@ class SegNet(nn.Module):
         self.bottleneck = OctreeConvBnRelu(widths[-1], widths[-1], nempty=nempty)
         self.deconvs = convs([*reversed(widths), widths[0]])
         self.unpools = nn.ModuleList(OctreeMaxUnpool(nempty) for _ in widths)
-        self.octree_interp = OctreeInterp(interp, nempty)
+        self.octree_interp = interp_before_head(interp, nempty)
         self.header = head(widths[0], out_channels)
 
     def forward(self, data: Tensor, octree: Octree, depth: int, query_pts: Tensor) -> Tensor:
@@ -88,4 +94,5 @@ class SegNet(nn.Module):
         for unpool, conv in zip(self.unpools, self.deconvs, strict=True):
             data = conv(unpool(data, winners.pop(), octree, depth), octree, depth + 1)
             depth = depth + 1
-        return self.header(self.octree_interp(data, octree, depth, query_pts))
+        scores = self.header(self.octree_interp(data, octree, depth, query_pts))
+        return with_nan_filled(scores, self.octree_interp, query_pts, depth)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn.models._parts import check_depth, down, head, up
+from ocnn.models._parts import check_depth, down, head, interp_before_head, up, with_nan_filled
 from ocnn.modules import OctreeConvBnRelu, OctreeResBlock2, OctreeResBlocks
-from ocnn.nn import OctreeInterp
 from ocnn.octree import Octree
 
 
@@ -73,7 +72,7 @@ class UNet(nn.Module):
             blocks(dec[i + 1] + enc[-i - 2], dec[i + 1], count)
             for i, count in enumerate(self.decoder_blocks)
         )
-        self.octree_interp = OctreeInterp(interp, nempty)
+        self.octree_interp = interp_before_head(interp, nempty)
         self.header = head(dec[-1], out_channels, self.head_channel)
 
     def config_network(self) -> None:
@@ -176,6 +175,8 @@ class UNet(nn.Module):
         """
         coarsest = depth - self.encoder_stages
         data = self.unet_decoder(self.unet_encoder(data, octree, depth), octree, coarsest)
-        if query_pts is not None:
-            data = self.octree_interp(data, octree, coarsest + self.decoder_stages, query_pts)
-        return self.header(data)
+        if query_pts is None:
+            return self.header(data)
+        depth = coarsest + self.decoder_stages
+        scores = self.header(self.octree_interp(data, octree, depth, query_pts))
+        return with_nan_filled(scores, self.octree_interp, query_pts, depth)

@@ -7,10 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._support import check_floating, sum_dtype
-from ocnn.nn._ops import as_query, blend_rows, gather_rows, trilinear_stencil
+from ocnn.nn._ops import (
+    as_query,
+    blend_rows,
+    check_queries,
+    gather_rows,
+    host_can_check,
+    lost_queries,
+    trilinear_stencil,
+)
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
-from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
+from ocnn.octree._cells import CELL_UNITS, UNIT_BOX, Grid, as_box, grid_of, in_cells
 from ocnn.octree._core import check_rows, derived, level_record, rows_of_points
 
 __all__ = [
@@ -39,7 +47,8 @@ def octree_nearest_pts(
         pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
             index.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query outside the octree's cube is first moved to its boundary.
+        bound_check: If False, a query just outside the cube is first moved to its boundary, and
+            one far outside is treated as in `OctreeInterp`.
 
     Returns:
         Features of shape (N, C), with zeros where no node contains the query.
@@ -67,7 +76,8 @@ def octree_linear_pts(
         pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
             index.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query outside the octree's cube is first moved to its boundary.
+        bound_check: If False, a query just outside the cube is first moved to its boundary, and
+            one far outside is treated as in `OctreeInterp`.
 
     Returns:
         Features of shape (N, C), with zeros where none of the eight surrounding nodes exists.
@@ -107,13 +117,15 @@ class OctreeInterp(nn.Module):
     """Reads the features of a level at arbitrary query points.
 
     Coordinates do not wrap around the boundary of the octree's cube, and a query on an upper face
-    belongs to the last cell. A NaN or infinite coordinate raises a ValueError on the CPU. A GPU
-    skips that check, which would synchronise with the host, and a NaN query finds no node.
+    belongs to the last cell. A query that is NaN or infinite raises a ValueError on the CPU, and
+    so does, without `bound_check`, one that lies more than a quarter of the cube's side outside it.
+    On a GPU and in a recorded graph the host cannot check. The row of such a query is then NaN, or
+    zeros for integer features, and passes no gradient back.
 
     Args:
         method: 'linear' for `octree_linear_pts`, or 'nearest' for `octree_nearest_pts`.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query outside the cube is moved to the boundary, as
+        bound_check: If False, a query just outside the cube is moved to the boundary, as
             `Octree.build_octree` moves such a point. If True, it stays where it is, and cells
             outside the cube count as missing.
         rescale_pts: If True, queries are in the coordinates of the box that is passed to `forward`.
@@ -126,6 +138,9 @@ class OctreeInterp(nn.Module):
         >>> interp(data, octree, 5, octree.query_points).shape
         torch.Size([100, 3])
     """
+
+    # A model whose head has a batch norm unsets this, since one NaN would reach all its rows.
+    _fills_nan = True
 
     def __init__(
         self,
@@ -166,8 +181,24 @@ class OctreeInterp(nn.Module):
         """
         grid = grid_of(as_box(bbmin, bbmax), int(depth)) if self.rescale_pts else CELL_UNITS
         return _interpolate(
-            self.method, data, octree, depth, pts, grid, self.nempty, self.bound_check
+            self.method,
+            data,
+            octree,
+            depth,
+            pts,
+            grid,
+            self.nempty,
+            self.bound_check,
+            self._fills_nan,
         )
+
+    def _with_nan_filled(self, result: Tensor, pts: Tensor, depth: int) -> Tensor:
+        """Does to a model's result what `forward`, with its default box, has left undone."""
+        pts = as_query(pts, result.device, depth)
+        if host_can_check(pts):
+            return result
+        grid = grid_of(UNIT_BOX, depth) if self.rescale_pts else CELL_UNITS
+        return torch.where(lost_queries(pts, grid, depth, self.bound_check), torch.nan, result)
 
     def extra_repr(self) -> str:
         return (
@@ -240,10 +271,34 @@ def _interpolate(
     grid: Grid,
     nempty: bool,
     bound_check: bool,
+    fills_nan: bool = True,
 ) -> Tensor:
     check_rows(data, octree, depth, nempty)
     depth = int(depth)
-    pts = as_query(pts, data.device, depth)
+    pts, lost = as_query(pts, data.device, depth), None
+    if host_can_check(pts):
+        check_queries(pts, grid, depth, bound_check)
+    elif fills_nan:
+        lost = lost_queries(pts, grid, depth, bound_check)
+    else:  # NaN finds no node, whereas an infinity would be moved to a face.
+        pts = pts.nan_to_num(torch.nan, torch.nan, torch.nan)
+    out = _read(method, data, octree, depth, pts, grid, nempty, bound_check)
+    if lost is None:
+        return out
+    fill = torch.nan if out.is_floating_point() else False  # It keeps any dtype, even bool.
+    return torch.where(lost.view(-1, *[1] * (out.dim() - 1)), fill, out)
+
+
+def _read(
+    method: str,
+    data: Tensor,
+    octree: Octree,
+    depth: int,
+    pts: Tensor,
+    grid: Grid,
+    nempty: bool,
+    bound_check: bool,
+) -> Tensor:
     if method == "nearest":
         rows = rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp=not bound_check)
         return gather_rows(data, rows)

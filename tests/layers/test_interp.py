@@ -128,8 +128,9 @@ def test_every_point_finds_its_own_leaf_at_depth_16(device, dtype):
     on_faces = torch.tensor([[-1, 1, 0], [0.5, -1e-9, 0.99999994]])
     xyz = torch.cat([*clouds((50,)), on_faces]).to(dtype)
     octree = build([xyz], depth=16).to(device)
+    pts = queries([xyz]).to(device, torch.promote_types(dtype, torch.float32))
     cells = torch.stack(octree.xyzb(16, True)[:3], 1)
-    got = nn.OctreeInterp("nearest", True)(cells, octree, 16, queries([xyz]).to(device))
+    got = nn.OctreeInterp("nearest", True)(cells, octree, 16, pts)
     assert torch.equal(got.cpu(), ((xyz.double() + 1) * 2**15).long().clamp(max=2**16 - 1))
 
 
@@ -158,6 +159,7 @@ def test_queries_in_cells_need_no_rescaling(octree, device, method):
 
 
 @both_methods
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_the_queries_are_left_unchanged(octree, device, method, dtype):
     pts = (near_the_clouds(device) * 1.5).to(dtype)
     before = pts.clone()
@@ -181,17 +183,8 @@ def test_the_gradient_of_many_queries_in_one_cell_is_summed_in_float32(device, m
     assert data.grad.tolist() == [[4096, 4096]]
 
 
-@pytest.mark.gpu
 @both_methods
-def test_a_nan_query_on_a_gpu_finds_nothing(method):
-    octree, pts = build().cuda(), queries(clouds()).cuda()
-    pts[:, 1] = torch.nan
-    assert not nn.OctreeInterp(method)(features(octree, 4, False), octree, 4, pts).any()
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("method", ["nearest", "linear"])
-def test_queries_too_coarse_for_the_depth_get_a_warning(method):
+def test_queries_too_coarse_for_the_depth_are_refused(method):
     def interpolate(depth, dtype):
         octree = build(clouds((9,)), depth)
         data = features(octree, depth, True)
@@ -200,5 +193,5 @@ def test_queries_too_coarse_for_the_depth_get_a_warning(method):
     interpolate(4, torch.float16)
     interpolate(16, torch.float32)
     for depth, dtype in (8, torch.float16), (4, torch.bfloat16):
-        with pytest.warns(UserWarning, match=f"{dtype} have too little precision"):
+        with pytest.raises(ValueError, match=f"{dtype} have too little precision"):
             interpolate(depth, dtype)

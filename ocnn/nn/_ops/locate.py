@@ -3,58 +3,11 @@
 Positions are in cells, from 0 to 2^depth. A row of -1 means that there is no node.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
-from ocnn._runtime import Mode, current_mode
-from ocnn._support import ShapeError, as_tensor, float64_device
 from ocnn.octree import Octree, xyz2key
 from ocnn.octree._cells import Z_BITS, sample_bits
-
-# Rounding a coordinate by this share of a cell moves about one point in a hundred to another cell.
-_MAX_ROUNDING_IN_CELLS = 2.0**-8
-
-
-def as_query(pts: Tensor, device: torch.device, depth: int) -> Tensor:
-    """`pts` as a tensor (N, 4) of x, y, z and the sample."""
-    if isinstance(pts, list | tuple):  # Use float64, since georeferenced coordinates need it.
-        dtype = torch.float64 if float64_device(device) == device else torch.float32
-        pts = torch.tensor(pts, dtype=dtype, device=device)
-    pts = as_tensor(pts, "pts", device)
-    if pts.dim() != 2 or pts.shape[1] != 4:
-        raise ShapeError(
-            f"Query points must have shape (N, 4), not {tuple(pts.shape)}: x, y, z and the "
-            "sample. Use torch.cat([points.points, points.batch_id], 1)."
-        )
-    if pts.device != device:
-        raise ValueError(
-            f"The query points are on {pts.device} but the features are on {device}. "
-            "Move them with .to(device)."
-        )
-    # On a GPU the check would make the host wait, and a recorded graph cannot branch on data.
-    is_recorded = current_mode() in (Mode.COMPILED, Mode.TRACED)
-    if pts.is_cpu and not is_recorded and not pts.isfinite().all():
-        raise ValueError(
-            "Some query points have a NaN or infinite coordinate. "
-            "Drop them with pts[pts.isfinite().all(1)]."
-        )
-    if pts.is_floating_point() and not is_recorded:
-        _check_precision(pts.dtype, depth)
-    return pts
-
-
-def _check_precision(dtype: torch.dtype, depth: int) -> None:
-    # In [-1, 1], numbers are up to eps / 2 apart and a cell is 2^(1 - depth) wide. Other boxes are
-    # no better.
-    if torch.finfo(dtype).eps * 2.0 ** (depth - 2) > _MAX_ROUNDING_IN_CELLS:
-        warnings.warn(
-            f"Query points in {dtype} have too little precision for depth {depth}. Rounding has "
-            "moved some to other cells, where they get other features or zeros. Keep the points "
-            "in float32, even if the model runs in half precision.",
-            stacklevel=2,
-        )
 
 
 def trilinear_stencil(
@@ -65,6 +18,8 @@ def trilinear_stencil(
     low = from_centre.detach().floor()
     # `position` may be float64 on the CPU, for a device that has no such type.
     fraction = (from_centre - low).to(dtype).to(sample.device)
+    if fraction.requires_grad:  # A position that is not finite then has a gradient of zero.
+        fraction = fraction.nan_to_num(0)
     low = low.float().to(sample.device)
     # The axes are independent, so two cells are encoded for each position and not eight.
     cells = torch.stack([low, low + 1], dim=2)

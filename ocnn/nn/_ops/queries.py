@@ -1,0 +1,79 @@
+"""Checks query points, and finds those that have no place in an octree."""
+
+import torch
+from torch import Tensor
+
+from ocnn._runtime import Mode, current_mode, true_row_count
+from ocnn._support import ShapeError, as_tensor, float64_device
+from ocnn.octree._cells import STRAY_MARGIN, Grid, in_cells
+
+# Rounding a coordinate by this share of a cell moves about one point in a hundred to another cell.
+_MAX_ROUNDING_IN_CELLS = 2.0**-8
+
+
+def as_query(pts: Tensor, device: torch.device, depth: int) -> Tensor:
+    """`pts` as a tensor (N, 4) of x, y, z and the sample."""
+    if isinstance(pts, list | tuple):  # Use float64, since georeferenced coordinates need it.
+        dtype = torch.float64 if float64_device(device) == device else torch.float32
+        pts = torch.tensor(pts, dtype=dtype, device=device)
+    pts = as_tensor(pts, "pts", device)
+    if pts.dim() != 2 or pts.shape[1] != 4:
+        raise ShapeError(
+            f"Query points must have shape (N, 4), not {tuple(pts.shape)}: x, y, z and the "
+            "sample. Use torch.cat([points.points, points.batch_id], 1)."
+        )
+    if pts.device != device:
+        raise ValueError(
+            f"The query points are on {pts.device} but the features are on {device}. "
+            "Move them with .to(device)."
+        )
+    # In [-1, 1], numbers are up to eps / 2 apart and a cell is 2^(1 - depth) wide. Other boxes are
+    # no better.
+    spacing = torch.finfo(pts.dtype).eps * 2.0 ** (depth - 2) if pts.is_floating_point() else 0
+    if spacing > _MAX_ROUNDING_IN_CELLS:
+        raise ValueError(
+            f"Query points in {pts.dtype} have too little precision for depth {depth}: rounding "
+            "moves some to other cells. Keep them in float32, even if the model runs in half "
+            "precision. If the octree was built from these very values, pass pts.float()."
+        )
+    return pts
+
+
+def host_can_check(pts: Tensor) -> bool:
+    """On a GPU the host would have to wait, and a recorded graph cannot branch on data."""
+    return pts.is_cpu and current_mode() is Mode.EAGER
+
+
+def check_queries(pts: Tensor, grid: Grid, depth: int, bound_check: bool) -> None:
+    """Refuses what `lost_queries` would find."""
+    if not pts.isfinite().all():
+        raise ValueError(
+            "Some query points have a NaN or infinite coordinate. "
+            "Drop them with pts[pts.isfinite().all(1)]."
+        )
+    if count := int(lost_queries(pts, grid, depth, bound_check).sum()):
+        raise ValueError(
+            f"{count} of {len(pts)} query points are far outside the box (corner {grid[:3]}, side "
+            f"{grid[3] * 2**depth}). Use octree.query_points or the box that the octree was built "
+            "in, clamp the points, or set bound_check=True to get zeros for them."
+        )
+
+
+def lost_queries(pts: Tensor, grid: Grid, depth: int, bound_check: bool) -> Tensor:
+    """The mask (N, 1) of the points that are not finite, or too far out to be moved to a face."""
+    xyz, (x, y, z, cell_size) = pts.detach()[:, :3], grid
+    if bound_check:
+        return ~xyz.isfinite().all(1, keepdim=True)
+    side = cell_size * 2**depth
+    low, high = -STRAY_MARGIN * side, (1 + STRAY_MARGIN) * side
+    if x == y == z:  # The usual boxes need no conversion, and so only three launches.
+        low, high = x + low, x + high
+    else:
+        xyz = in_cells(xyz, (x, y, z, 1.0))
+    # NaN differs even from itself.
+    lost = (xyz.clamp(low, high) != xyz).any(1, keepdim=True).to(pts.device)
+    # The rows that pad the queries of a CUDA graph lie at the origin, wherever the box is.
+    holds_origin = x == y == z and low <= 0 <= high
+    if not holds_origin and (count := true_row_count(pts.shape[0])) is not None:
+        return lost & (torch.arange(pts.shape[0], device=pts.device)[:, None] < count)
+    return lost
