@@ -15,6 +15,9 @@ from ocnn.octree import Octree, Points, merge_octrees, merge_points
 __all__ = ["CollateBatch", "Transform"]
 classes = __all__
 
+# A scene may be cropped to the cube, but one of which less than this is left is in other units.
+_LEAST_SHARE_KEPT = 0.1
+
 
 class Transform:
     """Augments a point cloud that lies in [-1, 1]³, and builds its octree.
@@ -118,7 +121,8 @@ class Transform:
         """Augments the cloud, and drops the points that are then outside the cube [-1, 1]³.
 
         The cloud is flipped, rotated, translated and scaled, in that order. `Points.clip` then
-        also drops the points that are within 0.01 of the boundary.
+        also drops the points that are within 0.01 of the boundary. It is a ValueError if less than
+        a tenth of the cloud is left, unless that much was inside before the augmentation.
 
         Args:
             sample: A dict with a `Points` under 'points'. Both are changed in place.
@@ -131,6 +135,7 @@ class Transform:
         points = sample["points"]
         if not points.points.isfinite().all():
             raise ValueError(f"sample {idx} has NaN or infinite coordinates; drop those points")
+        original = points.points
         if self.distort:
             angle, scale, jitter, flip = self.rnd_parameters()
             points.flip(flip)
@@ -140,10 +145,18 @@ class Transform:
         if self.orient_normal:
             points.orient_normal(self.orient_normal)
         mask = sample["inbox_mask"] = points.clip(min=-1, max=1)
+        least = _LEAST_SHARE_KEPT * len(mask)
+        # An unlucky augmentation of a good sample must not end a long run.
+        if points.npt < least and not (self.distort and original.abs().le(1).all(1).sum() >= least):
+            raise ValueError(
+                f"{len(mask) - points.npt} of the {len(mask)} points of sample {idx} are outside "
+                "the box [-0.99, 0.99] and would be dropped; rescale them first, for example with "
+                "Points.centralize_scale, or crop them with Points.clip"
+            )
         if len(mask) and not points.npt:
             warnings.warn(
-                f"all {len(mask)} points of sample {idx} are outside the box [-1, 1] and were "
-                "dropped; rescale them first, for example with Points.centralize_scale",
+                f"the augmentation moved all {len(mask)} points of sample {idx} outside the box "
+                "[-1, 1], so the sample is empty this time; lower scale or jitter",
                 stacklevel=2,
             )
         return sample

@@ -82,8 +82,12 @@ def test_a_subclass_may_call_transform_alone_on_labelled_points():
 def test_points_are_not_lost_in_silence():
     with pytest.raises(ValueError, match="sample 7 has NaN"):
         make_transform()({"points": np.full((2, 3), np.nan)}, 7)
-    with pytest.warns(UserWarning, match="all 2 points of sample 7 are outside"):
-        make_transform()({"points": np.full((2, 3), 5e5)}, 7)
+    in_metres = np.arange(60.0).reshape(20, 3) / 4
+    for distort in (False, True):
+        with pytest.raises(ValueError, match=r"of the 20 points of sample 7 .*centralize_scale"):
+            make_transform(distort=distort)({"points": in_metres}, 7)
+    with pytest.warns(UserWarning, match="the augmentation moved all 2 points of sample 7"):
+        make_transform(jitter=1e6)({"points": np.zeros((2, 3))}, 7)
     with pytest.raises(ValueError, match="needs the key 'points'"):
         make_transform()({"xyz": np.zeros((2, 3))}, 7)
 

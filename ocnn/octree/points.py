@@ -231,8 +231,9 @@ class Points:
     ) -> Tensor:
         """Moves a box's lower corner to the origin, and scales its longest side to [0, scale].
 
-        Up to ocnn 2.3.1, this method did what `centralize_scale` does. A call without `inplace`
-        could mean either, so it warns. If `scale` is omitted too, it calls `centralize_scale`.
+        Up to ocnn 2.3.1, this method did what `centralize_scale` does. A call with `scale` and
+        without `inplace` could mean either, and is a TypeError. With neither, it warns and calls
+        `centralize_scale`.
 
         Args:
             bbmin: The lower corner of the box: one number or three.
@@ -244,15 +245,15 @@ class Points:
             The new coordinates, of shape (N, 3).
         """
         if inplace is None:
-            done = "centred the cloud" if scale is None else "leaves the cloud unchanged"
-            warnings.warn(
-                f"Points.normalize {done}. Call centralize_scale to centre it in [-scale, scale], "
-                "as normalize did up to ocnn 2.3.1, or pass scale and inplace to map to [0, scale]",
-                stacklevel=2,
+            advice = (
+                "Call centralize_scale to centre it in [-scale, scale], as normalize did up to "
+                "ocnn 2.3.1, or pass scale and inplace to map to [0, scale]"
             )
-            if scale is None:
-                self.centralize_scale(bbmin, bbmax)
-                return self.points
+            if scale is not None:
+                raise TypeError(f"Points.normalize cannot tell how to move the cloud. {advice}")
+            warnings.warn(f"Points.normalize centred the cloud. {advice}", stacklevel=2)
+            self.centralize_scale(bbmin, bbmax)
+            return self.points
         if scale is None:
             raise TypeError("normalize needs scale, the length that the longest side is given")
         low, high = self._box(bbmin, bbmax)

@@ -148,8 +148,8 @@ def test_centralize_scale_and_normalize():
 
 def test_the_old_meaning_of_normalize_is_never_silently_lost():
     cloud = Points(torch.tensor([[0.0, 0, 0], [4, 4, 4]]))
-    with pytest.warns(UserWarning, match="unchanged. Call centralize_scale"):
-        assert cloud.normalize(*cloud.bbox(), scale=0.5).max() == 0.5
+    with pytest.raises(TypeError, match=r"Call centralize_scale .* or pass scale and inplace"):
+        cloud.normalize(*cloud.bbox(), scale=0.5)
     assert cloud.points.max() == 4
     with pytest.warns(UserWarning, match="centred the cloud"):
         cloud.normalize(*cloud.bbox())
