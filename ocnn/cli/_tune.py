@@ -9,6 +9,7 @@ from ocnn import _runtime, models
 from ocnn.nn._ops import ConvCall
 from ocnn.nn.kernels import config
 from ocnn.nn.kernels._core import PRECISION_DTYPES
+from ocnn.nn.kernels._tuner import check_savable
 from ocnn.octree import Octree, merge_octrees
 from ocnn.octree._core import row_count
 from ocnn.tuning import Shape, finish_compiling, format_table
@@ -53,7 +54,9 @@ def _parse_shape(text: str) -> Shape:
     try:
         c_in, c_out, rows, *rest = text.split(":")
         kernel, stride = [*rest, *("3", "1")[len(rest) :]]
-        return Shape(int(c_in), int(c_out), int(rows), kernel, int(stride))
+        # In a string each digit is an axis, which would make 11 a kernel of size 1.
+        size = int(kernel) if len(kernel) <= 2 else kernel
+        return Shape(int(c_in), int(c_out), int(rows), size, int(stride))
     except ValueError as error:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a shape such as 32:64:100000 or 32:64:100000:2:2 ({error})"
@@ -66,6 +69,7 @@ def _run(args: argparse.Namespace) -> None:
     check_gpu(args.device)
     if min(args.rows) < 1:
         raise ValueError(f"--rows must be positive, not {min(args.rows)}.")
+    _check_outputs(args)
     (_prepare_for_config if args.config else _prepare_for_precisions)(args)
     finish_compiling()
     if _runtime.flag("OCNN_AUTOSAVE_AUTOTUNE"):
@@ -73,6 +77,21 @@ def _run(args: argparse.Namespace) -> None:
     else:
         print("Nothing was saved in the cache, because OCNN_AUTOSAVE_AUTOTUNE is 0.")
     print(f"The compiled kernels are in {_runtime.writable_cache()}")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Refuses, before the search has taken its time, a file that could not keep the results."""
+    outputs = {"--presets": args.presets}
+    if _runtime.flag("OCNN_AUTOSAVE_AUTOTUNE") and args.budget != 0:
+        outputs["OCNN_AUTOTUNE_CACHE_PATH"] = _runtime.cache_path()
+    for setting, path in outputs.items():
+        try:
+            if path:
+                check_savable(path)
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"Cannot save the results in {path}: {error}. Name another file with {setting}."
+            ) from error
 
 
 def _prepare_for_config(args: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import pytest
 
-from ocnn.cli import main
+from ocnn.cli import _tune, main
 from ocnn.nn.kernels import autotuner
 from ocnn.nn.kernels._tuner import cache_file, results
 from ocnn.nn.kernels._tuner.results import UserCache
@@ -50,7 +50,7 @@ def test_round_trip_through_paths_and_mappings(path, tmp_path, monkeypatch):
 
 def test_what_is_not_understood_is_kept(path):
     foreign = {"NVIDIA A100": {"ocnn.nn.kernels.fwd": {"(1, 2)": {"B1": 64}}}}
-    path.write_text(json.dumps(foreign))
+    path.write_text(json.dumps(foreign | {"format": 1, "devices": {}}))
     save({"GPU": {"odd": "entry"}})
     save({"GPU": {"new": 1}})
     devices = {"GPU": {"odd": "entry", "new": 1}}
@@ -70,18 +70,36 @@ def test_a_save_undoes_nobody_elses_better_result(path):
 
 @pytest.mark.parametrize(
     "content",
-    [
-        b"",
-        b'{"GPU": {"ocnn.nn.ker',
-        b"\xff\xfe\x00",
-        b"[1]",
-        b'{"devices": {"GPU": 3}}',
-        b"[" * 10**5,
-    ],
-    ids=["empty", "truncated", "binary", "list", "misshapen", "nested"],
+    [b"notes", b"\xff\xfe\x00", b"[1]", b"[" * 10**5, b'{"A100": {}}', b'{"devices": ["cam"]}'],
+    ids=["text", "binary", "list", "nested", "ocnn 2.x", "settings"],
 )
-def test_a_damaged_file_is_set_aside(content, path):
+def test_somebody_elses_file_is_left_as_it_is(content, path, tmp_path, monkeypatch):
     path.write_bytes(content)
+    with pytest.warns(UserWarning, match="did not write this file"):
+        save({"GPU": {"a": 1}})
+    assert get_autotune_cache() == {"GPU": {"a": 1}}
+    monkeypatch.setattr(_tune, "check_gpu", lambda device: None)
+    with pytest.raises(SystemExit, match=r"did not write .* with OCNN_AUTOTUNE_CACHE_PATH"):
+        main(["tune"])
+    with pytest.raises(SystemExit, match=r"did not write .* with --presets"):
+        main(["tune", "--presets", str(path)])
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: b"",
+        lambda whole: whole[:5],
+        lambda whole: whole[:-9],
+        lambda whole: bytes(len(whole)),
+        lambda whole: b'{"format": 1, "devices": {"GPU": 3}}',
+    ],
+    ids=["empty", "barely begun", "truncated", "zeros", "misshapen"],
+)
+def test_a_damaged_file_is_set_aside(damage, path):
+    cache_file.update(path, lambda devices: devices.update(GPU={"old": 1}))
+    path.write_bytes(content := damage(path.read_bytes()))
     assert get_autotune_cache() == {}
     with pytest.raises(ValueError, match=r"cache\.json"):
         load_autotune_cache(path)

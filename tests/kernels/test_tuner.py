@@ -109,6 +109,8 @@ def test_a_wrong_winner_is_passed_over(world):
         result = search.search_configs(job, "quick", is_right=lambda config: config != QUICK)
     assert result.config == list_candidates(PROBLEM, HOPPER, "quick")[-2]
     assert result.ms < result.default_ms == 1
+    with pytest.warns(UserWarning), pytest.raises(FloatingPointError, match="OCNN_DISABLE_TRITON"):
+        search.search_configs(job, "quick", is_right=lambda config: False)
 
 
 def test_threads_share_one_search(world):
@@ -138,9 +140,29 @@ def test_a_wide_kernel_is_tuned_as_its_groups_of_taps(monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "size", "stride"),
+    [("5", 5, 1), ("4:2", 4, 2), ("1", 1, 1), ("11", 11, 1), ("3x1x15", (3, 1, 15), 1)],
+)
+def test_a_shape_is_tuned_as_the_layer_that_it_describes(text, size, stride, monkeypatch):
+    monkeypatch.setattr(workloads, "check_gpu", lambda *args: None)
+    shapes = [ocnn.tuning.Shape(3, 4, 50, size, stride), _tune._parse_shape(f"3:4:50:{text}")]
+    octree, layer = surface_octree(50, "cpu"), ocnn.nn.OctreeConv(3, 4, size, stride, nempty=True)
+    calls = workloads.calls_of_model(layer, features(layer, octree, 6), octree, 6)
+    calls += workloads.calls_of_shapes(shapes, torch.float32, "cpu")
+    want, *got = ([task[:3] for task in full_search._tasks_of(call)] for call in calls)
+    assert want and got == [want, want]
+
+
+@pytest.mark.gpu
+def test_a_shape_of_size_5_is_searched(own_cache):
+    results = ocnn.tuning.tune_shapes([ocnn.tuning.Shape(16, 16, 1000, 5)], progress=False)
+    assert len(results) == 3 and all(result.best_ms for result in results)
+
+
 @pytest.mark.filterwarnings("ignore:.*(CUDA is not available|device_type of 'cuda')")
 @pytest.mark.parametrize("options", [["--model", "unet"], ["--model", "resnet", "--all-nodes"]])
-def test_a_stock_model_is_searched_and_then_run_in_both_modes(options, monkeypatch):
+def test_a_stock_model_is_searched_and_then_run_in_both_modes(options, own_cache, monkeypatch):
     searched, backward_passes = [], []
     for module in _tune, workloads:
         monkeypatch.setattr(module, "check_gpu", lambda *args: None)

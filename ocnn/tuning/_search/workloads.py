@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ocnn import _runtime
-from ocnn._geometry import KernelSize, check_stride, kernel_name, named_geometry
+from ocnn._geometry import MAX_SIZE, Geometry, KernelSize, check_stride, per_axis
 from ocnn._support import positive_int
 from ocnn.nn._ops import ConvCall, noted_calls, octree_map
 from ocnn.nn.kernels._core import KernelMap
@@ -32,7 +32,7 @@ class Shape:
         in_channels: The number of input channels.
         out_channels: The number of output channels.
         rows: The approximate number of input rows.
-        kernel_size: 3, 2, or the sizes along x, y and z, as for `OctreeConv`.
+        kernel_size: One size, or the sizes along x, y and z, as for `OctreeConv`.
         stride: 1 or 2.
     """
 
@@ -45,7 +45,7 @@ class Shape:
     def __post_init__(self) -> None:
         for name in ("in_channels", "out_channels", "rows"):
             positive_int(getattr(self, name), name)
-        kernel_name(self.kernel_size)
+        per_axis(self.kernel_size, "kernel_size", MAX_SIZE)
         check_stride(self.stride)
 
 
@@ -144,7 +144,7 @@ def calls_of_shapes(
     octree_for = functools.cache(surface_octree)
     for shape in shapes:
         octree = octree_for(shape.rows, device)
-        geometry = named_geometry(kernel_name(shape.kernel_size), shape.stride)
+        geometry = Geometry(per_axis(shape.kernel_size, "kernel_size", MAX_SIZE), shape.stride)
         kernel_map = octree_map(octree, octree.depth, geometry, nempty=True)
         assert isinstance(kernel_map, KernelMap)
         weights_shape = geometry.taps, shape.in_channels, shape.out_channels

@@ -4,6 +4,7 @@
 
 Writers take a lock, merge with what is there and replace the file in one step, so readers need
 no lock and a killed writer leaves the old file whole. Whatever else the file holds is kept.
+A file that ocnn did not write is never changed or moved.
 """
 
 import json
@@ -20,6 +21,8 @@ from ocnn._support import replacing
 
 FORMAT = 1
 LOCK_WAIT_SECONDS = 10.0
+# How `update` begins a file, which tells a damaged one of ours from somebody else's.
+_OPENING = b'{\n "devices": {'
 
 Devices = dict[str, dict[str, Any]]
 
@@ -33,7 +36,7 @@ class NewerFormatError(ValueError):
 
 
 def parse(content: Any) -> dict[str, Any]:
-    """Validates decoded JSON. A file of ocnn 2.x has no "format", and its content is kept."""
+    """Validates decoded JSON. A file of ocnn 2.x has no "format", and reads as an empty one."""
     if not isinstance(content, dict):
         raise DamagedError("it is not a JSON object")
     document = {"format": FORMAT, "devices": {}} | content
@@ -65,6 +68,8 @@ def update(path: Path, merge: Callable[[Devices], None]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
+    if not _is_ours(path):
+        raise OSError("ocnn did not write this file, and leaves it as it is")
     try:
         held = filelock.FileLock(f"{path}.lock", timeout=LOCK_WAIT_SECONDS).acquire()
     except NotImplementedError as error:  # Some network file systems have no locks.
@@ -81,6 +86,27 @@ def update(path: Path, merge: Callable[[Devices], None]) -> None:
         merge(document["devices"])
         with replacing(path, locked=True) as stream:
             stream.write(f"{_to_json(document)}\n".encode())
+
+
+def check_savable(path: Path) -> None:
+    """Raises what a save would raise. A missing file is created."""
+    update(path, lambda devices: None)
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether the file is missing, empty, of tuning results, or what a crash left of those."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return True
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        # After a power cut, a file system may have zeros where the data was to go.
+        return _OPENING.startswith(content.rstrip(b"\0")[: len(_OPENING)])
+    if not isinstance(document, dict):
+        return False
+    return not document or (type(document.get("format")) is int and "devices" in document)
 
 
 def _to_json(value: Any, depth: int = 0) -> str:

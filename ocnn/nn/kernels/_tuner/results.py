@@ -124,7 +124,7 @@ class UserCache:
             try:
                 saved = cache_file.read_cache_file(path)["devices"] if path.is_file() else {}
             except DamagedError:
-                saved = {}  # The next save sets the file aside, under the lock, and says so.
+                saved = {}  # The next save says so, and sets the file aside if it is ours.
             except (OSError, NewerFormatError) as error:
                 self._report(path, error)
                 return
@@ -163,7 +163,7 @@ class UserCache:
             self._failing.add(path)
             warnings.warn(
                 f"Cannot use the tuning cache {path}: {error}. Results stay in memory; set "
-                "OCNN_AUTOTUNE_CACHE_PATH to a writable file to keep them.",
+                "OCNN_AUTOTUNE_CACHE_PATH to a new, writable file to keep them.",
                 stacklevel=2,
             )
 

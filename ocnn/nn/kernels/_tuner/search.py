@@ -90,4 +90,9 @@ def search_configs(
                 f"{config} takes {ms:.3f} ms"
             )
         return Result(config, mode, ms, times.get(default))
+    if times:  # The default is among them, and would run in place of a winner.
+        raise FloatingPointError(
+            f"Every config that was checked computes {problem} wrongly on this GPU. Set "
+            "OCNN_DISABLE_TRITON=1 to run on PyTorch, and report the output of `ocnn info`."
+        )
     return None
