@@ -18,7 +18,7 @@ from ocnn.nn._ops import (
 )
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
-from ocnn.octree._cells import CELL_UNITS, UNIT_BOX, Grid, as_box, grid_of, in_cells
+from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
 from ocnn.octree._core import check_rows, derived, level_record, rows_of_points
 
 __all__ = [
@@ -47,8 +47,7 @@ def octree_nearest_pts(
         pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
             index.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query just outside the cube is first moved to its boundary, and
-            one far outside is treated as in `OctreeInterp`.
+        bound_check: If False, a query outside the cube is first moved to its boundary.
 
     Returns:
         Features of shape (N, C), with zeros where no node contains the query.
@@ -76,8 +75,7 @@ def octree_linear_pts(
         pts: Queries of shape (N, 4): x, y and z in cell units, from 0 to 2^depth, and the sample
             index.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query just outside the cube is first moved to its boundary, and
-            one far outside is treated as in `OctreeInterp`.
+        bound_check: If False, a query outside the cube is first moved to its boundary.
 
     Returns:
         Features of shape (N, C), with zeros where none of the eight surrounding nodes exists.
@@ -118,14 +116,14 @@ class OctreeInterp(nn.Module):
 
     Coordinates do not wrap around the boundary of the octree's cube, and a query on an upper face
     belongs to the last cell. A query that is NaN or infinite raises a ValueError on the CPU, and
-    so does, without `bound_check`, one that lies more than a quarter of the cube's side outside it.
-    On a GPU and in a recorded graph the host cannot check. The row of such a query is then NaN, or
-    zeros for integer features, and passes no gradient back.
+    so do, without `bound_check`, queries that `Octree.build_octree` would refuse as far outside. On
+    a GPU and in a recorded graph the host cannot check. The row of a query that is not finite is
+    then NaN, or zeros for integer features, and passes no gradient back.
 
     Args:
         method: 'linear' for `octree_linear_pts`, or 'nearest' for `octree_nearest_pts`.
         nempty: If True, features have a row for each non-empty node only, not for every node.
-        bound_check: If False, a query just outside the cube is moved to the boundary, as
+        bound_check: If False, a query outside the cube is moved to the boundary, as
             `Octree.build_octree` moves such a point. If True, it stays where it is, and cells
             outside the cube count as missing.
         rescale_pts: If True, queries are in the coordinates of the box that is passed to `forward`.
@@ -193,12 +191,9 @@ class OctreeInterp(nn.Module):
         )
 
     def _with_nan_filled(self, result: Tensor, pts: Tensor, depth: int) -> Tensor:
-        """Does to a model's result what `forward`, with its default box, has left undone."""
+        """Does to a model's result what `forward` has left undone."""
         pts = as_query(pts, result.device, depth)
-        if host_can_check(pts):
-            return result
-        grid = grid_of(UNIT_BOX, depth) if self.rescale_pts else CELL_UNITS
-        return torch.where(lost_queries(pts, grid, depth, self.bound_check), torch.nan, result)
+        return result if host_can_check(pts) else torch.where(lost_queries(pts), torch.nan, result)
 
     def extra_repr(self) -> str:
         return (
@@ -279,7 +274,7 @@ def _interpolate(
     if host_can_check(pts):
         check_queries(pts, grid, depth, bound_check)
     elif fills_nan:
-        lost = lost_queries(pts, grid, depth, bound_check)
+        lost = lost_queries(pts)
     else:  # NaN finds no node, whereas an infinity would be moved to a face.
         pts = pts.nan_to_num(torch.nan, torch.nan, torch.nan)
     out = _read(method, data, octree, depth, pts, grid, nempty, bound_check)

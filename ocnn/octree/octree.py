@@ -216,10 +216,9 @@ class Octree(store.LevelStore):
         """Replaces the levels with those of a cloud, and averages its fields in the leaves.
 
         The octree divides the cube whose lower corner is `bbmin` and whose side is the box's
-        longest. A point just outside that cube goes to the nearest cell, with a warning. It is a
-        ValueError if one lies more than a quarter of the side outside, or the cloud on average more
-        than a sixteenth. Gradients flow from the leaves' points, normals and features back to the
-        cloud.
+        longest. A point outside that cube goes to the nearest cell, with a warning. It is a
+        ValueError if over a tenth of them lie more than a quarter of the side outside. Gradients
+        flow from the leaves' points, normals and features back to the cloud.
 
         Args:
             point_cloud: Points with the same `batch_size` as the octree.

@@ -1,4 +1,4 @@
-"""Queries that are not finite, or far outside the box: an error, or else a row of NaN."""
+"""Queries that are not finite: an error, or else a row of NaN."""
 
 import pytest
 import torch
@@ -18,18 +18,24 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(octree_interp, "host_can_check", lambda pts: False)
 
 
+def at_the_wall(pts):
+    return torch.cat([pts[:, :3].clamp(-1, 1), pts[:, 3:]], 1)
+
+
 def spoiled(pts):
-    """Three that are not finite, a far one, and then the others as they were."""
+    """Three that are not finite, and then the others as they were."""
     pts = pts.clone()
-    pts[0, 2], pts[1, 0], pts[2, 1], pts[3, 0] = torch.nan, torch.inf, -torch.inf, 1e6
+    pts[0, 2], pts[1, 0], pts[2, 1] = torch.nan, torch.inf, -torch.inf
     return pts
 
 
 @both_methods
-def test_the_host_refuses_far_queries_unless_they_are_to_get_zeros(method):
+def test_the_host_refuses_many_far_queries_unless_they_are_to_get_zeros(method):
     octree, pts = build(), queries(clouds())
-    data, pts[3, 0] = features(octree, 4, False), 1.6
-    with pytest.raises(ValueError, match=r"1 of 170 query points are far outside.*query_points"):
+    data, pts[:17, 0] = features(octree, 4, False), 1.6
+    assert_close(*(nn.OctreeInterp(method)(data, octree, 4, p) for p in (pts, at_the_wall(pts))))
+    pts[17, 0] = 1.6
+    with pytest.raises(ValueError, match=r"Many query points are far outside.*query_points"):
         nn.OctreeInterp(method)(data, octree, 4, pts)
     assert not nn.OctreeInterp(method, bound_check=True)(data, octree, 4, pts)[3].any()
 
@@ -46,7 +52,7 @@ def test_a_lost_row_is_nan_and_spoils_nothing(
         out = nn.OctreeInterp(method, False, bound_check)(x, octree, 4, pts, *box)
         return out, *torch.autograd.grad(out.square().sum(), (x, pts), materialize_grads=True)
 
-    data, lost = features(octree, 4, False), 3 if bound_check else 4
+    data, lost = features(octree, 4, False), 3
     pts = spoiled(queries(clouds()) + torch.tensor([*corner, -1]) + 1).to(device)
     (out, data_grad, pts_grad), want = read(pts), read(pts[lost:])
     assert out[:lost].isnan().all() and not pts_grad[:lost].any()
@@ -72,8 +78,8 @@ def test_a_recorded_graph_gives_nan_too(octree, device, method):
         lambda data, pts: torch.vmap(Reader(), (None, 0))(data, pts[None])[0],
     ):
         got = recorded(data, spoiled(pts))
-        assert got[:4].isnan().all()
-        assert_close(got[4:], want[4:])
+        assert got[:3].isnan().all()
+        assert_close(got[3:], want[3:])
 
 
 @both_methods
@@ -89,14 +95,7 @@ def test_a_model_keeps_nan_out_of_its_batch_norm(octree, device, unchecked, meth
     data, pts = features(octree, 4, False), spoiled(queries(clouds())).to(device)
     scores = model.to(device)(data, octree, 4, pts)
     scores.square().sum().backward()
-    assert scores[:4].isnan().all() and scores[4:].isfinite().all()
+    assert scores[:3].isnan().all() and scores[3:].isfinite().all()
     assert all(weights.grad.isfinite().all() for weights in model.parameters())
     assert all(statistic.isfinite().all() for statistic in model.buffers())
-    assert_close(model.eval()(data, octree, 4, pts)[4:], model(data, octree, 4, pts[4:]))
-
-
-def test_the_padding_of_a_graph_is_not_lost_in_a_box_far_from_the_origin(octree, device, unchecked):
-    pts = torch.zeros(4, 4, device=device)
-    with ocnn._runtime.padded_rows(lambda rows: torch.tensor(1, device=device)):
-        out = nn.OctreeInterp("nearest")(features(octree, 4, False), octree, 4, pts, 100, 102)
-    assert out.isnan().any(1).tolist() == [True, False, False, False]
+    assert_close(model.eval()(data, octree, 4, pts)[3:], model(data, octree, 4, pts[3:]))

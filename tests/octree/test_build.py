@@ -161,12 +161,13 @@ def test_points_outside_go_to_the_wall_with_a_warning_at_the_caller(device):
 def test_a_cloud_that_would_be_flattened_is_refused(device):
     inside = torch.rand(500, 3, device=device) * 2 - 1
     one_far = torch.cat([inside, inside.new_tensor([[0, -1.6, 0]])])
-    for xyz in (one_far, inside * 1.45, inside * 40, inside.double() + 5e6):
+    for xyz in (inside * 2, inside * 40, inside.double() + 5e6):
         with pytest.raises(ValueError, match=r"flattened onto its faces; use Octree\.from_points"):
             build(Points(xyz))
     augmented = (torch.nn.functional.normalize(inside) + 0.125) * 1.25
-    with pytest.warns(UserWarning, match="moved to its faces"):
-        assert_exact_cells(Points(augmented), 4)
+    for xyz in (one_far, inside * 1.45, augmented):
+        with pytest.warns(UserWarning, match="moved to its faces"):
+            assert_exact_cells(Points(xyz), 4)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

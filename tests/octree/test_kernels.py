@@ -125,7 +125,7 @@ def test_strays_are_clamped_and_counted(triton_device):
 
 
 def test_faulty_points_are_refused(triton_device):
-    with pytest.raises(ValueError, match=r"1 of 2 points are outside .* by up to 1e\+30"):
+    with pytest.raises(ValueError, match=r"1 of 2 points are outside .* flattened"):
         oracle.build(torch.tensor([[0, -1e30, 0], [0, 0, 0]], device=triton_device))
     xyz = torch.tensor([[NAN, NAN, 0], [0, 0, -INF], [0, 0, 0], [0, 0, 0], [0, 0, 0]])
     with pytest.raises(ValueError, match="2 of 5 points have a NaN"):

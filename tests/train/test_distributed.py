@@ -145,24 +145,18 @@ def test_each_process_may_have_the_batch_that_the_full_levels_hold(objects, tmp_
     with pytest.raises(ValueError, match=r"at most 512, not 4,096.*or octree\.full_depth"):
         train(configure(objects, tmp_path, *deep, "train.batch_size=4096"))
 
-    class Plain(Task):
-        name = "plain"
+    class Own(Task):
+        name = "own"
         datasets = loss = evaluate = scores = None
 
-    class WithOctrees(Plain):
-        @torch.no_grad()
-        def evaluate(self, batch):
-            self.build_octree(batch)
-
-    def checked(kind, batch_size):
+    def config(batch_size):
         octree = OctreeConfig(depth=6, full_depth=6)
-        task = kind(Config(octree=octree, train=TrainConfig(batch_size=batch_size)))
-        task._check_batch_size()
-        return task.val_batch_size
+        return Config(output=str(tmp_path), octree=octree, train=TrainConfig(batch_size=batch_size))
 
     for name, value in LAUNCHED.items():
         monkeypatch.setenv(name, value)
-    assert checked(WithOctrees, 1024) == 512
-    assert checked(Plain, 1026) == 1026
     with pytest.raises(ValueError, match="at most 1,024"):
-        checked(WithOctrees, 1026)
+        train(config(1026), Own)
+    task = Own(config(1024))
+    task._check_batch_size()
+    assert task.val_batch_size == 512

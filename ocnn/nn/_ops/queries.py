@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ocnn._runtime import Mode, current_mode, true_row_count
+from ocnn._runtime import Mode, current_mode
 from ocnn._support import ShapeError, as_tensor, float64_device
-from ocnn.octree._cells import STRAY_MARGIN, Grid, in_cells
+from ocnn.octree._cells import Grid, would_be_flattened
 
 # Rounding a coordinate by this share of a cell moves about one point in a hundred to another cell.
 _MAX_ROUNDING_IN_CELLS = 2.0**-8
@@ -45,35 +45,21 @@ def host_can_check(pts: Tensor) -> bool:
 
 
 def check_queries(pts: Tensor, grid: Grid, depth: int, bound_check: bool) -> None:
-    """Refuses what `lost_queries` would find."""
+    """Refuses what `lost_queries` would find, and points in other units than the octree's."""
     if not pts.isfinite().all():
         raise ValueError(
             "Some query points have a NaN or infinite coordinate. "
             "Drop them with pts[pts.isfinite().all(1)]."
         )
-    if count := int(lost_queries(pts, grid, depth, bound_check).sum()):
+    box = *grid[:3], grid[3] * 2**depth
+    if not bound_check and would_be_flattened(pts[:, :3], box):
         raise ValueError(
-            f"{count} of {len(pts)} query points are far outside the box (corner {grid[:3]}, side "
-            f"{grid[3] * 2**depth}). Use octree.query_points or the box that the octree was built "
-            "in, clamp the points, or set bound_check=True to get zeros for them."
+            f"Many query points are far outside the box (corner {box[:3]}, side {box[3]}). Use "
+            "octree.query_points or the box that the octree was built in, clamp the points, or "
+            "set bound_check=True to get zeros for them."
         )
 
 
-def lost_queries(pts: Tensor, grid: Grid, depth: int, bound_check: bool) -> Tensor:
-    """The mask (N, 1) of the points that are not finite, or too far out to be moved to a face."""
-    xyz, (x, y, z, cell_size) = pts.detach()[:, :3], grid
-    if bound_check:
-        return ~xyz.isfinite().all(1, keepdim=True)
-    side = cell_size * 2**depth
-    low, high = -STRAY_MARGIN * side, (1 + STRAY_MARGIN) * side
-    if x == y == z:  # The usual boxes need no conversion, and so only three launches.
-        low, high = x + low, x + high
-    else:
-        xyz = in_cells(xyz, (x, y, z, 1.0))
-    # NaN differs even from itself.
-    lost = (xyz.clamp(low, high) != xyz).any(1, keepdim=True).to(pts.device)
-    # The rows that pad the queries of a CUDA graph lie at the origin, wherever the box is.
-    holds_origin = x == y == z and low <= 0 <= high
-    if not holds_origin and (count := true_row_count(pts.shape[0])) is not None:
-        return lost & (torch.arange(pts.shape[0], device=pts.device)[:, None] < count)
-    return lost
+def lost_queries(pts: Tensor) -> Tensor:
+    """The mask (N, 1) of the points that are not finite."""
+    return ~pts.detach()[:, :3].isfinite().all(1, keepdim=True)

@@ -16,7 +16,6 @@ from ocnn.octree._cells.checks import (
 )
 from ocnn.octree._cells.grid import (
     CELL_UNITS,
-    STRAY_MARGIN,
     UNIT_BOX,
     Box,
     Grid,
@@ -26,6 +25,7 @@ from ocnn.octree._cells.grid import (
     in_cells,
     kept_in_cell,
     report_strays,
+    would_be_flattened,
 )
 from ocnn.octree._cells.keys import (
     BATCH_SHIFT,
@@ -45,7 +45,6 @@ __all__ = [
     "FORMAT_VERSION",
     "MAX_BATCH_SIZE",
     "MAX_DEPTH",
-    "STRAY_MARGIN",
     "UNIT_BOX",
     "Z_BITS",
     "Box",
@@ -73,4 +72,5 @@ __all__ = [
     "report_strays",
     "sample_bits",
     "spread",
+    "would_be_flattened",
 ]

@@ -16,11 +16,10 @@ UNIT_BOX: Box = (-1.0, -1.0, -1.0, 2.0)
 # The same corner, and the side of a cell.
 Grid = tuple[float, float, float, float]
 CELL_UNITS: Grid = (0.0, 0.0, 0.0, 1.0)
-# How far outside the cube a point may lie, as a share of its side, and still be moved to a face.
-# That covers the usual augmentations, such as a scaling by 1.25 after a shift by 0.125.
-STRAY_MARGIN = 0.25
-# The same for the mean over a cloud, which is flattened if most of it lies well outside.
-_MEAN_STRAY_MARGIN = 1 / 16
+# The usual augmentations, such as a scaling by 1.25 after a shift by 0.125, stay within this share
+# of the cube's side. Pointcept scales scenes by a constant and does not clip them, so the rim of a
+# large one lies further out. More than a rim is a cloud in other units.
+_STRAY_MARGIN, _STRAY_SHARE = 0.25, 0.1
 
 
 def grid_of(box: Box, depth: int) -> Grid:
@@ -73,8 +72,14 @@ def _corner(value: Any, name: str) -> list[float]:
     return [float(number) for number in tensor.flatten().expand(3).tolist()]
 
 
+def would_be_flattened(xyz: Tensor, box: Box) -> bool:
+    """Whether too many of the points lie too far outside the box to be moved to its faces."""
+    is_far = (in_cells(xyz.detach(), box) - 0.5).abs().amax(1) > 0.5 + _STRAY_MARGIN
+    return int(is_far.sum()) > _STRAY_SHARE * len(xyz)
+
+
 def report_strays(xyz: Tensor, non_finite: int, outside: int, box: Box, stacklevel: int) -> None:
-    """Warns of points just outside the box, and refuses a cloud that it would distort."""
+    """Warns of some points outside the box, and refuses a cloud that it would distort."""
     if non_finite:
         raise ValueError(
             f"{non_finite} of {len(xyz)} points have a NaN or infinite coordinate; "
@@ -82,12 +87,10 @@ def report_strays(xyz: Tensor, non_finite: int, outside: int, box: Box, stacklev
         )
     if not outside:
         return
-    beyond = ((in_cells(xyz.detach(), box) - 0.5).abs().amax(1) - 0.5).clamp(min=0)
-    farthest, mean = torch.stack([beyond.max(), beyond.mean()]).tolist()
     found = f"{outside} of {len(xyz)} points are outside the box (corner {box[:3]}, side {box[3]})"
-    if farthest > STRAY_MARGIN or mean > _MEAN_STRAY_MARGIN:
+    if would_be_flattened(xyz, box):
         raise ValueError(
-            f"{found} by up to {farthest * box[3]:.3g}, and would be flattened onto its faces; use "
+            f"{found}, and would be flattened onto its faces; use "
             "Octree.from_points, which takes any units, pass bbmin and bbmax to build_octree, or "
             "first rescale, clip or clamp the points"
         )

@@ -96,7 +96,7 @@ def _fields(cloud: Points) -> dict[str, Tensor]:
 
 
 def _find_leaves(cloud: Points, depth: int, box: Box) -> _Leaves:
-    """Groups the points by cell. Those just outside the box go to the nearest cell."""
+    """Groups the points by cell. Those outside the box go to the nearest cell."""
     side = 2**depth
     position = in_cells(cloud.points, grid_of(box, depth))
     leaves, (lowest, highest) = _group_by_cell(cloud, position, depth)

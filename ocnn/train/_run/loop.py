@@ -19,6 +19,7 @@ from ocnn._runtime import describe
 from ocnn._support import exit_on_error, override, printable
 from ocnn.train._config import (
     Config,
+    OctreeConfig,
     Processes,
     find_processes,
     join_for_training,
@@ -187,6 +188,9 @@ def set_up(
     find_processes(config.train)
     if isinstance(task, LabellingTask):
         _inherit(task, stored, base["ocnn"] if base else None)
+    # A task that leaves these keys alone may build no octree, and then has no limit.
+    if config.octree != OctreeConfig():
+        task._check_batch_size()
     datasets = task.datasets()
     if not base:
         return task, datasets, []

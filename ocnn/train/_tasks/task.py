@@ -204,11 +204,6 @@ class Task(lightning.LightningModule, abc.ABC):
 
     def _check_batch_size(self) -> None:
         """Refuses a `train.batch_size` that `build_octree` would refuse once a batch is loaded."""
-        # A task in whose methods the name does not occur may build no octree, and has no limit.
-        members = [m for cls in type(self).__mro__ if cls is not Task for m in vars(cls).values()]
-        codes = [getattr(getattr(m, "__wrapped__", m), "__code__", None) for m in members]
-        if not any(code and "build_octree" in code.co_names for code in codes):
-            return
         full_depth = self.config.octree.full_depth
         held = max_batch_size(full_depth)
         most = held * find_processes(self.config.train).count
