@@ -58,7 +58,9 @@ def find_keys(keys: Tensor, query: Tensor) -> Tensor:
     """The int64 position of each query in the ascending `keys`, or -1."""
     if not keys.numel():
         return torch.full_like(query, -1, dtype=torch.int64)
-    rows = torch.searchsorted(keys, query.contiguous()).clamp_(max=keys.numel() - 1)
+    # Under `torch.jit.trace` a size is a tensor on the CPU, which a GPU's `clamp_` refuses.
+    last = (int(keys.numel()) if torch.jit.is_tracing() else keys.numel()) - 1
+    rows = torch.searchsorted(keys, query.contiguous()).clamp_(max=last)
     return rows.masked_fill_(keys.take(rows) != query, -1)
 
 
