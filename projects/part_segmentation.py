@@ -25,6 +25,7 @@ class PartSegmentation(Segmentation):
     """Segmentation that also scores shape by shape. `ocnn predict` takes its checkpoints."""
 
     ranked_by = "shape_miou"
+    predicts_as_base = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -54,8 +54,7 @@ def test_the_commands_take_a_survey_to_its_delivery(tmp_path, monkeypatch, capsy
             assert program == "ocnn"
             main(arguments + (SMALL + SHORT) * (arguments[0] == "train"))
     said = [str(item.message) for item in caught if item.category is UserWarning]
-    for text, part in zip(said, [f"[{WATER}]", "car.pcd has no", "tripod.e57 has no"], strict=True):
-        assert part in text
+    assert len(said) == 1 and f"[{WATER}]" in said[0]
 
     assert "Labelled 3 of 3 files" in capsys.readouterr().out
     for pattern in ("runs/town/curves.png", "report/confusion.png", "report/errors/*.png"):

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-# These decide what is learnt, and not what the trained network makes of a cloud.
-_TRAINING_MEMBERS = ("loss", "training_step", "configure_optimizers", "optimizer_step", "ranked_by")
-_TRAINING_HOOKS = ("on_train_", "on_before_", "on_after_backward")
+# These decide how a network is trained and scored, and not what it then makes of a cloud.
+_TRAINING_MEMBERS = (
+    *("datasets", "loss", "evaluate", "scores", "ranked_by"),
+    *("training_step", "configure_optimizers", "optimizer_step"),
+)
+_TRAINING_HOOKS = ("on_train_", "on_before_", "on_after_backward", "on_validation_")
 
 
 def describe_class(task_type: type) -> dict[str, str]:
@@ -35,7 +38,7 @@ def _name(task_type: type) -> str:
 
 
 def _changes_results(task_type: type) -> bool:
-    return any(
+    return not vars(task_type).get("predicts_as_base") and any(
         name not in _TRAINING_MEMBERS
         and not name.startswith((*_TRAINING_HOOKS, "_abc_", "__annotate"))
         and (callable(member) or not name.startswith("__"))

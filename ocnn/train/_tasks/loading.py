@@ -38,7 +38,7 @@ def load_task(
             Loading it runs no code from the file.
         device: "auto" for the GPU if there is one, or "cpu", "cuda" or "cuda:N".
         task_type: The task's class; by default the built-in one that the checkpoint names. The
-            run of a subclass needs that class, unless it changes only the loss or the optimiser.
+            run of a subclass needs that class, unless it changes only training.
 
     Returns:
         The task, on `device` and in eval mode.

@@ -71,6 +71,8 @@ class Task(lightning.LightningModule, abc.ABC):
     """The class of the config: a subclass of `Config` if the task has more keys."""
     ranked_by: ClassVar[str | None] = None
     """The one of the `scores` whose highest value picks `best.ckpt`. None keeps no such file."""
+    predicts_as_base: ClassVar[bool] = False
+    """A subclass sets it to say that its base class may load its runs. It is not inherited."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
