@@ -132,3 +132,10 @@ def test_an_archive_with_one_unnamed_array_takes_labels(file, tmp_path):
     cloud = read_points(copy, labels="label")
     assert_array_equal(cloud.points, XYZ)
     assert cloud.labels[:, 0].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_table_of_points_is_no_note_whatever_its_name(file):
+    rows = "1.5,2.5,3.5\n4.5,5.5,6.5\n"
+    assert is_point_source(file("licence_area.csv", "x,y,z\n" + rows))
+    assert is_point_source(file("copyright_2.txt", rows))
+    assert not is_point_source(file("README.txt", "The files look like this:\nx,y,z\n" + rows))

@@ -69,6 +69,16 @@ def test_a_field_in_other_units_fails_its_file_unless_that_is_allowed(stored, tm
     assert predict(stored, [path], tmp_path / "out", preview=False, allow_unlike=True).written
 
 
+@pytest.mark.parametrize(
+    ("gain", "offset", "is_unlike"),
+    [(1, 0, False), (0.9, 15, False), (0.25, 0, True), (1, 950, True)],
+)
+def test_a_field_that_lies_mostly_outside_its_range_is_unlike(gain, offset, is_unlike):
+    ranges, values = FieldRanges(["field"]), torch.linspace(0, 1, 500)[:, None] ** 8 * 900 + 100
+    ranges.set(measure_ranges([values]), torch.device("cpu"))
+    assert bool(list(ranges.faults(values * gain + offset))) == is_unlike
+
+
 @pytest.mark.parametrize(("version", "factor"), [(1, 100), (1, 0.001), (3, 3.28), (3, 1 / 3.28)])
 def test_coordinates_in_other_units_are_refused(checkpoint, tmp_path, version, factor):
     path = checkpoint if version == 3 else as_version_1(checkpoint, tmp_path / "old.ckpt")
@@ -96,10 +106,10 @@ def test_an_extreme_of_training_stays_distinct_and_does_not_flatten_the_rest(
     write_arrays(tmp_path / "train" / "b.npz", xyz, label=labels, intensity=values)
     task = Segmentation(configure(scenes, "unused", f"data.root={tmp_path}", "data.val=[]"))
     task.datasets()
-    assert 24 < task.feature_std[0] < 96
+    assert 24 < task.feature_std[0] < 2 * 96
     assert not task.unlike_training(cloud(values))
     limited = task._ranges.limited(torch.tensor([[extreme], [0.0], [96.0]]))[:, 0].tolist()
-    assert limited == [192 if extreme > 0 else -96, 0, 96]
+    assert limited == [384 if extreme > 0 else -288, 0, 96]
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

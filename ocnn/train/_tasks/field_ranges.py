@@ -12,12 +12,16 @@ from ocnn._conventions import HUGE
 _EXTREME_GAP = 20
 # Values such as -999 and -9999 can lie closer than that to a field that is never negative.
 _NEGATIVE_EXTREME = -999
+# The network gets it this many widths of that range beyond them.
+_EXTREME_WIDTHS = 3
 # A few strange values change few labels. More are a sign of other units, or of another sensor.
 _STRANGE_SHARE = 0.01
 # A field is on another scale if nearly all of it is this factor below the median of every training
 # file, or most of it that factor above nearly all of theirs.
 _FAINTER, _STRONGER = 3, 1.5
-_NEARLY_ALL = 0.98
+_MOST, _NEARLY_ALL = 0.75, 0.98
+# A conversion of colours or intensities moves the ends of a range by less than this share.
+_ROUNDING = 1e-3
 _SAMPLED_VALUES = 50_000
 
 
@@ -39,13 +43,20 @@ class FieldRange(NamedTuple):
     is_measured: bool = True
     """False if it was derived from the mean and the standard deviation."""
 
+    @property
+    def seen(self) -> tuple[float, float]:
+        """The range of training, which `low` and `high` extend by its width on either side."""
+        width = (self.high - self.low) / 3
+        return self.low + width, self.high - width
+
     def joined(self, earlier: "FieldRange") -> "FieldRange":
         """This range, with what the network has learnt in an earlier training."""
         if not earlier.is_measured:
             return self
         low, high = min(self.low, earlier.low), max(self.high, earlier.high)
         usual = min(self.least, earlier.least), max(self.greatest, earlier.greatest)
-        return FieldRange(low, high, low, high, *usual, [*self.extremes, *earlier.extremes])
+        stand_ins = min(low, self.below, earlier.below), max(high, self.above, earlier.above)
+        return FieldRange(low, high, *stand_ins, *usual, [*self.extremes, *earlier.extremes])
 
 
 class FieldRanges(nn.Module):
@@ -81,29 +92,33 @@ class FieldRanges(nn.Module):
         """A sentence on each column of one cloud's `fields` that is unlike those of training."""
         for name, known, values in zip(self.names, self.ranges, fields.T, strict=False):
             # A field that never varied has taught the network nothing, and is kept from it.
-            if known.low == known.high:
-                continue
-            values = _sample(values)
-            ordinary = _without(values, known.extremes)
-            strange = ordinary[~((ordinary >= known.low) & (ordinary <= known.high))]
-            if len(strange) > max(_STRANGE_SHARE * len(values), 1):
-                yield (
-                    f"{len(strange) / len(values):.0%} of {name!r}, such as {strange[0]:g}, is far "
-                    f"beyond the values of training, which had magnitudes up to about "
-                    f"{known.greatest:.3g}"
-                )
-            elif len(ordinary):
-                lower, _, upper = _magnitudes(ordinary)
-                if _FAINTER * upper < known.least:
-                    yield (
-                        f"{name!r} hardly exceeds {upper:.3g}, and had a median of at least "
-                        f"{known.least:.3g} in training"
-                    )
-                elif lower > _STRONGER * known.greatest > 0:
-                    yield (
-                        f"{name!r} is mostly beyond {lower:.3g}, and hardly exceeded "
-                        f"{known.greatest:.3g} in training"
-                    )
+            if known.low < known.high and (fault := _fault(_sample(values), known)):
+                yield fault.format(repr(name))
+
+
+def _fault(values: Tensor, known: FieldRange) -> str | None:
+    """A sentence with a gap for the field's name."""
+    ordinary = _without(values, known.extremes)
+    strange = ordinary[~((ordinary >= known.low) & (ordinary <= known.high))]
+    if len(strange) > max(_STRANGE_SHARE * len(values), 1):
+        return (
+            f"{len(strange) / len(values):.0%} of {{}}, such as {strange[0]:g}, is far beyond the "
+            f"values of training, which hardly exceeded {known.greatest:.3g} in magnitude"
+        )
+    if not len(ordinary):
+        return None
+    lower, _, upper = _magnitudes(ordinary)
+    if _FAINTER * upper < known.least:
+        return f"{{}} hardly exceeds {upper:.3g}, and had a median of {known.least:.3g} in training"
+    if lower > _STRONGER * known.greatest > 0:
+        return (
+            f"{{}} is mostly beyond {lower:.3g}, and stayed within {known.greatest:.3g} in training"
+        )
+    first, last = known.seen
+    slack = _ROUNDING * (last - first + abs(last))
+    if ((ordinary < first - slack) | (ordinary > last + slack)).sum() > _MOST * len(values):
+        return f"{{}} is mostly outside its range in training, {first:.3g} to {last:.3g}"
+    return None
 
 
 def measure_ranges(tables: Iterable[Tensor]) -> list[FieldRange]:
@@ -129,7 +144,9 @@ def _range(ends: Sequence[Tensor], samples: Sequence[Tensor]) -> FieldRange:
     found = [_magnitudes(kept) for kept in (_without(x, extremes) for x in samples) if len(kept)]
     least = min((median for _, median, _ in found), default=0.0)
     greatest = max((upper for *_, upper in found), default=0.0)
-    return FieldRange(low, high, low, high, least, greatest, extremes)
+    below = values[0] - _EXTREME_WIDTHS * width if min(extremes, default=low) < low else low
+    above = values[-1] + _EXTREME_WIDTHS * width if max(extremes, default=high) > high else high
+    return FieldRange(low, high, below, above, least, greatest, extremes)
 
 
 def _ends(column: Tensor) -> Tensor:
@@ -149,7 +166,7 @@ def _without(values: Tensor, extremes: Sequence[float]) -> Tensor:
 
 def _magnitudes(values: Tensor) -> list[float]:
     """Those that a quarter, half and nearly all of `values` stay within."""
-    shares = values.new_tensor([0.25, 0.5, _NEARLY_ALL])
+    shares = values.new_tensor([1 - _MOST, 0.5, _NEARLY_ALL])
     return values.abs().nanquantile(shares, interpolation="nearest").tolist()
 
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ocnn.io._core import XYZ, canonical
 from ocnn.io._formats.text.layout import NoRowsError, detect_layout
 
 # The other suffixes of tables, such as .xyz, are used for nothing but points.
@@ -19,15 +20,19 @@ def is_note(path: Path) -> bool:
     """Whether a file is documentation or a list. A faulty table is neither, so it gets an error."""
     if path.suffix.lower() not in _GENERAL_SUFFIXES:
         return False
-    if _DOCUMENT.fullmatch(path.stem):
-        return True
     if path.name in _KITTI_TABLES and path.with_name("velodyne").is_dir():
         return True
+    is_named_so = _DOCUMENT.fullmatch(path.stem) is not None
     try:
-        if 0 < path.stat().st_size <= _LARGEST_NOTE:
-            detect_layout(path)
+        if path.stat().st_size > _LARGEST_NOTE:
+            return False
+        layout = detect_layout(path) if path.stat().st_size else None
     except NoRowsError as error:
-        return not error.names_coordinates
+        return is_named_so or not error.names_coordinates
     except (ValueError, OSError):
-        pass  # Reading the file will give the cause.
-    return False
+        return is_named_so  # Reading any other file will give the cause.
+    if layout is None or not is_named_so:
+        return is_named_so
+    # A README may hold a table of numbers, but "licence_area.csv" starts with its points.
+    names = layout.header.names if layout.header else []
+    return layout.first_row > (2 if {*map(canonical, names)} >= {*XYZ} else 1)
