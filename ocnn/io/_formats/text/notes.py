@@ -35,4 +35,6 @@ def is_note(path: Path) -> bool:
         return is_named_so
     # A README may hold a table of numbers, but "licence_area.csv" starts with its points.
     names = layout.header.names if layout.header else []
-    return layout.first_row > (2 if {*map(canonical, names)} >= {*XYZ} else 1)
+    if {*map(canonical, names)} >= {*XYZ}:
+        return layout.first_row > 2
+    return layout.first_row > 1 or 0 not in layout.numeric
