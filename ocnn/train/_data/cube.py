@@ -1,4 +1,4 @@
-"""From a cloud in its file's units to the network's input in the cube [-1, 1]."""
+"""From a cloud in the model's units to the network's input in the cube [-1, 1]."""
 
 import torch
 
