@@ -1,5 +1,6 @@
 """Checkpoints and reports hold no absolute path, and a run is loaded only as its own class."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -9,8 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ocnn.train import Segmentation, evaluate, export, load_task, predict, train
-from ocnn.train._config import path_hider
+from ocnn.train import Segmentation, evaluate, export, find_files, load_task, predict, train
+from ocnn.train._config import path_hider, with_paths_restored
 from tests.train.support import ONE_STEP, configure, scene, write_las
 
 
@@ -34,6 +35,42 @@ def test_a_run_from_absolute_paths_stores_none_and_still_finds_its_files(
     assert load_task(tmp_path / "run").config.data.root == str(scenes)
     with pytest.raises(FileNotFoundError, match="Name the files"):
         evaluate(shutil.copy(shared[0], tmp_path))
+
+
+@pytest.mark.parametrize("names_were_absolute", [False, True])
+def test_files_of_one_name_outside_the_root_keep_their_split(scenes, tmp_path, names_were_absolute):
+    files = [write_las(tmp_path / f"flight{i}" / "tile.las", *scene(i)) for i in range(4)]
+    # Every release holds out the files whose paths have the lowest digests.
+    files.sort(key=lambda path: hashlib.sha256(bytes(path)).digest(), reverse=True)
+    entries = json.dumps([str(path.parent) for path in files])
+    split = f"data.train={entries}", "data.val=[]", "data.val_share=0.5"
+    config = configure(scenes, tmp_path / "run", *ONE_STEP, *split)
+    assert find_files(config.data, "val") == files[2:]
+    scores, last = train(config).last_scores, tmp_path / "run" / "last.ckpt"
+    assert str(tmp_path).encode() not in last.read_bytes()
+    if names_were_absolute:
+        stored = torch.load(last, weights_only=True)
+        stored["ocnn"] |= {"version": 2, "held_out": list(map(str, files[2:])), "inputs": {}}
+        torch.save(stored, last)
+    resumed = train(config)
+    assert len(set(resumed.held_out)) == 2 and str(tmp_path) not in str(resumed.held_out)
+    assert evaluate(last).scores == resumed.last_scores == scores
+
+
+def test_paths_that_end_alike_are_told_apart_on_resuming(scenes, checkpoint, tmp_path, capsys):
+    root = shutil.copytree(scenes, tmp_path / "other" / scenes.name)
+    twin = shutil.copy(checkpoint, tmp_path / "other")
+    train(configure(scenes, tmp_path / "run", *ONE_STEP, f"train.init={checkpoint}"))
+    with pytest.raises(ValueError, match=r"other settings \(train\.init was"):
+        train(configure(scenes, tmp_path / "run", *ONE_STEP, f"train.init={twin}"))
+    train(configure(root, tmp_path / "run", *ONE_STEP, f"train.init={checkpoint}"))
+    assert f"trained on data.root={scenes}, not on {root}" in capsys.readouterr().out
+
+
+def test_paths_come_from_the_config_that_the_run_wrote_last(tmp_path):
+    for name in ("config", "config.2", "config.10", "config.11", "config_of_a_colleague"):
+        (tmp_path / f"{name}.yaml").write_text(f"root: /{name}/scans")
+    assert with_paths_restored({"root": ".../scans"}, tmp_path) == {"root": "/config.11/scans"}
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -21,7 +21,13 @@ from ocnn.train._config.schema import (
     TilesConfig,
     TrainConfig,
 )
-from ocnn.train._config.sharing import path_hider, shareable, with_paths_restored
+from ocnn.train._config.sharing import (
+    is_stored_form,
+    path_hider,
+    shareable,
+    shareable_name,
+    with_paths_restored,
+)
 
 __all__ = [
     "CONFIG_VERSION",
@@ -41,10 +47,12 @@ __all__ = [
     "config_to_yaml",
     "find_processes",
     "is_launched",
+    "is_stored_form",
     "join_for_training",
     "join_processes",
     "load_config",
     "path_hider",
     "shareable",
+    "shareable_name",
     "with_paths_restored",
 ]

@@ -1,6 +1,7 @@
 """Keeping absolute paths out of the files that people share, since they name users and clients."""
 
 import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -23,10 +24,23 @@ def shareable(value: Any) -> Any:
     return value
 
 
+def shareable_name(name: str) -> str:
+    """A file's name that stays its own: the folder of an absolute path gives way to a digest."""
+    path = Path(name)
+    if not path.is_absolute():
+        return name
+    return f"{_ELSEWHERE}/{hashlib.sha256(os.fsencode(path.parent)).hexdigest()[:12]}/{path.name}"
+
+
+def is_stored_form(stored: Any, value: Any) -> bool:
+    """Whether `stored` is `value`, as far as can be told if its paths are not restored."""
+    return stored in (value, shareable(value))
+
+
 def with_paths_restored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Undoes `shareable`, as far as a config in the run's `folder` still has the paths."""
-    newest_first = sorted(folder.glob("config*.yaml"), key=lambda p: (-len(p.name), p.name))
-    for path in newest_first:
+    numbered = sorted(folder.glob("config.[0-9]*.yaml"), key=lambda p: (len(p.name), p.name))
+    for path in (*reversed(numbered), folder / "config.yaml"):
         with contextlib.suppress(OSError, yaml.YAMLError):
             settings = _restored(settings, yaml.safe_load(path.read_bytes()))
     return settings

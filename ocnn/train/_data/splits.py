@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ocnn.io
 from ocnn._support import suggest
-from ocnn.train._config import DataConfig, shareable
+from ocnn.train._config import DataConfig, shareable_name
 from ocnn.train._data.files import data_root, e57_among_others, identity, point_files, subfolders
 
 
@@ -119,8 +119,12 @@ def check_splits(train: Sequence[Path], val: Sequence[Path]) -> None:
 
 def name_in_root(path: Path, data: DataConfig) -> str:
     """A name for a file of the data set that stays the same when `data.root` is moved."""
+    return shareable_name(_path_from_root(path, data))
+
+
+def _path_from_root(path: Path, data: DataConfig) -> str:
     root = Path(data.root).expanduser()
-    return shareable((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
 def _entries(data: DataConfig, key: str) -> list[str]:
@@ -149,7 +153,8 @@ def _share(groups: list[list[Path]], data: DataConfig, split: str) -> list[Path]
     for group in groups:
         # Unlike a shuffle, this order depends neither on the seed nor on the other files.
         group = sorted(
-            group, key=lambda path: hashlib.sha256(os.fsencode(name_in_root(path, data))).digest()
+            group,
+            key=lambda path: hashlib.sha256(os.fsencode(_path_from_root(path, data))).digest(),
         )
         held_out.update(group[: min(max(round(data.val_share * len(group)), 1), len(group) - 1)])
     if files and not held_out:

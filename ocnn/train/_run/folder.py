@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ocnn._support import override, replacing, writing
-from ocnn.train._config import Config, config_to_yaml, shareable
+from ocnn.train._config import Config, config_to_yaml, is_stored_form, with_paths_restored
 from ocnn.train._tasks import BEST_NAME, read_checkpoint
 
 # These settings may differ when a run is resumed, perhaps on another machine.
@@ -38,7 +38,7 @@ def stored_run(checkpoint: Path) -> dict[str, Any] | None:
             f"resume with. Start a new run from it: {override('train.init', checkpoint)} "
             "output=FOLDER"
         )
-    return stored
+    return stored | {"config": with_paths_restored(stored["config"], checkpoint.parent)}
 
 
 def stored_best(folder: Path, config: Config) -> Best | None:
@@ -73,7 +73,8 @@ def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> 
     """Refuses a checkpoint that was trained with other settings."""
     if changes := _changes(stored, config):
         remedy = "Restore them to resume it, or start a new run with output=FOLDER."
-        if shareable(config.train.init) in ("", shareable(stored["config"]["train"].get("init"))):
+        stored_init = stored["config"]["train"].get("init")
+        if not config.train.init or is_stored_form(stored_init, config.train.init):
             init = override("train.init", checkpoint)
             remedy += f" To train it for longer or on other data, also add {init}"
         raise ValueError(
@@ -83,8 +84,8 @@ def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> 
 
 def _changes(stored: dict[str, Any], config: Config) -> list[str]:
     # A run that was started before a key existed went by that key's default.
-    before = _flatten(dataclasses.asdict(Config())) | _flatten(shareable(stored["config"]))
-    now = _flatten(shareable(dataclasses.asdict(config)))
+    before = _flatten(dataclasses.asdict(Config())) | _flatten(stored["config"])
+    now = _flatten(dataclasses.asdict(config))
     return [
         f"{key} was {_shown(before[key])}, is {_shown(now[key])}"
         for key in before
@@ -117,9 +118,11 @@ def _is_replaceable(path: Path) -> bool:
     return first + newline == _first_line(body)
 
 
-def _differ(a: Any, b: Any) -> bool:
+def _differ(before: Any, now: Any) -> bool:
     # Equal dicts may differ in order, and the order of the classes is that of the outputs.
-    return a != b or (isinstance(a, dict) and list(a) != list(b))
+    return not is_stored_form(before, now) or (
+        isinstance(before, dict) and list(before) != list(now)
+    )
 
 
 def _flatten(settings: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ocnn.train._config import (
     OctreeConfig,
     Processes,
     find_processes,
+    is_stored_form,
     join_for_training,
     load_config,
     shareable,
@@ -218,7 +219,7 @@ def _describe_progress(checkpoint: Path, stored: dict[str, Any], task: Task) -> 
     config, name = task.config, describe_class(type(task))["name"]
     done, root = stored["epochs_done"], stored["config"]["data"]["root"]
     lines = [f"Found {done} of {config.train.epochs} epochs in {checkpoint}"]
-    if shareable(root) != shareable(config.data.root):
+    if not is_stored_form(root, config.data.root):
         lines.append(f"They were trained on data.root={root}, not on {config.data.root}")
     if (before := stored.get("task_class", {}).get("name", name)) != name:
         lines.append(f"They were trained as {before}, not as {name}")

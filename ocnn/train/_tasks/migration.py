@@ -2,12 +2,14 @@
 
 Version 1 has no "inputs", and measured heights from the lowest point of all. Version 2 has each
 field's least and greatest value, and the spacing. Neither records a unit or a subclass, and both
-gave the network the mean in place of a value far from those of training.
+gave the network the mean in place of a value far from those of training. Both may hold
+absolute paths.
 """
 
 from typing import Any
 
 from ocnn._conventions import RGB, canonical
+from ocnn.train._config import shareable_name
 from ocnn.train._data import Scales, white_above
 from ocnn.train._tasks.field_ranges import FieldRange
 
@@ -27,6 +29,8 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         entry["inputs"] = _inputs(
             entry.get("inputs", {}), entry["config"], checkpoint["state_dict"]
         )
+    if entry["version"] < 3 and entry.get("held_out"):
+        entry["held_out"] = list(map(shareable_name, entry["held_out"]))
     entry["version"] = CHECKPOINT_VERSION
 
 
