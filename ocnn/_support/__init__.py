@@ -8,12 +8,12 @@ from ocnn._support.errors import (
     require,
     suggest,
 )
-from ocnn._support.files import approved_by, replacing, writing
+from ocnn._support.files import replacing, writing
 from ocnn._support.ownership import (
-    Source,
     check_replaceable,
     digest_of,
     is_replaceable,
+    source_of,
     sparing_others,
 )
 from ocnn._support.tensors import (
@@ -34,8 +34,6 @@ from ocnn._support.terminal import exit_on_error, is_screen, override, printable
 
 __all__ = [
     "ShapeError",
-    "Source",
-    "approved_by",
     "as_tensor",
     "cast_to",
     "check_floating",
@@ -57,6 +55,7 @@ __all__ = [
     "replacing",
     "require",
     "resolve_device",
+    "source_of",
     "sparing_others",
     "suggest",
     "sum_dtype",

@@ -25,6 +25,10 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def source_of(path: Path, content: str) -> Source:
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest(), content
+
+
 def is_replaceable(path: Path) -> bool:
     """Whether nothing is at `path`, or an empty file, or a result as it was written."""
     return _is_free(path) or _own_entry(path) is not None
@@ -32,9 +36,12 @@ def is_replaceable(path: Path) -> bool:
 
 def check_replaceable(path: Path, source: Source | None = None) -> None:
     """Refuses a `path` that is not replaceable, or that is the result of another `source`."""
+    _check_entry(path, _own_entry(path), source)
+
+
+def _check_entry(path: Path, entry: dict | None, source: Source | None) -> None:
     if _is_free(path):
         return
-    entry = _own_entry(path)
     if entry is None and _record_path(path).exists():
         what = "was changed after ocnn wrote it"
     elif entry is None:
@@ -54,10 +61,11 @@ def sparing_others(overwrite: bool = False, source: Source | None = None) -> Ite
     """Within the block, `replacing` records what it writes, and checks what it replaces."""
 
     def approve(path: Path, draft: Path) -> None:
+        old = _own_entry(path)
         if not overwrite:
-            check_replaceable(path, source)
+            _check_entry(path, old, source)
         # The record comes first and holds both contents, so it is true wherever a kill falls.
-        entries = [_own_entry(path), {"sha256": digest_of(draft), "source": source}]
+        entries = [old, {"sha256": digest_of(draft), "source": source}]
         record = {"version": _VERSION, "written": [entry for entry in entries if entry]}
         with approved_by(None), replacing(_record_path(path)) as stream:
             stream.write(json.dumps(record).encode())

@@ -12,7 +12,6 @@ from ocnn.io._core import (
     Request,
     Table,
     colour_range,
-    fits,
     is_same_file,
     named_fields,
     rescale_colours,
@@ -67,5 +66,4 @@ def _intensity_for_las(fields: Fields, stated: Sequence[Limits]) -> Fields:
         low, high = intensity_scale(values[rows], limits)
         share = np.nan_to_num((values[rows].astype(np.float64) - low) / (high - low)).clip(0, 1)
         scaled[rows] = (share * LAS_INTENSITY[1]).round()
-    is_unchanged = fits(scaled.dtype, values) and (scaled == values).all()
-    return {} if is_unchanged else {"intensity": scaled, "source_intensity": values}
+    return {} if (scaled == values).all() else {"intensity": scaled, "source_intensity": values}

@@ -86,8 +86,8 @@ def declared_unit(path: Path, data: DataConfig) -> float | None:
 
 def read_cloud(
     path: Path, data: DataConfig
-) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """A file's fields, the mask of the rows that training would use, and their coordinates."""
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, ocnn.io.Metadata]:
+    """A file's fields, the mask and coordinates of the rows for training, and its metadata."""
     fields = _read_fields(path, data)
     kept = np.logical_and.reduce([_has_value(fields[axis]) for axis in _XYZ])
     kept &= ~_withheld(path, fields) & ~no_returns(*(fields[axis] for axis in _XYZ))
@@ -95,13 +95,13 @@ def read_cloud(
         raise ValueError(f"{path}: it has no point that is finite and not withheld.")
     xyz = np.stack([fields[axis][kept] for axis in _XYZ], 1, dtype=np.float64)
     unit = parse_unit(data.unit, "data.unit") if data.unit else None
-    xyz *= factors(declared(path, data), unit, xyz[:, 1].mean())
-    return fields, kept, xyz
+    metadata = declared(path, data)
+    xyz *= factors(metadata, unit, xyz[:, 1].mean())
+    return fields, kept, xyz, metadata
 
 
 def summarise(path: Path, data: DataConfig) -> Summary:
-    fields, kept, xyz = read_cloud(path, data)
-    metadata, intensity_scale = declared(path, data), None
+    fields, kept, xyz, metadata = read_cloud(path, data)
     names, withheld = list(fields), int(_withheld(path, fields).sum())
     numbers = {
         name: fields.pop(name)[kept]
@@ -114,6 +114,7 @@ def summarise(path: Path, data: DataConfig) -> Summary:
             # This shows whether the codes are those of LAS, which no other field is taken for.
             lowest = values[lowest_rows(xyz, spacing)] if name == "classification" else values[:0]
             labels[name] = Labels(counts, count_values(lowest), _colours_show(numbers, name))
+    intensity_scale = None
     with contextlib.suppress(KeyError, UnsuitableError):
         intensity_scale = intensity_of(path, numbers["intensity"], metadata.intensity_limits)
     low, high = np.quantile(thinned(xyz), [0.005, 0.995], axis=0)

@@ -207,7 +207,8 @@ def _split(labeller: Labeller, split: str) -> list[Path]:
     named = {name_in_root(path, config.data): path for path in files}
     if split == "val":
         return [named.get(name, data_root(config.data) / name) for name in held_out]
-    return [path for name, path in named.items() if name not in held_out]
+    trained_on = named.keys() - held_out
+    return [path for name, path in named.items() if name in trained_on]
 
 
 def _warn_of_training_files(labeller: Labeller, sources: Iterable[Path]) -> None:

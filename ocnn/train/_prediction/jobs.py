@@ -5,8 +5,6 @@ reason, and `record_name` is the name of an input's record in the journal.
 """
 
 import contextlib
-import hashlib
-import os
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import torch
 
 import ocnn.io
 from ocnn._conventions import label_places, labelled_path
-from ocnn._support import Source, check_replaceable, is_replaceable, sparing_others
+from ocnn._support import check_replaceable, is_replaceable, source_of, sparing_others
 from ocnn.train._data import column_choices
 from ocnn.train._prediction.copies import Copier, preview_path
 from ocnn.train._prediction.journal import Record
@@ -54,10 +52,10 @@ class Segmenting:
         if not self._overwrite:
             picture = [preview_path(self._destinations[source])] * self._copier.preview
             for path in (*self._files_of_result(source), *picture):
-                check_replaceable(path, self._identify(source, content))
+                check_replaceable(path, source_of(source, content))
 
     def run(self, source: Path, content: str) -> Outcome:
-        with sparing_others(self._overwrite, self._identify(source, content)):
+        with sparing_others(self._overwrite, source_of(source, content)):
             return self._copier.write(source, self._destinations[source])
 
     def result(self, source: Path) -> Path:
@@ -86,10 +84,6 @@ class Segmenting:
         if result.is_dir() and source.is_dir():
             return [p for p in result.iterdir() if p.is_file() and not p.name.startswith(".")]
         return [result, *(p for p in label_places(result)[:1] if p.exists())]
-
-    def _identify(self, source: Path, content: str) -> Source:
-        place = os.fsencode(os.path.realpath(source))
-        return hashlib.sha256(place).hexdigest(), content
 
     def _has_the_points_of(self, source: Path) -> bool:
         try:

@@ -92,32 +92,34 @@ class FieldRanges(nn.Module):
         """A sentence on each column of one cloud's `fields` that is unlike those of training."""
         for name, known, values in zip(self.names, self.ranges, fields.T, strict=False):
             # A field that never varied has taught the network nothing, and is kept from it.
-            if known.low < known.high and (fault := _fault(_sample(values), known)):
-                yield fault.format(repr(name))
+            if known.low < known.high and (fault := _fault(repr(name), _sample(values), known)):
+                yield fault
 
 
-def _fault(values: Tensor, known: FieldRange) -> str | None:
-    """A sentence with a gap for the field's name."""
+def _fault(name: str, values: Tensor, known: FieldRange) -> str | None:
     ordinary = _without(values, known.extremes)
     strange = ordinary[~((ordinary >= known.low) & (ordinary <= known.high))]
     if len(strange) > max(_STRANGE_SHARE * len(values), 1):
         return (
-            f"{len(strange) / len(values):.0%} of {{}}, such as {strange[0]:g}, is far beyond the "
-            f"values of training, which hardly exceeded {known.greatest:.3g} in magnitude"
+            f"{len(strange) / len(values):.0%} of {name}, such as {strange[0]:g}, is far beyond "
+            f"the values of training, which hardly exceeded {known.greatest:.3g} in magnitude"
         )
     if not len(ordinary):
         return None
     lower, _, upper = _magnitudes(ordinary)
     if _FAINTER * upper < known.least:
-        return f"{{}} hardly exceeds {upper:.3g}, and had a median of {known.least:.3g} in training"
+        return (
+            f"{name} hardly exceeds {upper:.3g}, and had a median of {known.least:.3g} in training"
+        )
     if lower > _STRONGER * known.greatest > 0:
         return (
-            f"{{}} is mostly beyond {lower:.3g}, and stayed within {known.greatest:.3g} in training"
+            f"{name} is mostly beyond {lower:.3g}, and stayed within {known.greatest:.3g} in "
+            "training"
         )
     first, last = known.seen
     slack = _ROUNDING * (last - first + abs(last))
     if ((ordinary < first - slack) | (ordinary > last + slack)).sum() > _MOST * len(values):
-        return f"{{}} is mostly outside its range in training, {first:.3g} to {last:.3g}"
+        return f"{name} is mostly outside its range in training, {first:.3g} to {last:.3g}"
     return None
 
 

@@ -116,7 +116,8 @@ class LabellingTask(Task):
         """Keeps a resumed run's split, which `data.val_share` would change if files were added."""
         data = self.config.data
         if data.val_share and self.held_out:
-            is_held = {path: name_in_root(path, data) in self.held_out for path in train + val}
+            held_out = set(self.held_out)
+            is_held = {path: name_in_root(path, data) in held_out for path in train + val}
             if not any(is_held.values()):
                 raise ValueError(
                     f"None of the files that the run held out, such as {self.held_out[0]}, is in "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ocnn._conventions import label_places
 from ocnn._support import replacing
 from ocnn.io._core import Lines, encoding_of, excerpt, fits, naming_errors
 
@@ -17,8 +18,7 @@ def path_for(table: Path) -> Path:
 
 
 def find(table: Path) -> Path | None:
-    places = (path_for(table), table.with_suffix(".LABELS"))
-    return next((place for place in places if place.is_file()), None)
+    return next((place for place in label_places(table) if place.is_file()), None)
 
 
 def read(path: Path, count: int) -> np.ndarray:
