@@ -26,6 +26,7 @@ _TITLES = {
 _STEP_FIGURES = {
     "ms": ("Wall ms", ",.1f"),
     "gpu_ms": ("GPU ms", ",.1f"),
+    "tables_ms": ("Of those, our table searches", ".2f"),
     "launches": ("Launches", ","),
     "peak_mb": ("Peak MB", ",.0f"),
     "retained_mb": ("Retained MB", ",.0f"),

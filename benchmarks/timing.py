@@ -61,19 +61,28 @@ def memory(call: Call, device: str) -> dict[str, float]:
 
 
 def profile(call: Call, repeats: int) -> dict[str, float]:
-    """How many kernels, copies and fills a call puts on the GPU, and for how long any runs."""
+    """How many kernels, copies and fills a call puts on the GPU, and for how long any runs.
+
+    `tables_ms` is the part in which our kernels fill neighbour tables.
+    """
     call()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(repeats):
             call()
         torch.cuda.synchronize()
-    spans = sorted(
-        (event.time_range.start, event.time_range.end)
+    events = [
+        (event.time_range.start, event.time_range.end, event.name)
         for event in profiler.events() or []
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-    )
-    return {"gpu_ms": covered(spans) / 1e3 / repeats, "launches": round(len(spans) / repeats)}
+    ]
+    spans = sorted((start, end) for start, end, _ in events)
+    tables = sum(end - start for start, end, name in events if name == "_table_kernel")
+    return {
+        "gpu_ms": covered(spans) / 1e3 / repeats,
+        "tables_ms": tables / 1e3 / repeats,
+        "launches": round(len(spans) / repeats),
+    }
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
