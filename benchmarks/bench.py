@@ -108,8 +108,8 @@ class Bench:
 
     def _plan_builders(self, case: Case) -> dict[str, timing.Call]:
         from benchmarks.libraries.octrees import build_octree
-        from ocnn.nn.kernels._core import MapSpec
-        from ocnn.nn.kernels._triton import pair_plan, tile_plan
+        from ocnn._kernels import pair_plan, tile_plan
+        from ocnn._operands import MapSpec
         from ocnn.octree._core import neighbor_table
 
         octree = build_octree(self.batch(case))

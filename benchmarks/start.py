@@ -21,7 +21,7 @@ _SETTLED_STEPS = 20
 
 def measure_steps(step: timing.Call, device: str) -> Figures:
     """The first step, and those that follow until the kernels of every layer are compiled."""
-    from ocnn.nn.kernels._tuner import shared_tuner
+    from ocnn._tuner import shared_tuner
 
     with _counting() as figures:
         figures["seconds"] = timing.seconds(step, device)

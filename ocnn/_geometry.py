@@ -1,65 +1,128 @@
 """The geometry of a convolution or pooling kernel, and the ways in which callers spell it."""
 
+import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-KernelSize = int | str | Sequence[int]
+PerAxis = int | Sequence[int]
+KernelSize = PerAxis | str
 
 KERNEL_NAMES = ("333", "222", "311", "131", "113", "331", "313", "133")
 """The kernels of `Octree.get_neigh` and of pooling, each named by its sizes along x, y and z."""
 
 MAX_SIZE = 15
-"""Of a convolution along one axis. Its table has a column for each tap, whether used or not."""
+"""Of an octree's kernel along one axis. A table has a column for each tap, whether used or not."""
+
+LONGEST_AXIS = 2**31 - 1
+"""Cells are counted in int32."""
 
 
 class Geometry(NamedTuple):
     """Which input cells an output cell reads. All that may be assumed of a table follows from it.
 
-    Output cell `o` reads the cells `o * stride + offset`, one for each tap. Taps are ordered as in
-    `conv3d`, with z running fastest.
+    Along each axis, tap `t` of cell `o` is the cell `o * stride - padding + t * dilation`. Taps are
+    ordered as in `conv3d`, with the last axis running fastest.
     """
 
     size: tuple[int, ...]
-    stride: int = 1
-    dilation: tuple[int, ...] = (1, 1, 1)
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @classmethod
+    def centred(
+        cls, size: tuple[int, ...], stride: int = 1, dilation: tuple[int, ...] | None = None
+    ) -> "Geometry":
+        """A kernel around the cell `o * stride`. An even size reaches further up than down."""
+        dilation = dilation or (1,) * len(size)
+        padding = tuple([(taps - 1) // 2 * dilation[axis] for axis, taps in enumerate(size)])
+        return cls(size, (stride,) * len(size), padding, dilation)
+
+    @classmethod
+    def of_blocks(cls, size: tuple[int, ...]) -> "Geometry":
+        """Each output cell reads the block of input cells that it divides into."""
+        return cls(size, size, (0,) * len(size), (1,) * len(size))
 
     @property
     def taps(self) -> int:
-        return self.size[0] * self.size[1] * self.size[2]
+        return math.prod(self.size)
+
+    @property
+    def axes(self) -> list[tuple[int, int, int, int]]:
+        """The size, stride, padding and dilation of each axis."""
+        return list(zip(self.size, self.stride, self.padding, self.dilation, strict=True))
 
     @property
     def axis_offsets(self) -> list[range]:
-        """The offsets along x, y and z. An even size reaches one step further up than down."""
-        return [
-            range(-((size - 1) // 2) * step, size // 2 * step + 1, step)
-            for size, step in zip(self.size, self.dilation, strict=True)
-        ]
+        """For each axis, how far its taps are from the cell `o * stride`."""
+        return [range(-pad, size * step - pad, step) for size, _, pad, step in self.axes]
+
+    @property
+    def is_strided(self) -> bool:
+        return max(self.stride) > 1
 
     @property
     def is_symmetric(self) -> bool:
         """Whether `b` is tap `k` of `a` exactly when `a` is tap `taps - 1 - k` of `b`."""
-        return self.stride == 1 and self.taps % 2 == 1
+        return self.taps % 2 == 1 and self == Geometry.centred(self.size, 1, self.dilation)
 
     @property
     def is_partition(self) -> bool:
-        """Whether each output cell reads just the eight cells that it divides into."""
-        return self.size == (2, 2, 2) and self.stride == 2 and self.dilation == (1, 1, 1)
+        """Whether it has eight taps, and no two output cells read the same input cell."""
+        return self.taps == 8 and self.size == self.stride and max(self.dilation) == 1
 
     @property
     def fits_3x3x3(self) -> bool:
-        """Whether no offset is more than one cell along any axis."""
-        return max(self.size) <= 3 and self.dilation == (1, 1, 1)
+        """Whether no offset of a centred kernel is more than one cell along any axis."""
+        return max(self.size) <= 3 and max(self.dilation) == 1
 
     @property
     def name(self) -> str:
         """The sizes as '333', or as '3x3x11' if one has two digits."""
         return ("x" if max(self.size) > 9 else "").join(map(str, self.size))
 
+    def describe(self) -> str:
+        size, stride, padding, dilation = map(list, self)
+        return f"kernel_size={size}, stride={stride}, padding={padding}, dilation={dilation}"
+
+
+def per_axis(
+    value: Any, name: str, axes: int, least: int = 1, most: int = LONGEST_AXIS
+) -> tuple[int, ...]:
+    """A whole number for each axis, from one number or from a sequence of them."""
+    numbers = _whole_numbers(value, axes)
+    if len(numbers) != axes or not all(least <= number <= most for number in numbers):
+        raise ValueError(
+            f"{name} must be a whole number from {least} to {most:,}, or one for each of the "
+            f"{axes} axes; {value!r} is not supported."
+        )
+    return tuple(numbers)
+
+
+def check_taps(size: Sequence[int]) -> None:
+    if math.prod(size) > MAX_SIZE**3:
+        raise ValueError(
+            f"kernel_size {list(size)} has more than {MAX_SIZE**3:,} taps. Use a smaller one, with "
+            "a dilation if it must reach as far."
+        )
+
+
+def _whole_numbers(value: Any, copies: int) -> list[int]:
+    """The numbers of a sequence, or `copies` of a lone one. None at all if any is not whole."""
+    is_sequence = hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0
+    try:
+        return [operator.index(number) for number in (value if is_sequence else [value] * copies)]
+    except TypeError:
+        return []
+
+
+# The rest is how the layers of an octree spell their kernels.
 
 # Looked up and not parsed, because every layer asks on every call.
 _NAMED = {
-    name: [Geometry(tuple(map(int, name)), stride) for stride in (1, 2)] for name in KERNEL_NAMES
+    name: [Geometry.centred(tuple(map(int, name)), stride) for stride in (1, 2)]
+    for name in KERNEL_NAMES
 }
 
 
@@ -76,31 +139,22 @@ def layer_geometry(kernel: str, stride: int, dilation: tuple[int, ...]) -> Geome
     if dilation == (1, 1, 1) and kernel in _NAMED:
         return named_geometry(kernel, stride)
     check_stride(stride)
-    return Geometry(tuple(_three(kernel)), stride, dilation)
+    return Geometry.centred(tuple(_three(kernel)), stride, dilation)
 
 
-def per_axis(value: KernelSize, name: str, most: int) -> tuple[int, ...]:
+def along_xyz(value: KernelSize, name: str, most: int = MAX_SIZE) -> tuple[int, ...]:
     """A size or a dilation along x, y and z."""
-    numbers = _three(value)
-    if len(numbers) != 3 or not all(1 <= number <= most for number in numbers):
-        raise ValueError(
-            f"{name} {value!r} is not supported; give a whole number from 1 to {most:,}, or one "
-            "for each of x, y and z."
-        )
-    return tuple(numbers)
+    return per_axis(_three(value) or value, name, 3, most=most)
 
 
 def _three(value: KernelSize) -> list[int]:
     """[3, 3, 3] for 3, [3], (3, 3, 3) or '333'. A short sequence repeats its last number."""
-    try:
-        if isinstance(value, str):
-            numbers = [int(part) for part in (value.split("x") if "x" in value else value)]
-        elif hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0:
-            numbers = [operator.index(number) for number in value]  # type: ignore[union-attr]
-        else:
-            numbers = [operator.index(value)]  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return []
+    if isinstance(value, str):
+        try:
+            value = [int(part) for part in (value.split("x") if "x" in value else value)]
+        except ValueError:
+            return []
+    numbers = _whole_numbers(value, 3)
     return numbers + numbers[-1:] * (3 - len(numbers))
 
 

@@ -9,7 +9,7 @@ import contextlib
 import pytest
 from torch.nn import functional
 
-from ocnn.nn._fusion import stages
+from ocnn._fusion import stages
 
 
 @contextlib.contextmanager

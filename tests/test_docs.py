@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ocnn import _runtime
-from ocnn.nn.kernels._core import Problem
-from ocnn.nn.kernels._tuner import candidates
+from ocnn._operands import Problem
+from ocnn._tuner import candidates
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from ocnn import _runtime
+from ocnn._backends import TorchBackend, choice
 from ocnn._runtime import route
 from ocnn.nn import OctreeConv
-from ocnn.nn.kernels._backends import TorchBackend, choice
 from tests.conv.oracle import check_layer, make_octree
 
 GPU = torch.device("cuda", 0)

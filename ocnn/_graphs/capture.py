@@ -15,8 +15,8 @@ from ocnn._graphs.model_state import ModelState
 from ocnn._graphs.padded_pass import PaddedPass, StandIn
 from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.refusal import NotGraphable
-from ocnn.nn._ops import copier_of
-from ocnn.nn.kernels._tuner import shared_tuner
+from ocnn._ops import copier_of
+from ocnn._tuner import shared_tuner
 
 
 class BadBatch(Exception):

@@ -18,8 +18,8 @@ from ocnn._graphs.model_state import ModelState, check_no_hooks
 from ocnn._graphs.node import Replay
 from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.refusal import NotGraphable
+from ocnn._ops import noted_calls
 from ocnn._runtime import Mode, current_mode, is_padding_active, why_not_triton
-from ocnn.nn._ops import noted_calls
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -8,8 +8,8 @@ to cuBLAS all the same, which costs the host less.
 import torch
 from torch import Tensor
 
+from ocnn._ops import suits_row_kernels
 from ocnn._runtime import compute_dtype
-from ocnn.nn._ops import suits_row_kernels
 
 # Up to this many inputs and outputs, the memory is the limit, and not the arithmetic.
 _MAX_CHANNELS = 128

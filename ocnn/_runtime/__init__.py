@@ -32,7 +32,6 @@ from ocnn._runtime.route import (
     Route,
     choose_route,
     describe,
-    disable_triton,
     why_not_triton,
 )
 from ocnn._runtime.settings import (
@@ -50,6 +49,7 @@ from ocnn._runtime.streams import (
     one_capture_lane,
     zeroed_counters,
 )
+from ocnn._runtime.switchboard import expose_switch, switches
 from ocnn._runtime.tensor_cache import TensorCache, device_constant
 from ocnn._runtime.triton_cache import writable_cache
 
@@ -77,7 +77,7 @@ __all__ = [
     "current_settings",
     "describe",
     "device_constant",
-    "disable_triton",
+    "expose_switch",
     "flag",
     "gpu_of",
     "is_batched",
@@ -95,6 +95,7 @@ __all__ = [
     "quiet_waits",
     "savable",
     "specialize",
+    "switches",
     "true_row_count",
     "unaligned",
     "using_lead_stream",

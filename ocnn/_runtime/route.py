@@ -8,13 +8,12 @@ import torch
 
 from ocnn._runtime.modes import Mode, current_mode
 from ocnn._runtime.settings import flag
+from ocnn._runtime.switchboard import switches
 from ocnn._runtime.triton_cache import writable_cache
 
 TRITON_DISABLED = "OCNN_DISABLE_TRITON is set"
 
 _OLDEST_TRITON = (3, 6)
-
-_triton_disabled = False
 
 
 class Route(enum.Enum):
@@ -54,15 +53,9 @@ def choose_route(
     return Route.COMPOSITE if mode is Mode.TRANSFORMED else Route.OPERATOR
 
 
-def disable_triton(disabled: bool) -> None:
-    """Switches all kernels off or on. Users do so through `octree_conv.DISABLE_TRITON`."""
-    global _triton_disabled
-    _triton_disabled = disabled
-
-
 def why_not_triton(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
     """Why such tensors cannot take the Triton route, in words for a message. None if they can."""
-    return TRITON_DISABLED if _triton_disabled else _probe_triton(device, dtype)
+    return TRITON_DISABLED if switches.DISABLE_TRITON else _probe_triton(device, dtype)
 
 
 def describe(device: torch.device | str) -> str:

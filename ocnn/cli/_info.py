@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ocnn import _runtime
+from ocnn._operands import Config
 from ocnn._support import printable
+from ocnn._tuner import read_cache_file
 from ocnn._version import __version__
-from ocnn.nn.kernels._core import Config
-from ocnn.nn.kernels._tuner import read_cache_file
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:

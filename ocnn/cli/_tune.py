@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from ocnn import _runtime, models
-from ocnn.nn._ops import ConvCall
+from ocnn._operands import PRECISION_DTYPES
+from ocnn._ops import ConvCall
+from ocnn._tuner import check_savable
 from ocnn.nn.kernels import config
-from ocnn.nn.kernels._core import PRECISION_DTYPES
-from ocnn.nn.kernels._tuner import check_savable
 from ocnn.octree import Octree, merge_octrees
 from ocnn.octree._core import row_count
 from ocnn.tuning import Shape, finish_compiling, format_table

@@ -1,11 +1,22 @@
 """The one forward pass behind every block of a convolution, a norm and perhaps a ReLU."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ocnn.nn._fusion import ChainLayers, NotFusable, StageLayers, fuse, plain_state
+from ocnn._fusion import (
+    ChainLayers,
+    MappedConv,
+    NotFusable,
+    StageLayers,
+    fusable,
+    fuse,
+    plain_state,
+)
+from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv
 from ocnn.octree import Octree
+
+_CONVOLUTIONS = tuple(map(fusable, (OctreeConv, OctreeConvTriton, OctreeDeconv)))
 
 
 class ConvNormBlock(nn.Module):
@@ -26,7 +37,7 @@ class ConvNormBlock(nn.Module):
 
     def _run(self, data: Tensor, octree: Octree | None = None, depth: int = 0) -> Tensor:
         conv_name, norm_name, *activations = self._steps
-        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+        if (fused := fuse(data, self._chains, octree, depth)) is not None:
             return fused
         conv, norm = getattr(self, conv_name), getattr(self, norm_name)
         data = conv(data) if self._pointwise else conv(data, octree, depth)
@@ -40,17 +51,27 @@ class ConvNormBlock(nn.Module):
             data = getattr(self, name)(data)
         return data
 
-    def _chains(self) -> list[ChainLayers]:
-        return [([self._stage()], None)]
+    def _chains(self, octree: Octree | None, depth: int) -> list[ChainLayers]:
+        return [ChainLayers([self._stage(octree, depth)])]
 
-    def _stage(self) -> StageLayers:
+    def _stage(self, octree: Octree | None, depth: int) -> StageLayers:
         """The children, as fusion takes them."""
         conv, norm, *activation = map(self._modules.get, self._steps)
-        if self._pointwise:
-            conv = plain_state(conv, self._pointwise)["_modules"].get("linear")
         if "bn" not in self._steps or None in activation:
             raise NotFusable("it has a group norm, or its activation was removed")
-        return conv, norm, activation[0] if activation else None
+        if self._pointwise:
+            linear = plain_state(conv, self._pointwise)["_modules"].get("linear")
+            return StageLayers(linear, norm, *activation)
+        return StageLayers(_mapped(conv, octree, depth), norm, *activation)
+
+
+def _mapped(conv: Any, octree: Octree | None, depth: int) -> MappedConv:
+    parameters = plain_state(conv, *_CONVOLUTIONS)["_parameters"]
+    weights = parameters.get("weights")
+    if weights is None or weights.shape != conv.weights_shape or parameters.get("bias") is not None:
+        raise NotFusable("a convolution has a bias, or weights that do not fit it")
+    kernel_map = conv._map(octree, depth, conv._pads_parents())
+    return MappedConv(weights, None, kernel_map, conv._options())
 
 
 class OctreeBlock(ConvNormBlock):

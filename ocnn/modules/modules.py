@@ -5,10 +5,10 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ocnn._fusion import fusable
 from ocnn._geometry import KernelSize
 from ocnn.modules._block import OctreeBlock, RowBlock
 from ocnn.nn import OctreeConv, OctreeDeconv, OctreeGroupNorm
-from ocnn.nn._fusion import fusable
 from ocnn.octree import Octree
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ocnn._fusion import ChainLayers, NotFusable, StageLayers, fusable, fuse, plain_state
 from ocnn._geometry import check_stride
 from ocnn.modules._block import RowBlock
 from ocnn.modules.modules import (
@@ -21,7 +22,6 @@ from ocnn.modules.modules import (
     ckpt_conv_wrapper,
 )
 from ocnn.nn import OctreeMaxPool
-from ocnn.nn._fusion import ChainLayers, NotFusable, StageLayers, fusable, fuse, plain_state
 from ocnn.octree import Octree
 
 _Branch = tuple[tuple[str, type[nn.Module]], ...]
@@ -49,27 +49,28 @@ class _ResidualBlock(nn.Module):
         if self.stride == 2:
             data = self.max_pool(data, octree, depth)
             depth = depth - 1
-        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+        if (fused := fuse(data, self._chains, octree, depth)) is not None:
             return fused
         main = self._call(self._main, data, octree, depth)
         if self.in_channels != self.out_channels:
             data = self._call(self._shortcut, data, octree, depth)
         return self.relu(main + data)
 
-    def _chains(self) -> list[ChainLayers]:
+    def _chains(self, octree: Octree, depth: int) -> list[ChainLayers]:
         """Lists the layers for fusion. The block's ReLU becomes the last stage's activation."""
-        *leading, (conv, norm, _) = self._stages(self._main)
+        *leading, last = self._stages(self._main, octree, depth)
         if (relu := self._modules.get("relu")) is None:
             raise NotFusable("its activation was removed")
-        shortcut = self._stages(self._shortcut) if self.in_channels != self.out_channels else []
-        return [([*leading, (conv, norm, relu)], shortcut)]
+        projects = self.in_channels != self.out_channels
+        shortcut = self._stages(self._shortcut, octree, depth) if projects else []
+        return [ChainLayers([*leading, StageLayers(last.conv, last.norm, relu)], shortcut)]
 
-    def _stages(self, branch: _Branch) -> list[StageLayers]:
+    def _stages(self, branch: _Branch, octree: Octree, depth: int) -> list[StageLayers]:
         stages = []
         for name, kind in branch:
             child: Any = self._modules.get(name)
             plain_state(child, kind)
-            stages.append(child._stage())
+            stages.append(child._stage(octree, depth))
         return stages
 
     def _call(self, branch: _Branch, data: Tensor, octree: Octree, depth: int) -> Tensor:
@@ -236,7 +237,7 @@ class OctreeResBlocks(nn.Module):
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
         """(rows, in_channels) -> (rows, out_channels)."""
-        if (fused := fuse(self._chains, data, octree, depth)) is not None:
+        if (fused := fuse(data, self._chains, octree, depth)) is not None:
             return fused
         for block in self.resblks:
             if self.use_checkpoint:
@@ -245,7 +246,7 @@ class OctreeResBlocks(nn.Module):
                 data = block(data, octree, depth)
         return data
 
-    def _chains(self) -> list[ChainLayers]:
+    def _chains(self, octree: Octree, depth: int) -> list[ChainLayers]:
         """Lists the layers of all blocks for fusion."""
         chains = []
         block: Any
@@ -253,5 +254,5 @@ class OctreeResBlocks(nn.Module):
             plain_state(block, OctreeResBlock, OctreeResBlock2)
             if self.use_checkpoint or block.stride != 1:
                 raise NotFusable("its residual blocks are checkpointed, or pool their input")
-            chains += block._chains()
+            chains += block._chains(octree, depth)
         return chains

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ocnn._geometry import kernel_name
+from ocnn._ops import gather_rows, scatter_rows
 from ocnn._support import ShapeError, check_tensors
-from ocnn.nn._ops import gather_rows, scatter_rows
 from ocnn.octree import Octree
 from ocnn.octree._core import check_rows, neighbor_table, row_count
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ocnn._ops import gather_rows
 from ocnn._support import ShapeError, check_tensors
-from ocnn.nn._ops import gather_rows
 from ocnn.octree import Octree
 from ocnn.octree._cells import find_keys
 from ocnn.octree._core import check_rows

@@ -1,22 +1,20 @@
 """Convolution and deconvolution on an octree."""
 
-import sys
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ocnn._geometry import MAX_SIZE, Geometry, KernelSize, check_stride, layer_geometry, per_axis
-from ocnn._runtime import disable_triton, flag
+from ocnn._backends import DEFAULT_MAX_BUFFER, ConvOptions
+from ocnn._geometry import Geometry, KernelSize, along_xyz, check_stride, layer_geometry
+from ocnn._operands import KernelMap
+from ocnn._ops import convolve
+from ocnn._runtime import expose_switch, flag
 from ocnn._support import ShapeError, check_tensors, positive_int
-from ocnn.nn._ops import MapRecipe, check_parents, convolve, octree_map
-from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, ConvOptions
-from ocnn.nn.kernels._core import KernelMap
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_DEPTH
-from ocnn.octree._core import check_rows
+from ocnn.octree._core import MapRecipe, check_parents, check_rows, octree_map
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]
@@ -27,18 +25,7 @@ DISABLE_TRITON: bool = flag("OCNN_DISABLE_TRITON")
 An `OctreeConv` that is created meanwhile gets `method="block_gemm"`, and so stays on PyTorch.
 """
 
-
-class _ModuleWithSwitch(ModuleType):
-    """Passes each assignment to `DISABLE_TRITON` down to the code that chooses the route."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "DISABLE_TRITON":
-            disable_triton(bool(value))
-
-
-sys.modules[__name__].__class__ = _ModuleWithSwitch
-disable_triton(DISABLE_TRITON)
+expose_switch(__name__, "DISABLE_TRITON")
 
 _METHODS = ("triton", "block_gemm", "explicit_gemm")
 
@@ -68,9 +55,9 @@ class OctreeConvBase:
         check_stride(stride)
         self.in_channels = positive_int(in_channels, "in_channels")
         self.out_channels = positive_int(out_channels, "out_channels")
-        geometry = Geometry(per_axis(kernel_size, "kernel_size", MAX_SIZE))
+        geometry = Geometry.centred(along_xyz(kernel_size, "kernel_size"))
         self.kernel, self.kernel_size, self.kdim = geometry.name, list(geometry.size), geometry.taps
-        self._dilation = per_axis(dilation, "dilation", 2**MAX_DEPTH)
+        self._dilation = along_xyz(dilation, "dilation", 2**MAX_DEPTH)
         self.stride = int(stride)
         self.nempty = nempty
         self.max_buffer = positive_int(int(min(max_buffer, 2**62)), "max_buffer")

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from ocnn._backends import ConvOptions
+from ocnn._operands import checked_map
+from ocnn._ops import convolve
 from ocnn._runtime import Route, choose_route, why_not_triton
-from ocnn.nn._ops import convolve
-from ocnn.nn.kernels._backends import ConvOptions
-from ocnn.nn.kernels._core import checked_map
 from ocnn.nn.octree_conv import OctreeConv
 
 __all__ = ["OctreeConvT", "OctreeConvTriton", "convert_conv_triton"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._support import check_floating, check_tensors, sum_dtype
-from ocnn.nn._ops import check_one_id_per_row
+from ocnn.nn._rows import check_one_id_per_row
 from ocnn.octree import Octree
 
 __all__ = ["DropPath", "OctreeDropPath"]

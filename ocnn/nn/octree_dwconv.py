@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ocnn._backends import DEFAULT_MAX_BUFFER
 from ocnn._geometry import KernelSize
 from ocnn._support import check_tensors
-from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER
 from ocnn.nn.octree_conv import OctreeConvBase, _ConvLayer
 from ocnn.octree import Octree
 

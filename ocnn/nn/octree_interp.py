@@ -6,16 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ocnn._ops import blend_rows, gather_rows
 from ocnn._support import check_floating, sum_dtype
-from ocnn.nn._ops import (
-    as_query,
-    blend_rows,
-    check_queries,
-    gather_rows,
-    host_can_check,
-    lost_queries,
-    trilinear_stencil,
-)
+from ocnn.nn._rows import as_query, check_queries, host_can_check, lost_queries, trilinear_stencil
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._support import ShapeError, check_floating, sum_dtype
-from ocnn.nn._ops import samples_of
+from ocnn.nn._rows import samples_of
 from ocnn.octree import Octree
 
 __all__ = ["OctreeBatchNorm", "OctreeGroupNorm", "OctreeInstanceNorm", "OctreeNorm"]

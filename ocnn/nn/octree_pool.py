@@ -4,21 +4,21 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._geometry import KernelSize, check_stride, kernel_name
+from ocnn._ops import TritonMaxPool, TritonRunMeans, blend_rows, suits_row_kernels
 from ocnn._runtime import savable
 from ocnn._support import ShapeError, check_floating, check_tensors, float_dtype, sum_dtype
-from ocnn.nn._ops import (
-    TritonMaxPool,
-    TritonRunMeans,
-    blend_rows,
-    check_parents,
-    samples_of,
-    sorted_keys,
-    suits_row_kernels,
-)
+from ocnn.nn._rows import samples_of, sorted_keys
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
 from ocnn.octree._cells import BATCH_SHIFT
-from ocnn.octree._core import check_rows, derived, level_record, neighbor_table, row_count
+from ocnn.octree._core import (
+    check_parents,
+    check_rows,
+    derived,
+    level_record,
+    neighbor_table,
+    row_count,
+)
 
 __all__ = [
     "OctreeAvgPool",

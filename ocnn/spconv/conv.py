@@ -7,18 +7,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ocnn._runtime import outside_compiled_graphs
-from ocnn._support import cast_to, positive_int
-from ocnn.nn._fusion import (
+from ocnn._backends import ConvOptions
+from ocnn._fusion import (
+    ChainLayers,
     MappedConv,
     NotFusable,
+    StageLayers,
     check_no_global_hooks,
     fusable,
     fuse,
     plain_state,
 )
-from ocnn.nn._ops import convolve
-from ocnn.nn.kernels._backends import ConvOptions
+from ocnn._ops import convolve
+from ocnn._runtime import outside_compiled_graphs
+from ocnn._support import cast_to, positive_int
 from ocnn.spconv._voxels import PerAxis
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
@@ -163,9 +165,11 @@ class SparseConvolution(WindowLayer):
         weights = self._by_tap(link.transposed)
         # A norm counts rows, and the fused op has only the voxels.
         if to_fuse and not link.outputs.has_duplicates and type(weights) is Tensor:
-            conv = MappedConv(weights, self.bias, link.kernel_map, link.transposed)
+            conv = MappedConv(weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
             norm, relu, *_ = *to_fuse, None
-            if (fused := fuse(lambda: [([(conv, norm, relu)], None)], x, None, 0)) is not None:
+            if (
+                fused := fuse(x, lambda: [ChainLayers([StageLayers(conv, norm, relu)])])
+            ) is not None:
                 return input._following(link, key, fused), len(to_fuse)
         y = convolve(x, weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
         return input._following(link, key, y), 0

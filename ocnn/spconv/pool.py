@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ocnn._backends import ConvOptions
+from ocnn._operands import KernelMap
+from ocnn._ops import convolve
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import check_floating, widened
-from ocnn.nn._ops import convolve
-from ocnn.nn.kernels._backends import ConvOptions
-from ocnn.nn.kernels._core import KernelMap
 from ocnn.spconv._voxels import PerAxis
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor

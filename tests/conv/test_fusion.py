@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ocnn import modules
+from ocnn._backends import ConvOptions
 from ocnn.nn import OctreeConv
-from ocnn.nn.kernels._backends import ConvOptions
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of, make_octree
 from tests.relu_masks import record_relus, replay_relus
@@ -155,7 +155,7 @@ def test_every_gradient_in_every_precision(name, octree, precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [torch.float32, torch.float16], indirect=True, ids=str)
 def test_a_matrix_large_enough_for_two_launches(precision):
-    from ocnn.nn.kernels._triton.common import passes
+    from ocnn._kernels.common import passes
 
     octree, block = make_octree((125_000, 15_000), 7, "cuda"), modules.OctreeResBlock2(7, 96)
     block.conv3x3a.conv = OctreeConv(7, 96, "311", nempty=True)
@@ -262,9 +262,7 @@ def test_one_launch_equals_two_time_after_time(rows, channels, triton_device, mo
     block = randomized(modules.Conv1x1BnRelu(5, channels)).to(triton_device)
 
     def step(x, limit):
-        monkeypatch.setattr(
-            "ocnn.nn.kernels._triton.common.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit
-        )
+        monkeypatch.setattr("ocnn._kernels.common.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit)
         out = block(x)
         return out, *torch.autograd.grad(out.sin().sum(), list(block.parameters()))
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn.nn.kernels._core import Config, Job, Problem
-from ocnn.nn.kernels._tuner import presets, search, tuner
-from ocnn.nn.kernels._tuner.candidates import default_config, list_candidates
-from ocnn.nn.kernels._tuner.results import UserCache, cache_key
+from ocnn._operands import Config, Job, Problem
+from ocnn._tuner import search, shipped, tuner
+from ocnn._tuner.candidates import default_config, list_candidates
+from ocnn._tuner.results import UserCache, cache_key
 from tests.kernels.test_candidates import HOPPER
 
 PROBLEM = Problem("forward", "float16", 27, 64, 64)
@@ -29,7 +29,7 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def world(own_cache, monkeypatch):
     """A GPU on which a launcher returns its config, and the later candidates are the faster."""
-    _triton = pytest.importorskip("ocnn.nn.kernels._triton")
+    _kernels = pytest.importorskip("ocnn._kernels")
     world = SimpleNamespace(timed=[], broken=set(), too_big=set(), presets={}, recording=False)
 
     @dataclasses.dataclass(frozen=True)
@@ -61,10 +61,10 @@ def world(own_cache, monkeypatch):
         monkeypatch.setattr(module, "gpu_of", lambda device: HOPPER)
     monkeypatch.setattr(search, "gpu_ms", gpu_ms)
     monkeypatch.setattr(tuner, "is_recording", lambda device: world.recording)
-    monkeypatch.setattr(_triton, "launcher_for", lambda problem, config, *_: Launcher(config))
-    monkeypatch.setattr(_triton, "general_launcher", lambda *_: Launcher(GENERAL))
-    monkeypatch.setattr(_triton, "load_launchers", load)
-    monkeypatch.setattr(presets, "_presets", lambda: {"sm_90": world.presets})
+    monkeypatch.setattr(_kernels, "launcher_for", lambda problem, config, *_: Launcher(config))
+    monkeypatch.setattr(_kernels, "general_launcher", lambda *_: Launcher(GENERAL))
+    monkeypatch.setattr(_kernels, "load_launchers", load)
+    monkeypatch.setattr(shipped, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
     restart()

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import pytest
 
+from ocnn._tuner import cache_file, results
+from ocnn._tuner.results import UserCache
 from ocnn.cli import _tune, main
 from ocnn.nn.kernels import autotuner
-from ocnn.nn.kernels._tuner import cache_file, results
-from ocnn.nn.kernels._tuner.results import UserCache
 from ocnn.nn.kernels.autotuner import get_autotune_cache, load_autotune_cache, save_autotune_cache
 
 
@@ -212,7 +212,7 @@ def test_the_key_covers_all_kernel_code_that_is_timed_and_no_other():
     reached, waiting = set(), [root / "conv" / "launchers.py"]
     while waiting:
         reached.add(file := waiting.pop())
-        for module in re.findall(r"kernels\._triton\.([\w.]+) import", file.read_text()):
+        for module in re.findall(r"ocnn\._kernels\.([\w.]+) import", file.read_text()):
             waiting += {root / f"{module.replace('.', '/')}.py"} - reached
     assert reached == {file for file in hashed if file.name != "__init__.py"}
 

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ocnn._operands import OPS, PRECISION_DTYPES, Config, Problem
 from ocnn._runtime import Gpu
-from ocnn.nn.kernels._core import OPS, PRECISION_DTYPES, Config, Problem
-from ocnn.nn.kernels._tuner import presets
-from ocnn.nn.kernels._tuner.candidates import (
+from ocnn._tuner import shipped
+from ocnn._tuner.candidates import (
     default_config,
     is_feasible,
     list_candidates,
@@ -44,7 +44,7 @@ def assert_fits(kernels, gpu):
     ],
 )
 def test_quick_candidates_compile_within_shared_memory(architecture, precision, op):
-    launchers = pytest.importorskip("ocnn.nn.kernels._triton")
+    launchers = pytest.importorskip("ocnn._kernels")
     gpu, problem = GPUS[architecture], Problem(op, precision, 27, 256, 256)
     configs = list_candidates(problem, gpu, "quick")
     assert configs[0] == default_config(problem, gpu) and len(configs) > 1
@@ -53,11 +53,11 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
-    launchers = pytest.importorskip("ocnn.nn.kernels._triton")
+    launchers = pytest.importorskip("ocnn._kernels")
+    from ocnn._kernels import rows, segments
+    from ocnn._kernels.conv import plan
+    from ocnn._kernels.norm import NormLauncher
     from ocnn._runtime.probe import probe_kernel
-    from ocnn.nn.kernels._triton import rows, segments
-    from ocnn.nn.kernels._triton.conv import plan
-    from ocnn.nn.kernels._triton.norm import NormLauncher
 
     gpu = GPUS[architecture]
     kernels = set(NormLauncher(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
@@ -158,11 +158,11 @@ def test_a_bad_file_is_named_with_the_cause(text, words, own_file):
 
 
 def test_shipped_presets_are_valid_and_found_at_any_row_count():
-    entries = presets._presets()["sm_90"]
+    entries = shipped._presets()["sm_90"]
     for key, entry in entries.items():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
-        found = presets.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
+        found = shipped.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
         assert found == Config(**entry["config"])
-    assert presets.find_preset(FORWARD, 11, HOPPER)
-    assert not presets.find_preset(FORWARD, 9, GPUS["sm_80"])
+    assert shipped.find_preset(FORWARD, 11, HOPPER)
+    assert not shipped.find_preset(FORWARD, 9, GPUS["sm_80"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ocnn.nn._ops import cast_together, copier_of
+from ocnn._ops import cast_together, copier_of
 
 pytestmark = pytest.mark.triton
 

@@ -5,17 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ocnn._backends import TritonBackend
+from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap, Problem
 from ocnn._runtime import gpu_of
-from ocnn.nn.kernels._backends import TritonBackend
-from ocnn.nn.kernels._core import NO_ACTIVATION, RELU, Epilogue, KernelMap, Problem
-from ocnn.nn.kernels._tuner.candidates import default_config
+from ocnn._tuner.candidates import default_config
 from tests.conv.oracle import dtype_of
 from tests.kernels.tables import brute_force
 from tests.kernels.test_candidates import HOPPER
 from tests.kernels.test_launchers import DENSE, operands
 from tests.tolerances import assert_close
 
-general_launcher = pytest.importorskip("ocnn.nn.kernels._triton").general_launcher
+general_launcher = pytest.importorskip("ocnn._kernels").general_launcher
 
 
 def launch(job, *epilogue):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ocnn._operands import RELU, TILE, Config, Epilogue, KernelMap, MapSpec, Problem
 from ocnn._runtime import gpu_of
-from ocnn.nn.kernels._core import RELU, TILE, Config, Epilogue, KernelMap, MapSpec, Problem
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.kernels.tables import brute_force, random_table
@@ -15,9 +15,9 @@ from tests.tolerances import assert_close
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-from ocnn.nn.kernels._backends import GroupedBackend, TritonBackend, tap_groups
-from ocnn.nn.kernels._triton.conv import implicit_gemm, partition_plan, plan, weight_grad
-from ocnn.nn.kernels._triton.conv.launchers import launcher_for
+from ocnn._backends import GroupedBackend, TritonBackend, tap_groups
+from ocnn._kernels.conv import implicit_gemm, partition_plan, plan, weight_grad
+from ocnn._kernels.conv.launchers import launcher_for
 
 DENSE = TritonBackend(depthwise=False)
 

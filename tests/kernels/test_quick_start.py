@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import ocnn
-from ocnn.nn.kernels._core import Job
-from ocnn.nn.kernels._tuner import pace, shared_tuner, tuner
-from ocnn.nn.kernels._tuner.presets import preset_key
+from ocnn._operands import Job
+from ocnn._tuner import pace, shared_tuner, tuner
+from ocnn._tuner.shipped import preset_key
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.fake_gpu import DEFAULT, FULL, GENERAL, MINE, PRESET, PROBLEM, QUICK
 from tests.tolerances import assert_close, assert_each_close

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from ocnn._ops import gather_rows
 from ocnn.nn import octree_global_pool, octree_max_pool
-from ocnn.nn._ops import gather_rows
 from tests.conv.oracle import dtype_of, make_octree
 from tests.layers.catalogue import OPERATORS
 from tests.tolerances import assert_close

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import ocnn
+from ocnn._operands import Config, Job
+from ocnn._tuner import search
+from ocnn._tuner.candidates import list_candidates, smallest_config
+from ocnn._tuner.shipped import preset_key
 from ocnn.cli import _tune, main
-from ocnn.nn.kernels._core import Config, Job
-from ocnn.nn.kernels._tuner import search
-from ocnn.nn.kernels._tuner.candidates import list_candidates, smallest_config
-from ocnn.nn.kernels._tuner.presets import preset_key
 from ocnn.tuning._search import full_search, surface_octree, workloads
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.fake_gpu import ANY, DEFAULT, FULL, MINE, PRESET, PROBLEM, QUICK, entry

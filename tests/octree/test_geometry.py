@@ -18,7 +18,7 @@ def axes(largest):
 
 @given(axes(5), axes(2) | st.just((1, 1, 1)), st.booleans())
 def test_a_table_and_its_symmetry(size, dilation, nempty):
-    geometry = Geometry(size, 1, dilation)
+    geometry = Geometry.centred(size, 1, dilation)
     table = level_table(level_record(OCTREE, 3), geometry, nempty).tolist()
     cells = list(zip(*(axis.tolist() for axis in OCTREE.xyzb(3, nempty)), strict=True))
     rows = {cell: row for row, cell in enumerate(cells)}

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 
+from ocnn._operands import Problem
 from ocnn._runtime import Gpu
-from ocnn.nn.kernels._core import Problem
-from ocnn.nn.kernels._tuner.candidates import default_config, list_candidates
-from ocnn.nn.kernels._tuner.results import UserCache
+from ocnn._tuner.candidates import default_config, list_candidates
+from ocnn._tuner.results import UserCache
 
 SCRIPT = """
 import json

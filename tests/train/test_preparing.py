@@ -14,7 +14,7 @@ from tests.train.support import REPOSITORY, configure
 # It prints what was compiled, and whether anything was left to the background.
 TRAIN = """
 import sys, triton, ocnn.train
-from ocnn.nn.kernels._tuner import shared_tuner
+from ocnn._tuner import shared_tuner
 
 def note(*, cache_hit, src, **_):
     compiled.extend([] if cache_hit else [src.name])

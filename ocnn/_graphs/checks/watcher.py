@@ -14,15 +14,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ocnn._fusion import padded_batch_norm
 from ocnn._graphs.capacity import extent_of
 from ocnn._graphs.checks import operators
 from ocnn._graphs.checks.row_count import USES_ROW_COUNT, RowCount
 from ocnn._graphs.inputs import PaddedInputs
 from ocnn._graphs.narrow_linear import is_narrow_linear
 from ocnn._graphs.refusal import NotGraphable
+from ocnn._ops import convolve_rows
 from ocnn._runtime import Mode, current_mode, padded_rows
-from ocnn.nn._fusion import padded_batch_norm
-from ocnn.nn._ops import convolve_rows
 
 # Code that knows of padding, and so is not checked. Our models and blocks are checked like others.
 _TRUSTED = ("ocnn._", "ocnn.nn.", "ocnn.octree.")

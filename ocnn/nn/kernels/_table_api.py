@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ocnn._backends import Backend, ConvOptions, choose_backend, convolve_backward
+from ocnn._operands import KernelMap, checked_map
 from ocnn._runtime import choose_route, outside_compiled_graphs
-from ocnn.nn.kernels._backends import Backend, ConvOptions, choose_backend, convolve_backward
-from ocnn.nn.kernels._core import KernelMap, checked_map
 
 
 @outside_compiled_graphs

@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ocnn.nn.kernels._tuner import cache_file
-from ocnn.nn.kernels._tuner.results import user_cache
+from ocnn._tuner import Devices, parse_cache, read_cache_file, user_cache
 
 __all__ = ["get_autotune_cache", "load_autotune_cache", "save_autotune_cache"]
 
@@ -53,7 +52,7 @@ def load_autotune_cache(path_or_mapping: str | os.PathLike | Mapping | None = No
         user_cache.load(_devices_in(path_or_mapping))
     elif isinstance(path_or_mapping, str | os.PathLike):
         try:
-            document = cache_file.read_cache_file(Path(path_or_mapping).expanduser())
+            document = read_cache_file(Path(path_or_mapping).expanduser())
         except ValueError as error:
             raise ValueError(f"Cannot load the tuning cache {path_or_mapping}: {error}.") from error
         user_cache.load(document["devices"])
@@ -64,13 +63,13 @@ def load_autotune_cache(path_or_mapping: str | os.PathLike | Mapping | None = No
         )
 
 
-def _devices_in(mapping: Mapping) -> cache_file.Devices:
+def _devices_in(mapping: Mapping) -> Devices:
     try:
         # A round trip through JSON rejects an entry that cannot be saved now, and not later in the
         # middle of training.
         content = json.loads(json.dumps(mapping, default=dict))
         document = content if "format" in content else {"devices": content}
-        return cache_file.parse(document)["devices"]
+        return parse_cache(document)["devices"]
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot load these tuning results: {error}. "

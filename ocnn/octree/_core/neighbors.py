@@ -35,18 +35,17 @@ def level_table(level: LevelRecord, geometry: Geometry, nempty: bool) -> Tensor:
     """`neighbor_table` for a level's record."""
     if level.traced:
         shape = table_shape(level, geometry, nempty)
-        return _table_op(
-            level.depth, level.keys, level.children, geometry.name, geometry.stride, nempty, *shape
-        )
+        kernel = geometry.name, geometry.stride[0]
+        return _table_op(level.depth, level.keys, level.children, *kernel, nempty, *shape)
     key = "neighbors", geometry, nempty
     return level.derive(key, lambda: _build_table(level, geometry, nempty))
 
 
 def table_shape(level: LevelRecord, geometry: Geometry, nempty: bool) -> tuple[int, int]:
     """The rows and the taps of a table. Raises a ValueError if there is no such table."""
-    if geometry.stride == 2 and level.depth == 0:
+    if geometry.is_strided and level.depth == 0:
         raise ValueError("stride 2 at depth 0 goes past the root; use a deeper octree")
-    rows = level.rows(False) // 8 if geometry.stride == 2 else level.rows(nempty)
+    rows = level.rows(False) // 8 if geometry.is_strided else level.rows(nempty)
     return rows, geometry.taps
 
 
@@ -93,7 +92,7 @@ def _build_table(level: LevelRecord, geometry: Geometry, nempty: bool) -> Tensor
             table.fill_(-1)
         fill_table(table, level.keys, level.children, level.depth, parent_table, geometry, nempty)
         return table
-    if geometry.stride == 2:
+    if geometry.is_strided:
         rows = torch.arange(0, nodes, 8, device=device)
     else:
         rows = nempty_index(level) if nempty else torch.arange(nodes, device=device)

@@ -122,7 +122,7 @@ def fill_table(
 
     `parent_table` is the non-empty 3x3x3 table of the level above, or None to search.
     """
-    stride = geometry.stride
+    stride = geometry.stride[0]
     nodes, rows, from_parent = keys.shape[0], table.shape[0], parent_table is not None
     # A binary search is a long chain of dependent loads. Many small programs hide its latency.
     span = (MAX_SPAN if from_parent and nempty and stride == 1 else BLOCK).value

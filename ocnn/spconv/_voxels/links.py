@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ocnn._operands import KernelMap, MapSpec
 from ocnn._runtime import Route, choose_route, outside_inference_mode
-from ocnn.nn.kernels._core import KernelMap, MapSpec
 from ocnn.spconv._voxels.voxel_set import VoxelSet, check_volume
 from ocnn.spconv._voxels.window import Window
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ocnn._operands import KernelMap
 from ocnn._runtime import outside_inference_mode
 from ocnn._support import widened
-from ocnn.nn.kernels._core import KernelMap
 from ocnn.spconv._voxels.window import Window
 
 

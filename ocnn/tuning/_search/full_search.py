@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from ocnn._backends import DEFAULT_MAX_BUFFER, TorchBackend, TritonBackend, tap_groups
+from ocnn._operands import Job, KernelMap, Problem
+from ocnn._ops import ConvCall
 from ocnn._runtime import Backlog, gpu_of, quiet_waits
 from ocnn._support import require
-from ocnn.nn._ops import ConvCall
-from ocnn.nn.kernels._backends import DEFAULT_MAX_BUFFER, TorchBackend, TritonBackend, tap_groups
-from ocnn.nn.kernels._core import Job, KernelMap, Problem
-from ocnn.nn.kernels._tuner import (
+from ocnn._tuner import (
     Result,
     candidate_kernels,
     save_presets,

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from ocnn import _runtime
-from ocnn._geometry import MAX_SIZE, Geometry, KernelSize, check_stride, per_axis
+from ocnn._geometry import Geometry, KernelSize, along_xyz, check_stride
+from ocnn._operands import KernelMap
+from ocnn._ops import ConvCall, noted_calls
 from ocnn._support import positive_int
-from ocnn.nn._ops import ConvCall, noted_calls, octree_map
-from ocnn.nn.kernels._core import KernelMap
-from ocnn.nn.kernels._tuner import shared_tuner
+from ocnn._tuner import shared_tuner
 from ocnn.octree import Octree, Points
+from ocnn.octree._core import octree_map
 from ocnn.tuning._search.full_search import Tuned, tune_calls
 
 _LEAVES_PER_CELL_OF_AREA = 1.32
@@ -45,7 +46,7 @@ class Shape:
     def __post_init__(self) -> None:
         for name in ("in_channels", "out_channels", "rows"):
             positive_int(getattr(self, name), name)
-        per_axis(self.kernel_size, "kernel_size", MAX_SIZE)
+        along_xyz(self.kernel_size, "kernel_size")
         check_stride(self.stride)
 
 
@@ -144,7 +145,7 @@ def calls_of_shapes(
     octree_for = functools.cache(surface_octree)
     for shape in shapes:
         octree = octree_for(shape.rows, device)
-        geometry = Geometry(per_axis(shape.kernel_size, "kernel_size", MAX_SIZE), shape.stride)
+        geometry = Geometry.centred(along_xyz(shape.kernel_size, "kernel_size"), shape.stride)
         kernel_map = octree_map(octree, octree.depth, geometry, nempty=True)
         assert isinstance(kernel_map, KernelMap)
         weights_shape = geometry.taps, shape.in_channels, shape.out_channels

@@ -1,0 +1,144 @@
+"""Runs chains of stages as one autograd node.
+
+A training step is bound by the host, so having one node for a run of residual blocks saves more
+time than the passes over memory that fusing avoids.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ocnn._fusion.stages import (
+    BatchNorm,
+    ByPart,
+    Chain,
+    Convolution,
+    Gradient,
+    Stage,
+    summed,
+)
+from ocnn._ops import cast_together, releases_context
+from ocnn._runtime import aligned_contiguous, is_batched, join_side_stream
+
+_version = operator.attrgetter("_version")
+
+
+class FusedOp:
+    """Chains that run one after another, on an input whose shape the caller has checked."""
+
+    def __init__(self, chains: list[Chain]) -> None:
+        self.chains = chains
+        self.stages = [stage for main, shortcut in chains for stage in (*main, *(shortcut or ()))]
+        self.parts: list[Convolution | BatchNorm] = []
+        self.parameters: list[Tensor] = []
+        for conv, norm, _ in self.stages:
+            self.parts += conv, norm
+            self.parameters += conv.parameters + norm.parameters
+
+    def train(self, x: Tensor) -> Tensor:
+        """Normalises by the batch's statistics, and has gradients."""
+        main, shortcut = self.chains[0]
+        if not any(branch[0].conv.weights.requires_grad for branch in (main, shortcut) if branch):
+            # The node saves its input for higher derivatives. Frozen convolutions do not, so their
+            # caller is free to edit it in place.
+            x = x.clone()
+        return _apply(self, x, *self.parameters)
+
+    def infer(self, x: Tensor) -> Tensor:
+        """Normalises by the running statistics, and has no gradients."""
+        return self._run(Stage.infer, (self._cast_weights(x.dtype),), aligned_contiguous(x))
+
+    def forward(self, x: Tensor, tape: ByPart) -> Tensor:
+        return self._run(Stage.forward, (self._cast_weights(x.dtype), tape), aligned_contiguous(x))
+
+    def backward(self, grad: Tensor, needs_x: bool, tape: ByPart) -> list[Tensor | None]:
+        """The gradients of the input and of `parameters`."""
+        grads: ByPart = {}
+        terms: Gradient = grad, None
+        first, last = self.chains[0], self.chains[-1]
+        for chain in reversed(self.chains):
+            # The gradient that autograd handed to the last chain is not ours to overwrite.
+            terms = chain.backward(
+                terms, needs_x or chain is not first, chain is not last, tape, grads
+            )
+        join_side_stream()
+        return [summed(terms), *itertools.chain.from_iterable(map(grads.pop, self.parts))]
+
+    def reference_backward(self, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        """`backward` for higher derivatives and for vmap: autograd's, over the reference forms."""
+
+        def reference(x: Tensor, parameters: ByPart) -> Tensor:
+            return self._run(Stage.reference, (parameters, grad), x)
+
+        return reference_gradients(reference, x, self.parts, grad)
+
+    def _run(self, form: Any, context: tuple, x: Tensor) -> Tensor:
+        for chain in self.chains:
+            x = chain.run(form, context, x)
+        return x
+
+    def _cast_weights(self, dtype: torch.dtype) -> dict[Convolution, Tensor]:
+        convs = [stage.conv for stage in self.stages]
+        casts = cast_together([conv.weights for conv in convs], dtype)
+        return dict(zip(convs, casts, strict=True))
+
+
+def reference_gradients(
+    reference: Callable[[Tensor, ByPart], Tensor], x: Tensor, parts: Sequence[Any], grad: Tensor
+) -> list[Tensor | None]:
+    """Autograd's gradients of `reference(x, parameters)`, for x and the parts' parameters."""
+    create_graph = torch.is_grad_enabled()
+    # Each use of a parameter gets a view of its own. Otherwise autograd would also follow the
+    # input back to earlier uses of the same layer, and count those gradients twice.
+    with torch.enable_grad():
+        views: ByPart = {part: tuple(p.view_as(p) for p in part.parameters) for part in parts}
+        x = x.view_as(x)
+        out = reference(x, views)
+    inputs = [x, *(view for part in parts for view in views[part])]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
+    return [next(grads) if tensor.requires_grad else None for tensor in inputs]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: FusedOp, x: Tensor, *parameters: Tensor) -> Tensor:
+        tape: ByPart = {op: (x,)}
+        out = op.forward(x, tape)
+        ctx.save_for_backward(*itertools.chain.from_iterable(tape.values()))
+        # The parts hold their parameters, and saving those only to notice an edit would be slow.
+        ctx.versions = list(map(_version, parameters)) if any(ctx.needs_input_grad) else None
+        ctx.op, ctx.owners = op, list(tape)
+        ctx.ends = list(itertools.accumulate(map(len, tape.values())))
+        return out
+
+    @staticmethod
+    @releases_context
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tape, op = _read_tape(ctx), ctx.op
+        if list(map(_version, op.parameters)) != ctx.versions:
+            raise RuntimeError(
+                "A block's parameter has been modified by an inplace operation since its forward "
+                "pass. Step the optimiser after the backward pass."
+            )
+        if torch.is_grad_enabled() or is_batched(grad):
+            (x,) = tape[op]
+            return None, *op.reference_backward(grad, x)
+        # Leave the tape as the only owner, so that each stage's tensors are freed as it finishes.
+        ctx.maybe_clear_saved_tensors()
+        del tape[op]
+        _, needs_x, *_ = ctx.needs_input_grad
+        return None, *op.backward(grad, needs_x, tape)
+
+
+# `Function.apply` first looks at every argument for `torch.func`, under which nothing is fused.
+_apply = super(torch.autograd.Function, _Fused).apply
+
+
+def _read_tape(ctx: Any) -> ByPart:
+    saved, spans = ctx.saved_tensors, zip(ctx.owners, [0, *ctx.ends], ctx.ends, strict=False)
+    return {owner: saved[start:end] for owner, start, end in spans}

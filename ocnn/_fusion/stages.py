@@ -1,0 +1,243 @@
+"""What the fused op computes: chains of stages, each a convolution, a norm and an activation.
+
+Every part has three forms. `forward` and `backward` launch kernels in training. `infer` launches
+them without gradients. `reference` computes `forward` again from operators that autograd can
+follow, for higher derivatives.
+
+Parts are made for one call. In `forward`, each writes what its `backward` needs on the tape, under
+its own identity, and `backward` takes it off again, which frees it.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ocnn._backends import (
+    GroupedBackend,
+    LayerBackend,
+    TritonBackend,
+    input_gradient,
+    weight_gradient,
+)
+from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap
+from ocnn._ops import general_backend, masked_batch_norm
+from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
+
+# Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
+ByPart = dict[object, tuple[Any, ...]]
+
+# A gradient as one term and None, or as two terms of our own, which the next norm adds as it reads.
+Gradient = tuple[Any, Tensor | None]
+
+
+def summed(grad: Gradient) -> Any:
+    first, second = grad
+    return first if second is None else first.add_(second)
+
+
+@dataclass(eq=False, slots=True)
+class Convolution:
+    """A convolution. `cast` is its weights in the dtype of the features."""
+
+    weights: Tensor
+    kernel_map: KernelMap
+    transposed: bool
+    backend: LayerBackend | GroupedBackend
+    bias: Tensor | None = None
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return (self.weights,) if self.bias is None else (self.weights, self.bias)
+
+    def forward(self, x: Tensor, cast: Tensor, tape: ByPart) -> Tensor:
+        tape[self] = x if self.weights.requires_grad else None, cast
+        return self.infer(x, cast)
+
+    def backward(self, grad: Tensor, needs_x: bool, tape: ByPart, grads: ByPart) -> Any:
+        x, cast = tape.pop(self)
+        operator = self.backend, self.kernel_map, self.transposed
+        grads[self] = (None if x is None else on_side_stream(weight_gradient, *operator, grad, x),)
+        if self.bias is not None:  # The norm that follows subtracts it again, with the mean.
+            grads[self] += (torch.zeros_like(self.bias),)
+        del x  # Its memory can now hold the input's gradient.
+        return input_gradient(*operator, grad, cast) if needs_x else None
+
+    def infer(self, x: Tensor, cast: Tensor, *epilogue: Epilogue) -> Tensor:
+        bias = None if self.bias is None else aligned_contiguous(self.bias.float())
+        return self.backend.convolve(x, cast, bias, self.kernel_map, self.transposed, *epilogue)
+
+    def reference(self, x: Tensor, parameters: ByPart, grad: Tensor) -> Tensor:
+        """`grad` is the gradient that will be passed back, which may be batched."""
+        is_grouped = isinstance(self.backend, GroupedBackend)
+        backend = general_backend(self.backend if is_grouped else TritonBackend(False), grad)
+        weights, bias, *_ = *parameters[self], None
+        return backend.convolve(x, weights, bias, self.kernel_map, self.transposed)
+
+
+class Activation(NamedTuple):
+    """An activation. It has no launch of its own, but runs inside the norm's kernels.
+
+    Attributes:
+        code: Selects its forward and its backward pass in `_kernels/common/activation.py`.
+        reference: The same function in PyTorch.
+        saves_output: Whether its backward pass needs the output when a residual was added.
+            Without a residual, the norm's kernel recomputes the activation's input instead.
+    """
+
+    code: int
+    reference: Callable[[Tensor], Tensor]
+    saves_output: bool
+
+
+IDENTITY_ACTIVATION = Activation(NO_ACTIVATION, lambda z: z, saves_output=False)
+RELU_ACTIVATION = Activation(RELU, torch.relu, saves_output=True)
+
+
+@dataclass(eq=False, slots=True)
+class BatchNorm:
+    """A batch norm over two rows or more. Its kernels also add the residual and activate."""
+
+    gamma: Tensor
+    beta: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    batches_tracked: Tensor
+    momentum: float
+    eps: float
+    training: bool
+    count: Tensor | None = None  # The true rows on the device, if the others are padding.
+    launcher: Any = None
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self.gamma, self.beta
+
+    def forward(
+        self, y: Tensor, residual: Tensor | None, activation: Activation, tape: ByPart
+    ) -> Tensor:
+        (rows, channels), epilogue = y.shape, self.epilogue(y, residual, activation)
+        self.launcher = launcher = _norm_launcher(y.device, y.dtype, self.gamma.dtype, channels)
+        self.count = count = true_row_count(rows)
+        out, stats = launcher.forward(y, count, epilogue, self.batches_tracked, self.momentum)
+        saves_output = residual is not None and activation.saves_output
+        tape[self] = y, count, stats, out if saves_output else None
+        return out
+
+    def backward(
+        self,
+        grad: Gradient,
+        has_residual: bool,
+        activation: Activation,
+        in_place: bool,
+        tape: ByPart,
+        grads: ByPart,
+    ) -> tuple[Tensor, Any]:
+        """The gradients of `y` and of the residual. With `in_place`, one of them reuses `grad`."""
+        terms = grad if has_residual or grad[1] is None else (summed(grad), None)
+        grad_y, grad_gamma, grad_beta, grad_residual = self.launcher.backward(
+            terms, tape.pop(self), has_residual, activation.code, in_place
+        )
+        grads[self] = grad_gamma, grad_beta
+        return grad_y, grad_residual
+
+    def epilogue(self, x: Tensor, residual: Tensor | None, activation: Activation) -> Epilogue:
+        """This norm as a kernel's argument. `x` fills the place of a residual that is None."""
+        vectors = self.gamma, self.beta, self.running_mean, self.running_var
+        added = x if residual is None else residual
+        return Epilogue(*vectors, added, self.eps, residual is not None, activation.code)
+
+    def reference(self, y: Tensor, parameters: ByPart) -> Tensor:
+        gamma, beta = parameters[self]
+        if self.count is not None:
+            return masked_batch_norm(y, self.count, (None, None), (gamma, beta), 0.0, self.eps)
+        return torch.nn.functional.batch_norm(y, None, None, gamma, beta, True, eps=self.eps)
+
+
+@functools.cache
+def _norm_launcher(*settings: Any) -> Any:
+    from ocnn import _kernels
+
+    return _kernels.norm_launcher(*settings)
+
+
+class Stage(NamedTuple):
+    """`activation(norm(conv(x)) + residual)`, where the residual may be None."""
+
+    conv: Convolution
+    norm: BatchNorm
+    activation: Activation
+
+    def forward(self, casts: dict, tape: ByPart, x: Tensor, residual: Tensor | None) -> Tensor:
+        y = self.conv.forward(x, casts[self.conv], tape)
+        return self.norm.forward(y, residual, self.activation, tape)
+
+    def infer(self, casts: dict, x: Tensor, residual: Tensor | None) -> Tensor:
+        epilogue = self.norm.epilogue(x, residual, self.activation)
+        return self.conv.infer(x, casts[self.conv], epilogue)
+
+    def reference(
+        self, parameters: ByPart, grad: Tensor, x: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        z = self.norm.reference(self.conv.reference(x, parameters, grad), parameters)
+        return self.activation.reference(z if residual is None else z + residual)
+
+
+class Chain(NamedTuple):
+    """Stages in a row. The output of the shortcut, if there is one, is the last stage's residual.
+
+    A shortcut without stages passes on the chain's input as it is.
+    """
+
+    main: list[Stage]
+    shortcut: list[Stage] | None
+
+    def run(self, form: Callable[..., Tensor], context: tuple, x: Tensor) -> Tensor:
+        """Calls `form(stage, *context, input, residual)` for each stage in turn."""
+        residual = None
+        if self.shortcut is not None:
+            residual = x
+            for stage in self.shortcut:
+                residual = form(stage, *context, residual, None)
+        *leading, last = self.main
+        for stage in leading:
+            x = form(stage, *context, x, None)
+        return form(last, *context, x, residual)
+
+    def backward(
+        self, grad: Gradient, needs_x: bool, in_place: bool, tape: ByPart, grads: ByPart
+    ) -> Gradient:
+        """The gradient of the input if `needs_x`. With `in_place`, `grad` may be overwritten."""
+        has_residual = self.shortcut is not None
+        of_main, of_residual = _backward(
+            self.main, grad, has_residual, needs_x, in_place, tape, grads
+        )
+        if self.shortcut:
+            of_residual, _ = _backward(
+                self.shortcut, (of_residual, None), False, needs_x, True, tape, grads
+            )
+        return of_main, of_residual if needs_x else None
+
+
+def _backward(
+    stages: list[Stage],
+    grad: Gradient,
+    has_residual: bool,
+    needs_x: bool,
+    in_place: bool,
+    tape: ByPart,
+    grads: ByPart,
+) -> tuple[Any, Any]:
+    """The gradients of a branch's input, and of the residual that its last stage added."""
+    grad_residual = None
+    for stage in reversed(stages):
+        conv, norm, activation = stage
+        grad_y, of_residual = norm.backward(grad, has_residual, activation, in_place, tape, grads)
+        if has_residual:
+            grad_residual, has_residual = of_residual, False
+        grad = conv.backward(grad_y, needs_x or stage is not stages[0], tape, grads), None
+        in_place = True  # From here on, the gradient is a tensor of our own.
+    return grad[0], grad_residual

@@ -1,0 +1,319 @@
+"""The convolution `y[i] = bias + sum_k x[table[i, k]] @ w[k]`, and the transposed convolution."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ocnn import _operands
+from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilogue
+from ocnn._kernels.conv.indexing import (
+    gather,
+    gathered_width,
+    identity_rows,
+    split_sizes,
+    within,
+)
+from ocnn._kernels.conv.partition_plan import TAPS as PARTITION_TAPS
+from ocnn._kernels.conv.partition_plan import (
+    partition_kernels,
+    partition_plan,
+)
+from ocnn._kernels.conv.plan import (
+    LANES,
+    TILE,
+    gathering_map,
+    tile_kernels,
+    tile_plan,
+    unsorted_tile_plan,
+)
+from ocnn._kernels.conv.split_k import SumPartials
+from ocnn._kernels.conv.transpose import transpose_kernel, transpose_weights
+from ocnn._operands import Config, Epilogue, KernelMap, Problem
+from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
+
+# Split-K gives each program at least this many loop steps. Fewer would not fill the software
+# pipeline, and would save less time than writing the partial result costs.
+_MIN_STEPS_PER_SPLIT = 4
+# A layer with just over half the wanted programs would not be split, and most of the GPU would then
+# wait for its longest tiles. So a loop of at least _LONG_LOOP steps is still split in two, as long
+# as the layer has at most _HALVED_SHARE of the wanted programs.
+_LONG_LOOP, _HALVED_SHARE = 100, 0.6
+# With fewer rows there are too few tiles for sorting to group rows that have the same taps.
+_MIN_ROWS_TO_SORT = 8 * TILE.value
+# Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
+# pays off once a layer does this many multiplications per tap (rows * c_in * c_out).
+_WORK_TO_REPAY_SORT = 3 * 10**9
+# For a kernel with more than 9 taps, that threshold is divided by 48. A 3x3x3 kernel has about four
+# times as many taps to skip, and about twelve convolutions of a level share one sorted plan.
+_MAX_TAPS_OF_SMALL_KERNEL, _LARGE_KERNEL_SORT_GAIN = 9, 48
+# Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
+# still costs less than launching another kernel to make a transposed copy.
+_WORK_TO_TRANSPOSE = 5 * 10**8
+
+
+@triton.jit
+def _load_weights(
+    w_ptr: tl.tensor,
+    ins: tl.tensor,
+    outs: tl.tensor,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
+    BLOCK_IN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    if TRANSPOSED:
+        offsets = outs[None, :] * c_in + ins[:, None]
+    else:
+        offsets = ins[:, None] * c_out + outs[None, :]
+    mask = within(ins, c_in, BLOCK_IN)[:, None] & within(outs, c_out, BLOCK_OUT)[None, :]
+    return tl.load(w_ptr + offsets, mask=mask, other=0.0)
+
+
+@triton.jit
+def _store_output(
+    y_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    acc: tl.tensor,
+    row: tl.tensor,
+    outs: tl.tensor,
+    add_bias: tl.tensor,
+    epilogue: tl.tensor,
+    c_out: tl.tensor,
+    BLOCK_OUT: tl.constexpr,
+) -> None:
+    inside = within(outs, c_out, BLOCK_OUT)
+    acc += tl.load(bias_ptr + outs, mask=inside & add_bias, other=0.0)[None, :]
+    offsets = row.to(tl.int64)[:, None] * c_out + outs[None, :]
+    mask = (row >= 0)[:, None] & inside[None, :]
+    if epilogue is not None:
+        acc = apply_epilogue(acc, offsets, mask, outs, c_out, epilogue)
+    tl.store(y_ptr + offsets, acc, mask=mask)
+
+
+@triton.jit
+def _implicit_gemm_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    rows: tl.tensor,
+    tile_size: tl.tensor,
+    splits: tl.tensor,
+    has_bias: tl.tensor,
+    mirrored: tl.tensor,
+    epilogue: tl.tensor,
+    taps: tl.tensor,
+    c_in: tl.tensor,
+    c_out: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    HAS_TABLE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """A program computes BLOCK_ROWS rows by HEAD + TAIL channels, over one split of the sum."""
+    BLOCK_OUT: tl.constexpr = HEAD + TAIL
+    PARTS: tl.constexpr = TILE // BLOCK_ROWS
+    # This keeps the values, and tells the compiler that it can vectorise.
+    c_in, c_out = c_in // MULTIPLE * MULTIPLE, c_out // MULTIPLE * MULTIPLE
+    in_blocks, out_blocks = tl.cdiv(c_in, BLOCK_IN), tl.cdiv(c_out, BLOCK_OUT)
+    program = tl.program_id(0)
+    first_out = program % out_blocks * BLOCK_OUT
+    slots = program // out_blocks % PARTS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    split = program // (out_blocks * PARTS) % splits
+    tile = program // (out_blocks * PARTS) // splits
+    # `tile_size` is already a multiple of LANES. Telling the compiler so lets it vectorise.
+    tile_ptr = tiles_ptr + tile.to(tl.int64) * (tile_size // LANES * LANES)
+
+    outs = first_out + tl.arange(0, HEAD)
+    acc = tl.zeros((BLOCK_ROWS, HEAD), tl.float32)
+    if TAIL:
+        tail_outs = first_out + HEAD + tl.arange(0, TAIL)
+        tail_acc = tl.zeros((BLOCK_ROWS, TAIL), tl.float32)
+
+    # Loop over the pairs of a live tap (one that some row of the tile has) and a channel block.
+    # Nested loops would restart the software pipeline for each tap.
+    # The bounds must stay run-time values. If a loop of one step folds away, ptxas 12.8 computes
+    # the tail's product from an undefined register.
+    steps = tl.load(tile_ptr + TILE + LANES - 1) * in_blocks if HAS_TABLE else in_blocks
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        column = step // in_blocks
+        ins = step % in_blocks * BLOCK_IN + tl.arange(0, BLOCK_IN)
+        if HAS_TABLE:
+            source = tl.load(tile_ptr + TILE + LANES + column * TILE + slots)
+            tap = tl.load(tile_ptr + TILE + column)
+            tap = tl.where(mirrored != 0, taps - 1 - tap, tap)
+            slice_ptr = w_ptr + tap.to(tl.int64) * (c_in * c_out)
+        else:
+            source, slice_ptr = identity_rows(tile * TILE + slots, rows), w_ptr
+        x = gather(x_ptr, source, ins, c_in, BLOCK_IN)
+        w = _load_weights(slice_ptr, ins, outs, c_in, c_out, BLOCK_IN, BLOCK_OUT, TRANSPOSED)
+        acc = tl.dot(x, w, acc, input_precision=PRECISION)
+        if TAIL:
+            tail_w = _load_weights(
+                slice_ptr, ins, tail_outs, c_in, c_out, BLOCK_IN, BLOCK_OUT, TRANSPOSED
+            )
+            tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
+
+    row = tl.load(tile_ptr + slots) if HAS_TABLE else identity_rows(tile * TILE + slots, rows)
+    add_bias = (has_bias != 0) & (split == 0)
+    # `splits` is a run-time value, so that a new row count does not recompile the kernel.
+    if splits == 1:
+        _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, c_out, BLOCK_OUT)
+        if TAIL:
+            _store_output(
+                y_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, epilogue, c_out, BLOCK_OUT
+            )
+    else:
+        part_ptr = partials_ptr + split.to(tl.int64) * rows * c_out
+        _store_output(part_ptr, bias_ptr, acc, row, outs, add_bias, None, c_out, BLOCK_OUT)
+        if TAIL:
+            _store_output(
+                part_ptr, bias_ptr, tail_acc, row, tail_outs, add_bias, None, c_out, BLOCK_OUT
+            )
+
+
+class ImplicitGemm:
+    """Launches the ops "forward" and "adjoint", which is the transposed convolution.
+
+    For both, the weights have the shape (taps, in, out) of the forward convolution.
+
+    Args:
+        norm_dtype: The dtype of the epilogue's vectors. If it is given, every call must pass an
+            epilogue; otherwise none may.
+        is_general: Whether the kernel takes its sizes as arguments.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        config: Config,
+        gpu: Gpu,
+        norm_dtype: torch.dtype | None = None,
+        is_general: bool = False,
+    ) -> None:
+        self._problem = problem
+        self._c_in = gathered_width(problem.c_in, problem.dtype, problem.has_table)
+        self._programs_per_tile = ceil_div(problem.c_out, config.block_out) * (
+            TILE.value // config.block_rows
+        )
+        self._wanted_programs = config.split_k * gpu.multiprocessors
+        steps = problem.taps * ceil_div(problem.c_in, config.block_in)
+        self._max_splits = steps // _MIN_STEPS_PER_SPLIT
+        self._most_to_halve = _HALVED_SHARE * self._wanted_programs if steps >= _LONG_LOOP else 0
+
+        work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
+        work_to_sort = _WORK_TO_REPAY_SORT // (
+            _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
+        )
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
+        # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
+        self._rows_to_transpose = math.inf
+        if problem.precision == "tf32" and problem.op == "forward":
+            self._rows_to_transpose = 0 if problem.has_table else _WORK_TO_TRANSPOSE // work_per_row
+
+        sizes, self._sizes = split_sizes(
+            is_general, taps=problem.taps, c_in=self._c_in, c_out=problem.c_out
+        )
+        # The key says whether the kernel is given a transposed copy of the weights.
+        self._gemms = {
+            copies: _specialize(problem, config, gpu, norm_dtype, copies, sizes)
+            for copies in (rows >= self._rows_to_transpose for rows in (2**31, 1))
+        }
+        self._sum = SumPartials(problem.dtype, problem.c_out, norm_dtype=norm_dtype)
+        may_be_partition = problem.op == "adjoint" and problem.taps == PARTITION_TAPS.value
+        self.kernels = (
+            *self._gemms.values(),
+            self._sum.kernel,
+            *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
+            *(tile_kernels() if problem.has_table else ()),
+            *(partition_kernels() if may_be_partition else ()),
+        )
+
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        kernel_map: KernelMap,
+        transposed: bool,
+        *epilogue: Epilogue,
+    ) -> Tensor:
+        spec, c_out = kernel_map.spec, self._problem.c_out
+        rows = spec.sources if transposed else spec.targets
+        if kernel_map.table is None:
+            tiles, count, tile_size = x, ceil_div(rows, _operands.TILE), 0
+        else:
+            tiles = self._plan(kernel_map, transposed, rows)
+            count, tile_size = tiles.shape
+        if missing := self._c_in - self._problem.c_in:
+            x = pad(x, (0, missing))
+            weights = pad(weights, (0, missing) if transposed else (0, 0, 0, missing))
+        if copies_weights := rows >= self._rows_to_transpose:
+            weights = transpose_weights(weights, spec.taps, self._c_in, c_out)
+
+        programs = count * self._programs_per_tile
+        has_one_tap = transposed and spec.partition
+        splits = 1 if has_one_tap else self._splits(programs)
+        partials = y = allocate(x, (rows, c_out), x.dtype)
+        if splits > 1:
+            partials = allocate(x, (splits, rows, c_out), torch.float32)
+        pointers = x, weights, y if bias is None else bias, y, partials, tiles
+        flags = bias is not None, transposed and spec.symmetric
+        self._gemms[copies_weights](
+            programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue, *self._sizes
+        )
+        if splits > 1:
+            self._sum(partials, y, splits, rows * c_out, False, *epilogue)
+        return y
+
+    def _splits(self, programs: int) -> int:
+        fewest = 2 if programs <= self._most_to_halve else 1
+        return max(fewest, min(self._wanted_programs // programs, self._max_splits))
+
+    def _plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
+        if transposed and kernel_map.spec.partition:
+            return kernel_map.plan(partition_plan)
+        build = tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan
+        return gathering_map(kernel_map, transposed).plan(build)
+
+
+def _specialize(
+    problem: Problem,
+    config: Config,
+    gpu: Gpu,
+    norm_dtype: torch.dtype | None,
+    copies_weights: bool,
+    sizes: dict[str, int],
+) -> Kernel:
+    dtype, options, (head, tail) = problem.dtype, config.compiler_options, config.head_and_tail
+    accumulators = config.block_rows * config.block_out // (config.warps * 32)
+    if norm_dtype and gpu.vendor == "nvidia" and (config.warps, accumulators) == (4, 96):
+        # The epilogue needs a few more registers, and then only two programs would fit on a
+        # multiprocessor. The cap keeps room for three.
+        options += (("maxnreg", 168),)
+    return specialize_with_epilogue(
+        _implicit_gemm_kernel,
+        (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
+        dtype,
+        norm_dtype,
+        options=options,
+        **sizes,
+        HAS_TABLE=problem.has_table,
+        TRANSPOSED=problem.op == "adjoint" or copies_weights,
+        PRECISION="tf32" if problem.precision == "tf32" and gpu.has_tf32 else "ieee",
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_IN=config.block_in,
+        HEAD=head,
+        TAIL=tail,
+    )

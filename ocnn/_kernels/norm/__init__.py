@@ -1,0 +1,15 @@
+"""Batch norm in training, with a residual and an activation, over a (rows, channels) matrix.
+
+Each direction takes two passes. In the first, each program sums its share of the rows for a block
+of channels. The last program of that block to finish adds up these partial sums in a fixed order,
+so the bits repeat, and leaves a few coefficients for each channel. The second pass then only
+streams: it applies them, starting from the end of the matrix, which is still in the L2 cache.
+
+The matrix may end in padding. The number of true rows is then read from the device, and the padding
+enters no sum and is written as zeros. Channel counts are not constants, so one compilation serves a
+whole network.
+"""
+
+from ocnn._kernels.norm.launcher import NormLauncher, norm_launcher
+
+__all__ = ["NormLauncher", "norm_launcher"]

@@ -1,0 +1,117 @@
+"""The gradients of `forward_kernel`, for y, gamma, beta and the residual."""
+
+import triton
+import triton.language as tl
+
+from ocnn._kernels.common.activation import RELU, activate_backward
+from ocnn._kernels.common.passes import begin_pass, end_first_pass
+from ocnn._kernels.norm.blocks import (
+    GRAD_MEAN,
+    GRAD_SLOPE,
+    INVERSE_STD,
+    MEAN,
+    SCALE,
+    SHIFT,
+    block_rows,
+    load_stat,
+    program_share,
+    store_stat,
+    submit_sums,
+    total_sums,
+    true_rows,
+)
+
+
+@triton.jit
+def backward_kernel(
+    counters_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    more_grad_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor,
+    grad_residual_ptr: tl.tensor,
+    grad_gamma_ptr: tl.tensor,
+    grad_beta_ptr: tl.tensor,
+    grad_stride: tl.tensor,
+    has_more_grad: tl.tensor,
+    has_residual: tl.tensor,
+    activation: tl.tensor,
+    count_ptr: tl.tensor,
+    is_padded: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PASSES: tl.constexpr,
+) -> None:
+    """The output's gradient is `grad`, plus `more_grad` if there is a residual and a second term.
+
+    With a residual, the first pass stores the gradient of the activation's input, which is also
+    the residual's, and the second reads only that. Without one, both passes recompute the
+    activation's input from y, which saves reading the output.
+    """
+    program, programs, is_second = begin_pass(counters_ptr, PASSES)
+    share = program_share(program, programs, channels, MULTIPLE, BLOCK_CHANNELS)
+    channels, _, channel, part, parts = share
+    count, inside = true_rows(count_ptr, is_padded, rows), channel < channels
+    mean = load_stat(stats_ptr, MEAN, share)
+    scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
+    adds = has_residual != 0
+
+    if is_second:
+        grad_mean = load_stat(stats_ptr, GRAD_MEAN, share)
+        grad_slope = load_stat(stats_ptr, GRAD_SLOPE, share)
+        if adds:
+            grad_ptr, grad_stride = grad_residual_ptr, channels
+        grad_stride = grad_stride // MULTIPLE * MULTIPLE
+        blocks = tl.cdiv(rows, BLOCK_ROWS)
+        for from_end in range(part, blocks, parts):
+            row = block_rows(blocks - 1 - from_end, BLOCK_ROWS)
+            offsets, mask = row * channels + channel, (row < count) & inside
+            grad = tl.load(grad_ptr + row * grad_stride + channel, mask).to(tl.float32)
+            centred = tl.load(y_ptr + offsets, mask) - mean
+            if has_residual == 0:
+                grad = activate_backward(grad, centred * scale + shift, activation)
+            grad_y = tl.where(row < count, (grad - grad_mean - centred * grad_slope) * scale, 0.0)
+            tl.store(grad_y_ptr + offsets, grad_y, (row < rows) & inside)
+            is_padding = (row >= count) & (row < rows)
+            tl.store(grad_residual_ptr + offsets, 0.0, is_padding & inside & adds)
+    else:
+        stride = grad_stride // MULTIPLE * MULTIPLE
+        inverse_std = load_stat(stats_ptr, INVERSE_STD, share)
+        grads = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+        products = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+        blocks = tl.cdiv(count, BLOCK_ROWS)
+        if adds:
+            for block in tl.range(part, blocks, parts, num_stages=STAGES):
+                row = block_rows(block, BLOCK_ROWS)
+                offsets, mask = row * channels + channel, (row < count) & inside
+                grad = tl.load(grad_ptr + row * stride + channel, mask, 0.0).to(tl.float32)
+                grad += tl.load(more_grad_ptr + offsets, mask & (has_more_grad != 0), 0.0)
+                centred = tl.load(y_ptr + offsets, mask, 0.0) - mean
+                out = tl.load(out_ptr + offsets, mask & (activation == RELU), 0.0)
+                stored = activate_backward(grad, out, activation).to(y_ptr.dtype.element_ty)
+                tl.store(grad_residual_ptr + offsets, stored, mask)
+                grads += stored
+                products += stored * centred
+        else:
+            for block in tl.range(part, blocks, parts, num_stages=STAGES):
+                row = block_rows(block, BLOCK_ROWS)
+                mask = (row < count) & inside
+                grad = tl.load(grad_ptr + row * stride + channel, mask, 0.0).to(tl.float32)
+                centred = tl.load(y_ptr + row * channels + channel, mask, 0.0) - mean
+                grad = activate_backward(grad, centred * scale + shift, activation)
+                grads += grad
+                products += grad * centred
+        if submit_sums(counters_ptr, stats_ptr, share, grads, products):
+            grad_beta, product = total_sums(stats_ptr, share, BLOCK_CHANNELS)
+            grad_gamma = product * inverse_std
+            tl.store(grad_gamma_ptr + channel, grad_gamma, inside)
+            tl.store(grad_beta_ptr + channel, grad_beta, inside)
+            store_stat(stats_ptr, GRAD_MEAN, share, grad_beta / count)
+            store_stat(stats_ptr, GRAD_SLOPE, share, grad_gamma * inverse_std / count)
+        end_first_pass(counters_ptr, PASSES)

@@ -1,0 +1,127 @@
+"""`activation((y - mean) / std * gamma + beta + residual)`, by the statistics of `y` itself."""
+
+import triton
+import triton.language as tl
+
+from ocnn._kernels.common.activation import activate
+from ocnn._kernels.common.passes import begin_pass, end_first_pass
+from ocnn._kernels.norm.blocks import (
+    INVERSE_STD,
+    MEAN,
+    SCALE,
+    SHIFT,
+    block_rows,
+    load_stat,
+    program_share,
+    store_stat,
+    submit_sums,
+    total_sums,
+    true_rows,
+)
+
+
+@triton.jit
+def _load_vectors(epilogue: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Gamma, beta, the running mean and the running variance of this program's channels."""
+    gamma_ptr, beta_ptr, mean_ptr, variance_ptr, _, _, _, _ = epilogue
+    channels, _, channel, _, _ = share
+    inside = channel < channels
+    return (
+        tl.load(gamma_ptr + channel, inside).to(tl.float32),
+        tl.load(beta_ptr + channel, inside).to(tl.float32),
+        tl.load(mean_ptr + channel, inside).to(tl.float32),
+        tl.load(variance_ptr + channel, inside).to(tl.float32),
+    )
+
+
+@triton.jit
+def _store_statistics(
+    stats_ptr: tl.tensor,
+    share: tl.tensor,
+    epilogue: tl.tensor,
+    vectors: tl.tensor,
+    momentum: tl.tensor,
+    count: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+) -> None:
+    """Leaves the second pass its coefficients, and moves the running statistics."""
+    _, _, mean_ptr, variance_ptr, _, eps, _, _ = epilogue
+    gamma, beta, old_mean, old_variance = vectors
+    channels, _, channel, _, _ = share
+    inside = channel < channels
+    unbiased = variance * count / (count - 1)
+    tl.store(mean_ptr + channel, (1 - momentum) * old_mean + momentum * mean, inside)
+    tl.store(variance_ptr + channel, (1 - momentum) * old_variance + momentum * unbiased, inside)
+
+    inverse_std = tl.rsqrt(variance + eps)
+    store_stat(stats_ptr, MEAN, share, mean)
+    store_stat(stats_ptr, INVERSE_STD, share, inverse_std)
+    store_stat(stats_ptr, SCALE, share, gamma * inverse_std)
+    store_stat(stats_ptr, SHIFT, share, beta)
+
+
+@triton.jit
+def forward_kernel(
+    counters_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batches_ptr: tl.tensor,
+    epilogue: tl.tensor,
+    momentum: tl.tensor,
+    count_ptr: tl.tensor,
+    is_padded: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PASSES: tl.constexpr,
+) -> None:
+    program, programs, is_second = begin_pass(counters_ptr, PASSES)
+    share = program_share(program, programs, channels, MULTIPLE, BLOCK_CHANNELS)
+    channels, channel_block, channel, part, parts = share
+    count, inside = true_rows(count_ptr, is_padded, rows), channel < channels
+
+    if is_second:
+        _, _, _, _, residual_ptr, _, has_residual, activation = epilogue
+        mean = load_stat(stats_ptr, MEAN, share)
+        scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
+        blocks = tl.cdiv(rows, BLOCK_ROWS)
+        for from_end in range(part, blocks, parts):
+            row = block_rows(blocks - 1 - from_end, BLOCK_ROWS)
+            offsets, mask = row * channels + channel, (row < count) & inside
+            z = (tl.load(y_ptr + offsets, mask) - mean) * scale + shift
+            z += tl.load(residual_ptr + offsets, mask & (has_residual != 0), 0.0)
+            out = tl.where(row < count, activate(z, activation), 0.0)
+            tl.store(out_ptr + offsets, out, (row < rows) & inside)
+    else:
+        # Only the last program needs these, but by then the whole GPU would wait for the loads.
+        vectors = _load_vectors(epilogue, share)
+        # Squares are taken around the mean of some evenly spaced rows, so that a large mean
+        # cancels no digits.
+        spaced = tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64) * count // BLOCK_ROWS
+        sample = tl.load(y_ptr + spaced * channels + channel, inside, 0.0).to(tl.float32)
+        origin = tl.sum(sample, 0, keep_dims=True) / BLOCK_ROWS
+        total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+        squares = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+        for block in tl.range(part, tl.cdiv(count, BLOCK_ROWS), parts, num_stages=STAGES):
+            row = block_rows(block, BLOCK_ROWS)
+            mask = (row < count) & inside
+            y = tl.load(y_ptr + row * channels + channel, mask)
+            deviation = tl.where(mask, y - origin, 0.0)
+            total += deviation
+            squares += deviation * deviation
+        if submit_sums(counters_ptr, stats_ptr, share, total, squares):
+            deviations, all_squares = total_sums(stats_ptr, share, BLOCK_CHANNELS)
+            offset = deviations / count
+            variance = all_squares / count - offset * offset
+            variance = tl.where(variance < 0, 0.0, variance)  # Unlike a maximum, it keeps a NaN.
+            _store_statistics(
+                stats_ptr, share, epilogue, vectors, momentum, count, origin + offset, variance
+            )
+            if channel_block == 0:
+                tl.atomic_add(batches_ptr, 1, sem="relaxed")
+        end_first_pass(counters_ptr, PASSES)

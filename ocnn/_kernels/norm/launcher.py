@@ -1,0 +1,130 @@
+"""Allocates for the norm's kernels, and launches them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ocnn._kernels.common.epilogue import epilogue_types
+from ocnn._kernels.common.passes import TwoPasses
+from ocnn._kernels.norm.backward import backward_kernel
+from ocnn._kernels.norm.blocks import PARTIAL_SUMS
+from ocnn._kernels.norm.forward import forward_kernel
+from ocnn._operands import Epilogue
+from ocnn._runtime import (
+    Types,
+    aligned_contiguous,
+    allocate,
+    ceil_div,
+    gpu_of,
+    load_all,
+    unaligned,
+)
+
+_BLOCK_CHANNELS = 32
+# The backward pass keeps eight blocks in shared memory, and every supported card has room for that.
+_BLOCK_BYTES = 8192
+_STAGES = 3
+# Each program of the first pass adds a partial sum that one of them has to read. So there are few,
+# and each takes several blocks unless multiprocessors would idle.
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_MIN_BLOCKS = 2
+
+
+class NormLauncher:
+    """Launches the kernels for matrices of one type and width.
+
+    `count` is the int32 number of true rows on the device, or None if all rows are true ones.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int, multiprocessors: int
+    ) -> None:
+        self._block_rows = _BLOCK_BYTES // (_BLOCK_CHANNELS * dtype.itemsize)
+        self._channel_blocks = ceil_div(channels, _BLOCK_CHANNELS)
+        self._min_parts = ceil_div(multiprocessors, self._channel_blocks)
+        programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+        self._max_parts = max(1, programs // self._channel_blocks)
+        self._grid = functools.lru_cache(32)(self._find_grid)
+        self._multiple = 1 if channels % 8 else 8
+
+        passes = functools.partial(
+            TwoPasses,
+            own_counters=self._channel_blocks,
+            MULTIPLE=self._multiple,
+            BLOCK_ROWS=self._block_rows,
+            BLOCK_CHANNELS=_BLOCK_CHANNELS,
+            STAGES=_STAGES,
+        )
+        single, count, vector = torch.float32, unaligned(torch.int32), unaligned(norm_dtype)
+        epilogue = epilogue_types(dtype, norm_dtype)
+        forward: Types = dtype, single, dtype, unaligned(torch.int64), epilogue, "fp32", count
+        backward: Types = *[dtype] * 4, single, dtype, dtype, vector, vector, *["i32"] * 4, count
+        self._forward = passes(forward_kernel, forward)
+        self._backward = passes(backward_kernel, backward)
+        self._norm_dtype = norm_dtype
+        self.kernels = self._forward.kernels + self._backward.kernels
+
+    def forward(
+        self, y: Tensor, count: Tensor | None, epilogue: Epilogue, batches: Tensor, momentum: float
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and the statistics that `backward` needs. Updates the running ones."""
+        rows, channels = y.shape
+        programs, stats_rows = self._grid(rows)
+        stats = allocate(y, (stats_rows, channels), torch.float32)
+        out = allocate(y, (rows, channels), y.dtype)
+        extent = y if count is None else count, count is not None, rows, channels
+        self._forward(
+            programs, rows * channels, y, stats, out, batches, epilogue, momentum, *extent
+        )
+        return out, stats
+
+    def backward(
+        self,
+        grads: tuple[Tensor, Tensor | None],
+        saved: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+        has_residual: bool,
+        activation: int,
+        in_place: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of y, gamma, beta and the residual.
+
+        Args:
+            grads: The output's gradient, in any layout. With a residual it may have a second,
+                contiguous term, which is added on the way.
+            saved: y, its count, the statistics, and the output if ReLU followed a residual.
+            in_place: Whether the first gradient is contiguous and may be overwritten.
+        """
+        (grad, more_grad), (y, count, stats, out) = grads, saved
+        (rows, channels), (stride, step) = y.shape, grad.stride()
+        # The gradient of a concatenation is a slice of columns, and is read where it lies.
+        if step != 1 or stride % self._multiple or stride >= 2**31 or grad.data_ptr() % 16:
+            grad, stride = aligned_contiguous(grad), channels
+        grad_residual = grad_y = grad if in_place else allocate(y, (rows, channels), y.dtype)
+        if has_residual:
+            grad_y = allocate(y, (rows, channels), y.dtype)
+        grad_gamma = allocate(y, (channels,), self._norm_dtype)
+        grad_beta = allocate(y, (channels,), self._norm_dtype)
+        inputs = grad, y if more_grad is None else more_grad, y, y if out is None else out, stats
+        outputs = grad_y, grad_residual, grad_gamma, grad_beta
+        flags = more_grad is not None, has_residual, activation
+        extent = y if count is None else count, count is not None, rows, channels
+        programs, _ = self._grid(rows)
+        self._backward(programs, rows * channels, *inputs, *outputs, stride, *flags, *extent)
+        return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
+
+    def _find_grid(self, rows: int) -> tuple[tuple[int, int], int]:
+        """The programs of each pass, and the rows of the statistics."""
+        blocks = ceil_div(rows, self._block_rows)
+        parts = max(blocks // _MIN_BLOCKS, self._min_parts)
+        parts = min(parts, self._max_parts, blocks)
+        programs = parts * self._channel_blocks, blocks * self._channel_blocks
+        return programs, PARTIAL_SUMS.value + 2 * parts
+
+
+def norm_launcher(
+    device: torch.device, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int
+) -> NormLauncher:
+    norm = NormLauncher(dtype, norm_dtype, channels, gpu_of(device).multiprocessors)
+    load_all(norm.kernels, device)  # An error comes again at the launch.
+    return norm

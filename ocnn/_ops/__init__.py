@@ -1,0 +1,26 @@
+"""The differentiable operations behind the layers. Each picks its route and owns its gradient."""
+
+from ocnn._ops.conv import ConvCall, convolve, convolve_rows, general_backend, noted_calls
+from ocnn._ops.copies import cast_together, copier_of
+from ocnn._ops.masked_norm import masked_batch_norm
+from ocnn._ops.pool import TritonMaxPool, TritonRunMeans
+from ocnn._ops.release import releases_context
+from ocnn._ops.rows import blend_rows, gather_rows, scatter_rows, suits_row_kernels
+
+__all__ = [
+    "ConvCall",
+    "TritonMaxPool",
+    "TritonRunMeans",
+    "blend_rows",
+    "cast_together",
+    "convolve",
+    "convolve_rows",
+    "copier_of",
+    "gather_rows",
+    "general_backend",
+    "masked_batch_norm",
+    "noted_calls",
+    "releases_context",
+    "scatter_rows",
+    "suits_row_kernels",
+]

@@ -1,0 +1,161 @@
+"""The one convolution that every layer runs: autocast, the route, and autograd."""
+
+import contextvars
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ocnn._backends import (
+    Backend,
+    CompositeBackend,
+    ConvOptions,
+    TritonBackend,
+    choose_backend,
+    convolve_backward,
+    weight_grad_backward,
+)
+from ocnn._operands import KernelMap
+from ocnn._ops import registered
+from ocnn._ops.release import releases_context
+from ocnn._runtime import Route, aligned_cast, choose_route, compute_dtype, is_batched, needs_grad
+from ocnn._support import cast_to
+from ocnn.octree._core import MapRecipe
+
+
+class ConvCall(NamedTuple):
+    """All that tuning needs to know about a call."""
+
+    kernel_map: KernelMap
+    weights_shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    options: ConvOptions = ConvOptions()
+    input_grad: bool = True
+    weight_grad: bool = True
+
+    @classmethod
+    def of(
+        cls, x: Tensor, weights: Tensor, kernel_map: KernelMap, options: ConvOptions
+    ) -> "ConvCall":
+        needs = needs_grad(x), needs_grad(weights)
+        return cls(kernel_map, weights.shape, compute_dtype(x), x.device, options, *needs)
+
+
+# While this holds a list, calls that want Triton are appended to it and run on PyTorch. Tuning
+# finds a model's convolutions in this way, without compiling any.
+noted_calls: contextvars.ContextVar[list[ConvCall] | None] = contextvars.ContextVar(
+    "noted_calls", default=None
+)
+
+
+def convolve(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    kernel_map: KernelMap | MapRecipe,
+    options: ConvOptions,
+) -> Tensor:
+    """Convolves `x`, whose shape the caller has checked, in its own dtype or in autocast's."""
+    x = cast_to(x, compute_dtype(x))
+    route = choose_route(x.device, x.dtype, options.use_triton)
+    # After a graph break, a recipe may arrive here in eager mode.
+    if route is Route.OPERATOR or isinstance(kernel_map, MapRecipe):
+        return registered.convolve(x, weights, bias, kernel_map, options)
+    if options.use_triton and (noted := noted_calls.get()) is not None:
+        noted.append(ConvCall.of(x, weights, kernel_map, options))
+        return convolve(x, weights, bias, kernel_map, options._replace(use_triton=False))
+    backend = choose_backend(route, x, kernel_map.spec, options)
+    if route is Route.COMPOSITE:
+        return backend.convolve(x, weights, bias, kernel_map, options.transposed)
+    return _Convolve.apply(x, weights, bias, kernel_map, options.transposed, backend)
+
+
+def convolve_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` as a 1x1x1 convolution, for a matrix on the Triton route."""
+    x, kernel_map = cast_to(x, compute_dtype(x)), KernelMap.identity(x.shape[0])
+    # The weight is (out, in), like that of a transposed convolution.
+    return _Convolve.apply(x, weight, bias, kernel_map, True, TritonBackend(depthwise=False))
+
+
+def general_backend(backend: Any, grad: Tensor) -> Backend[KernelMap]:
+    """`backend` for a backward pass that is itself differentiated, or is batched by vmap.
+
+    It takes weights of any dtype.
+    """
+    return CompositeBackend(backend.depthwise) if is_batched(grad) else _Differentiable(backend)
+
+
+class _Differentiable(NamedTuple):
+    """A backend whose products autograd can follow."""
+
+    backend: Backend[KernelMap]
+
+    def convolve(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        kernel_map: KernelMap,
+        transposed: bool,
+    ) -> Tensor:
+        return _Convolve.apply(x, weights, bias, kernel_map, transposed, self.backend)
+
+    def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
+        return _WeightGrad.apply(at_sources, at_targets, kernel_map, self.backend)
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        kernel_map: KernelMap,
+        transposed: bool,
+        backend: Backend[KernelMap],
+    ) -> Tensor:
+        # Casting inside the node means that the weights' gradient is never rounded to 16 bits.
+        cast = aligned_cast(weights, x.dtype)
+        # Each operand is needed only for the other's gradient.
+        needs_x, needs_weights = ctx.needs_input_grad[:2]
+        saved_weights = (weights, cast) if needs_x else (None, None)
+        ctx.save_for_backward(x if needs_weights else None, *saved_weights)
+        ctx.kernel_map, ctx.transposed, ctx.backend = kernel_map, transposed, backend
+        return backend.convolve(x, cast, bias, kernel_map, transposed)
+
+    @staticmethod
+    @releases_context
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights, cast = ctx.saved_tensors
+        # An autograd node costs as much as a launch, so only a higher derivative gets them.
+        if torch.is_grad_enabled() or is_batched(grad):
+            backend = general_backend(ctx.backend, grad)
+        else:
+            backend, weights = ctx.backend, cast
+        operands = grad.contiguous(), x, weights, ctx.needs_input_grad
+        grads = convolve_backward(backend, ctx.kernel_map, ctx.transposed, *operands)
+        return *grads, None, None, None
+
+
+class _WeightGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        at_sources: Tensor,
+        at_targets: Tensor,
+        kernel_map: KernelMap,
+        backend: Backend[KernelMap],
+    ) -> Tensor:
+        ctx.save_for_backward(at_sources, at_targets)
+        ctx.kernel_map, ctx.backend = kernel_map, backend
+        return backend.weight_grad(at_sources, at_targets, kernel_map)
+
+    @staticmethod
+    @releases_context
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        at_sources, at_targets = ctx.saved_tensors
+        operands = grad, at_sources, at_targets, ctx.needs_input_grad
+        grads = weight_grad_backward(general_backend(ctx.backend, grad), ctx.kernel_map, *operands)
+        return *grads, None, None

@@ -1,0 +1,240 @@
+"""From a job to the launcher that runs it.
+
+A job does not wait for its kernels or for a search. Until the kernels are compiled, in the
+background, another launcher stands in. Until the run can afford a search, the default config runs.
+When either has come about, the tuner *revises*: each job is decided anew at its next call.
+"""
+
+import contextlib
+import contextvars
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ocnn._operands import BUCKETS, Config, Job, Problem
+from ocnn._runtime import (
+    Backlog,
+    Gpu,
+    Kernel,
+    Mode,
+    autotune_mode,
+    current_mode,
+    flag,
+    gpu_of,
+    is_foreign_capture,
+)
+from ocnn._tuner.candidates import default_config
+from ocnn._tuner.choices import Choices, untimed_choices
+from ocnn._tuner.pace import Pace
+from ocnn._tuner.results import Result, UserCache, user_cache
+from ocnn._tuner.search import candidate_kernels, is_recording, search_configs
+
+_is_rehearsal = contextvars.ContextVar("rehearsal", default=False)
+
+
+class Tuner:
+    """Chooses a launcher for each problem, row bucket and device. Every route shares it.
+
+    Attributes:
+        layers: Where callers may keep the launchers that it `keeps`. Each revision empties it.
+        revision: Changes with each revision. A graph from before then may hold slower kernels.
+    """
+
+    def __init__(self, cache: UserCache) -> None:
+        self._cache, self._choices = cache, Choices(cache)
+        self._backlog, self._pace = Backlog(), Pace()
+        self._lock = threading.RLock()
+        self._launchers: dict[tuple, Any] = {}
+        self._stand_ins: dict[tuple, Any] = {}
+        self._met: set[tuple[Problem, torch.dtype | None, Gpu]] = set()
+        self._awaits_search = self._is_unsettled = False
+        self.layers: dict[tuple, Any] = {}
+        self.revision = 0
+        cache.on_load(self.forget)
+
+    def launcher(self, job: Job, with_gradients: bool = False) -> Any:
+        """With `with_gradients`, a job that waits also compiles its likely backward pass."""
+        self.keep_up()
+        key = _key(job)
+        if (launcher := self._launchers.get(key)) is not None:
+            return launcher
+        with self._lock:
+            if must_wait := _must_wait(job):
+                self.settle()
+            elif launcher := self._stand_ins.get(key):
+                return launcher
+            return self._launchers.get(key) or self._decide(job, must_wait, with_gradients)
+
+    @property
+    def is_compiling(self) -> bool:
+        return bool(self._backlog)
+
+    def keeps(self, job: Job, launcher: Any) -> bool:
+        """Whether `launcher` will serve such jobs until the next revision."""
+        return self._launchers.get(_key(job)) is launcher
+
+    def keep_up(self) -> None:
+        """Starts and collects background work. Callers that keep launchers call this too."""
+        if not (self._is_unsettled and self._pace.look()) or current_mode() is not Mode.EAGER:
+            return
+        with self._lock:
+            if self._backlog.collect() or (self._awaits_search and self._pace.grant_slice()):
+                self._revise()
+            elif self._pace.may_compile:
+                self._backlog.start()
+
+    def settle(self) -> None:
+        """Compiles together all that jobs have ordered so far, and waits for it."""
+        with self._lock:
+            if self._backlog:
+                self._backlog.finish()
+                self._revise()
+
+    def settle_for_any_rows(self) -> None:
+        """`settle`, also for the configs that a new process would choose at other row counts."""
+        if not self._met:  # Triton need not even be installed.
+            return
+        from ocnn._kernels import launcher_for
+
+        with self._lock:
+            for (problem, norm_dtype, gpu), bucket in itertools.product(self._met, BUCKETS):
+                tuned = Choices(self._cache).tuned(Job(problem, 4**bucket, ()), gpu, "off")
+                # Deterministic algorithms take the untimed default, whatever is tuned.
+                for config in *itertools.islice(tuned, 1), next(untimed_choices(problem, gpu)):
+                    kernels = launcher_for(problem, config, gpu, norm_dtype).kernels
+                    self._backlog.order(self._backlog.missing(kernels, gpu), gpu)
+            self.settle()
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For work whose results are thrown away, and so may depend on timing in any mode.
+
+        Under deterministic algorithms its kernels are thus compiled together, at the end.
+        """
+        token = _is_rehearsal.set(True)
+        try:
+            yield
+        finally:
+            _is_rehearsal.reset(token)
+        if torch.are_deterministic_algorithms_enabled():
+            self.settle()
+
+    def forget(self) -> None:
+        """Makes later jobs look at the cache again."""
+        with self._lock:
+            self._choices.forget()
+            self._revise()
+
+    def _revise(self) -> None:
+        for kept in self._launchers, self._stand_ins, self.layers:
+            kept.clear()
+        self._awaits_search, self._is_unsettled = False, bool(self._backlog)
+        self.revision += 1
+
+    def _decide(self, job: Job, must_wait: bool, with_gradients: bool) -> Any:
+        gpu = gpu_of(job.device)
+        mode = "off" if gpu.name == "interpreter" else autotune_mode()
+        # Nothing may be timed while a graph is recorded. The choice made then is not kept, so that
+        # a later call can still search.
+        is_final = mode == "off" or not is_recording(job.device)
+        is_postponed = False
+        self._met.add((job.problem, job.norm_dtype, gpu))
+        self._cache.refresh()
+
+        def search() -> Result | None:
+            nonlocal is_postponed
+            if must_wait:
+                return search_configs(job, mode)
+            if self._pace.may_search:
+                with self._pace.searching():
+                    if self._has_candidates(job, gpu):
+                        return search_configs(job, mode)
+            is_postponed = self._awaits_search = self._is_unsettled = True
+            return None
+
+        configs = self._configs(job, gpu, mode if is_final else "off", search)
+        alongside = self._gradient_launchers(job, gpu) if must_wait and with_gradients else []
+        config, launcher, is_stand_in = self._first_to_run(job, gpu, configs, must_wait, alongside)
+        if is_final:
+            (self._stand_ins if is_stand_in else self._launchers)[_key(job)] = launcher
+            if not (is_postponed or torch.are_deterministic_algorithms_enabled()):
+                self._choices.note_running(job, gpu, config)
+        return launcher
+
+    def _configs(
+        self, job: Job, gpu: Gpu, mode: str, search: Callable[[], Result | None] = lambda: None
+    ) -> Iterator[Config]:
+        if not torch.are_deterministic_algorithms_enabled():
+            yield from self._choices.tuned(job, gpu, mode, search)
+        yield from untimed_choices(job.problem, gpu)
+
+    def _first_to_run(
+        self, job: Job, gpu: Gpu, configs: Iterator[Config], must_wait: bool, alongside: list[Any]
+    ) -> tuple[Config, Any, bool]:
+        """The first config that is not known to fail, its launcher, and whether that stands in."""
+        from ocnn._kernels import launcher_for, load_launchers
+
+        for config in configs:
+            launcher = launcher_for(job.problem, config, gpu, job.norm_dtype)
+            missing = [] if must_wait else self._backlog.missing(launcher.kernels, gpu)
+            if missing and (stand_in := self._stand_in(job, gpu, config)):
+                self._order(missing, gpu)
+                return config, stand_in, True
+            error = load_launchers([launcher, *alongside], job.device).get(launcher)
+            if error is None:
+                return config, launcher, False
+        raise RuntimeError(
+            f"Triton cannot build {job.problem} for {gpu.name}. "
+            "Set OCNN_DISABLE_TRITON=1 to run on PyTorch instead."
+        ) from error
+
+    def _stand_in(self, job: Job, gpu: Gpu, wanted: Config) -> Any:
+        """The default config's launcher if that is compiled, or else the general one, or None."""
+        from ocnn._kernels import general_launcher, launcher_for, load_launchers
+
+        launchers: list[Any] = [general_launcher(job.problem, gpu, default_config)]
+        if (config := next(untimed_choices(job.problem, gpu))) != wanted:
+            default = launcher_for(job.problem, config, gpu, job.norm_dtype)
+            if not self._backlog.missing(default.kernels, gpu):
+                launchers.insert(0, default)
+        return next((one for one in launchers if not load_launchers([one], job.device)), None)
+
+    def _has_candidates(self, job: Job, gpu: Gpu) -> bool:
+        """Whether the kernels of a quick search are compiled. If not, they are ordered."""
+        kernels = candidate_kernels(job.problem, gpu, "quick")
+        if missing := self._backlog.missing(kernels, gpu):
+            self._order(missing, gpu)
+        return not missing
+
+    def _order(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
+        self._backlog.order(kernels, gpu)
+        self._pace.note_order()
+        self._is_unsettled = True
+
+    def _gradient_launchers(self, job: Job, gpu: Gpu) -> list[Any]:
+        from ocnn._kernels import launcher_for
+
+        jobs = (job._replace(problem=problem) for problem in job.problem.gradients())
+        return [
+            launcher_for(one.problem, next(self._configs(one, gpu, "off")), gpu) for one in jobs
+        ]
+
+
+def _key(job: Job) -> tuple:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return job.problem, job.bucket, job.norm_dtype, job.args[0].get_device(), deterministic
+
+
+def _must_wait(job: Job) -> bool:
+    """Whether the job has to get its final launcher now."""
+    if not flag("OCNN_QUICK_START") or flag("TRITON_INTERPRET") or autotune_mode() == "full":
+        return True
+    # The moment at which a stand-in is replaced depends on timing.
+    is_deterministic = torch.are_deterministic_algorithms_enabled() and not _is_rehearsal.get()
+    return is_deterministic or is_foreign_capture(job.args[0].get_device())
+
+
+shared_tuner = Tuner(user_cache)
