@@ -18,7 +18,7 @@ _TITLES = {
     "large": "More than 2^31 elements",
     "step": "From points to updated weights",
     "wide": "5x5x5 layers on unsorted voxels: forward and both gradients, GPU ms",
-    "voxels": "Networks written for spconv, from points to updated weights",
+    "voxels": "Networks written for other libraries, from points to updated weights",
     "sizes": "300 steps whose point counts vary fourfold",
     "start": "Starting up",
     "cpu": "A training step on the CPU, wall ms",

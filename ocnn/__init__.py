@@ -1,6 +1,6 @@
 """Octree sparse convolution for PyTorch, on Triton kernels."""
 
-from ocnn import dataset, io, models, modules, nn, octree, spconv, tuning, utils
+from ocnn import dataset, io, minkowski, models, modules, nn, octree, spconv, tuning, utils
 from ocnn._export import export_onnx
 from ocnn._graphs import graphed
 from ocnn._version import __version__
@@ -11,6 +11,7 @@ __all__ = [
     "export_onnx",
     "graphed",
     "io",
+    "minkowski",
     "models",
     "modules",
     "nn",

@@ -87,15 +87,18 @@ class Geometry(NamedTuple):
         return f"kernel_size={size}, stride={stride}, padding={padding}, dilation={dilation}"
 
 
-def per_axis(
-    value: Any, name: str, axes: int, least: int = 1, most: int = LONGEST_AXIS
-) -> tuple[int, ...]:
+def per_axis(value: Any, name: str, axes: int, least: int = 1) -> tuple[int, ...]:
     """A whole number for each axis, from one number or from a sequence of them."""
-    numbers = _whole_numbers(value, axes)
+    return _checked(_whole_numbers(value, axes), value, name, axes, least, LONGEST_AXIS)
+
+
+def _checked(
+    numbers: list[int], value: Any, name: str, axes: int, least: int, most: int
+) -> tuple[int, ...]:
     if len(numbers) != axes or not all(least <= number <= most for number in numbers):
         raise ValueError(
-            f"{name} must be a whole number from {least} to {most:,}, or one for each of the "
-            f"{axes} axes; {value!r} is not supported."
+            f"{name} {value!r} is not supported; give a whole number from {least} to {most:,}, or "
+            f"one for each of the {axes} axes."
         )
     return tuple(numbers)
 
@@ -144,7 +147,7 @@ def layer_geometry(kernel: str, stride: int, dilation: tuple[int, ...]) -> Geome
 
 def along_xyz(value: KernelSize, name: str, most: int = MAX_SIZE) -> tuple[int, ...]:
     """A size or a dilation along x, y and z."""
-    return per_axis(_three(value) or value, name, 3, most=most)
+    return _checked(_three(value), value, name, 3, 1, most)
 
 
 def _three(value: KernelSize) -> list[int]:

@@ -81,6 +81,22 @@ def test_the_hand_written_unet_computes_what_ours_does(batch):
     assert torch.allclose(by_hand(batch, torch.float64), ours(batch, torch.float64))
 
 
+def test_the_two_minkunets_are_one_network(batch):
+    widths = libraries.Widths([8, 8, 16], [16, 12, 8], [2, 1], [1, 2], 6)
+    for_spconv, for_minkowski = (
+        octrees.OctreeLibrary().network(Case("voxels", kind, "", "float32"), batch, widths).double()
+        for kind in ("minkunet", "minkowski")
+    )
+    state = {}
+    pairs = zip(for_minkowski.state_dict().items(), for_spconv.state_dict().values(), strict=True)
+    for (name, own), value in pairs:
+        if name.endswith("kernel"):
+            value = value.T if value.dim() == 2 else value.permute(3, 2, 1, 4, 0)
+        state[name] = value.reshape(own.shape)
+    for_minkowski.load_state_dict(state)
+    assert torch.allclose(for_minkowski(batch, torch.float64), for_spconv(batch, torch.float64))
+
+
 @pytest.mark.parametrize("is_unsorted", [False, True])
 def test_voxels_are_the_octrees_leaves(is_unsorted, batch):
     grid = voxels.Grid(batch, batch.depth, is_unsorted)

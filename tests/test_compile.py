@@ -34,7 +34,7 @@ def built_tables(monkeypatch):
     built, build_table = [], neighbors._build_table
 
     def record(level, geometry, nempty):
-        built.append((level.depth, geometry.name, geometry.stride, nempty))
+        built.append((level.depth, geometry.name, geometry.stride[0], nempty))
         return build_table(level, geometry, nempty)
 
     monkeypatch.setattr(neighbors, "_build_table", record)

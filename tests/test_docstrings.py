@@ -91,7 +91,7 @@ def gaps_in_class(cls):
     ours = list(filter(is_ours, cls.__mro__))
     foreign = [base for base in cls.__mro__ if base not in ours]
     has_constructor = any("__init__" in vars(base) for base in ours)
-    if re.search(r"For\sthe\s(other\s+)?arguments, see `|` on two axes", cls.__doc__ or ""):
+    if re.search(r"For\sthe\s(other\s+)?arguments, see `|` on \w+ ax[ei]s", cls.__doc__ or ""):
         has_constructor = False  # It names the class whose docstring has them.
     titles = ("Args", "Attributes") if dataclasses.is_dataclass(cls) else ("Args",)
     yield from gaps(cls.__name__, cls.__doc__, cls.__init__ if has_constructor else None, titles)

@@ -8,7 +8,7 @@ from benchmarks import reference
 from benchmarks.cases import Case
 from benchmarks.libraries import DTYPES, UNET, Layer, Widths
 from benchmarks.libraries.by_hand import HandWrittenUNet
-from benchmarks.libraries.voxels import VoxelLibrary
+from benchmarks.libraries.voxels import Grid, VoxelLibrary
 from benchmarks.scenes import CHANNELS, CLASSES, Batch
 from ocnn.octree import Octree, Points
 
@@ -26,6 +26,10 @@ class OctreeLibrary:
         return Layer(lambda x: conv(x, octree, depth), next(conv.parameters()), x, octree)
 
     def network(self, case: Case, batch: Batch, widths: Widths) -> nn.Module:
+        if case.kind == "minkowski":
+            from benchmarks.libraries.minkunet import MinkUNet  # ocnn 2.3.3 lacks what it imports.
+
+            return MinkUNet(Grid(batch, batch.depth, is_unsorted=True), widths)
         if case.is_for_spconv:
             return VoxelLibrary(ocnn.spconv).network(case, batch, widths)
 

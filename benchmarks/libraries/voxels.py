@@ -34,7 +34,8 @@ class VoxelLibrary:
         grid = Grid(batch, batch.depth, case.is_for_spconv)
         if case.kind == "backbone":
             return Backbone(self.spconv, grid)
-        return UNet(self.spconv, grid, widths, stem_size=5 if case.is_for_spconv else 3)
+        stem_size = 5 if case.is_for_spconv else 3
+        return UNet(self.spconv, grid, widths, stem_size, is_minkunet=case.kind == "minkunet")
 
 
 class Grid:
@@ -69,11 +70,16 @@ class Grid:
 
 
 class UNet(nn.Module):
-    """`ocnn.models.UNet`, layer for layer. All layers of a level share their index pairs."""
+    """`ocnn.models.UNet`, layer for layer. All layers of a level share their index pairs.
 
-    def __init__(self, spconv: Any, grid: Grid, widths: Widths, stem_size: int) -> None:
+    A MinkUNet widens in the block after each step down, and its head is one layer on the voxels.
+    """
+
+    def __init__(
+        self, spconv: Any, grid: Grid, widths: Widths, stem_size: int, is_minkunet: bool
+    ) -> None:
         super().__init__()
-        self.sparse_tensor, self.grid = spconv.SparseConvTensor, grid
+        self.sparse_tensor, self.grid, self.is_minkunet = spconv.SparseConvTensor, grid, is_minkunet
         enc, dec = widths.encoder_channel, widths.decoder_channel
 
         def blocks(c_in: int, c_out: int, count: int, level: int) -> list[nn.Module]:
@@ -84,8 +90,9 @@ class UNet(nn.Module):
         self.stem = _ConvBn(stem)
         self.encoder, self.upsample, self.decoder = (nn.ModuleList() for _ in range(3))
         for i, count in enumerate(widths.encoder_blocks):
-            down = spconv.SparseConv3d(enc[i], enc[i + 1], 2, 2, bias=False, indice_key=f"down{i}")
-            stage = blocks(enc[i + 1], enc[i + 1], count, i + 1)
+            width = enc[i] if is_minkunet else enc[i + 1]
+            down = spconv.SparseConv3d(enc[i], width, 2, 2, bias=False, indice_key=f"down{i}")
+            stage = blocks(width, enc[i + 1], count, i + 1)
             self.encoder.append(nn.Sequential(_ConvBn(down), *stage))
         for i, count in enumerate(widths.decoder_blocks):
             level = len(self.encoder) - 1 - i
@@ -93,11 +100,9 @@ class UNet(nn.Module):
             self.upsample.append(_ConvBn(up))
             stage = blocks(dec[i + 1] + enc[level], dec[i + 1], count, level)
             self.decoder.append(nn.Sequential(*stage))
-        self.head = nn.Sequential(
-            _linear_bn(dec[-1], widths.head_channel),
-            nn.ReLU(inplace=True),
-            nn.Linear(widths.head_channel, CLASSES),
-        )
+        width = dec[-1] if is_minkunet else widths.head_channel
+        hidden = [] if is_minkunet else [_linear_bn(dec[-1], width), nn.ReLU(inplace=True)]
+        self.head = nn.Sequential(*hidden, nn.Linear(width, CLASSES))
 
     def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         indices, features, voxel_of_point = self.grid.voxelize(batch)
@@ -109,6 +114,8 @@ class UNet(nn.Module):
         for up, stage in zip(self.upsample, self.decoder, strict=True):
             x = up(x)
             x = stage(x.replace_feature(torch.cat([skips.pop(), x.features], 1)))
+        if self.is_minkunet:
+            return self.head(x.features).index_select(0, voxel_of_point)
         return self.head(x.features.index_select(0, voxel_of_point))
 
 

@@ -68,12 +68,13 @@ def _max_pool_kernel(
     rows: tl.tensor,
     channels: tl.tensor,
     by_siblings: tl.tensor,
+    TAPS: tl.constexpr,
     MULTIPLE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """Stores the maximum of eight rows and its slot, which is the first one in a tie.
+    """Stores the maximum of `TAPS` rows and its slot, which is the first one in a tie.
 
-    The transposed kernel writes each coarse value to that slot, and zeros to the other seven.
+    The transposed kernel writes each coarse value to that slot, and zeros to the others.
     """
     channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, POOL_ROWS)
     offsets = row[:, None] * channels + channel
@@ -82,8 +83,8 @@ def _max_pool_kernel(
     else:
         best = tl.zeros((POOL_ROWS, BLOCK_CHANNELS), tl.float32)
         winner = tl.full((POOL_ROWS, BLOCK_CHANNELS), -1, tl.int32)
-    for slot in tl.static_range(8):
-        entry = tl.where(by_siblings != 0, row, row * 8 + slot)
+    for slot in tl.range(TAPS, loop_unroll_factor=8):
+        entry = tl.where(by_siblings != 0, row, row * TAPS + slot)
         child = tl.load(table_ptr + entry, mask=row < rows, other=-1).to(tl.int64)[:, None]
         child = tl.where(by_siblings != 0, child * 8 + slot, child)
         fine, exists = fine_ptr + child * channels + channel, mask & (child >= 0)
@@ -108,9 +109,13 @@ def gather_kernel(
 
 
 @functools.cache
-def max_pool_kernel(dtype: torch.dtype, multiple: int, transposed: bool) -> Kernel:
-    types = dtype, dtype, torch.int8, unaligned(torch.int32)
-    return specialize(_max_pool_kernel, types, MULTIPLE=multiple, TRANSPOSED=transposed)
+def max_pool_kernel(dtype: torch.dtype, multiple: int, transposed: bool, taps: int = 8) -> Kernel:
+    types = dtype, dtype, _slot_dtype(taps), unaligned(torch.int32)
+    return specialize(_max_pool_kernel, types, TAPS=taps, MULTIPLE=multiple, TRANSPOSED=transposed)
+
+
+def _slot_dtype(taps: int) -> torch.dtype:
+    return torch.int8 if taps <= 128 else torch.int32
 
 
 def _multiple(matrix: Tensor) -> int:
@@ -146,20 +151,21 @@ def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
 
 
 def max_pool(data: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the maximum over the rows that each row of `table` names, and its int8 slot.
+    """Returns the maximum over the rows that each row of `table` names, and its slot.
 
-    The table has the shape (R, 8), or (R,) if the rows are groups of eight siblings: entry g then
-    stands for rows 8g to 8g + 7. Where a table row names nothing, the maximum is 0 and the slot -1.
+    The table has the shape (R, taps), or (R,) if the rows are groups of eight siblings: entry g
+    then stands for rows 8g to 8g + 7. Where it names no row, the maximum is 0 and the slot -1.
     """
     out = data.new_empty(table.shape[0], data.shape[1])
-    slots = torch.empty_like(out, dtype=torch.int8)
-    kernel = max_pool_kernel(data.dtype, _multiple(data), False)
+    taps = 8 if table.dim() == 1 else table.shape[1]
+    slots = torch.empty_like(out, dtype=_slot_dtype(taps))
+    kernel = max_pool_kernel(data.dtype, _multiple(data), False, taps)
     _launch_over(kernel, POOL_ROWS, out, (aligned_contiguous(data), slots, table), table.dim() == 1)
     return out, slots
 
 
 def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int, is_padded: bool) -> Tensor:
-    """The gradient of `max_pool`. The table must name each row but padding exactly once."""
+    """The gradient of `max_pool`, for 8 taps that name each row but padding exactly once."""
     out = (data.new_zeros if is_padded else data.new_empty)(rows, data.shape[1])
     kernel = max_pool_kernel(data.dtype, _multiple(data), True)
     _launch_over(kernel, POOL_ROWS, aligned_contiguous(data), (out, slots, table), table.dim() == 1)

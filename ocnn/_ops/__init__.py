@@ -1,21 +1,34 @@
 """The differentiable operations behind the layers. Each picks its route and owns its gradient."""
 
-from ocnn._ops.conv import ConvCall, convolve, convolve_rows, general_backend, noted_calls
+from ocnn._ops.conv import (
+    ConvCall,
+    check_operands,
+    convolve,
+    convolve_rows,
+    general_backend,
+    noted_calls,
+)
 from ocnn._ops.copies import cast_together, copier_of
+from ocnn._ops.groups import Groups, blend_repeatably
 from ocnn._ops.masked_norm import masked_batch_norm
 from ocnn._ops.pool import TritonMaxPool, TritonRunMeans
 from ocnn._ops.release import releases_context
-from ocnn._ops.rows import blend_rows, gather_rows, scatter_rows, suits_row_kernels
+from ocnn._ops.rows import blend_rows, dense, gather_rows, scatter_rows, suits_row_kernels
+from ocnn._ops.windows import window_maxima, window_means, window_sums
 
 __all__ = [
     "ConvCall",
+    "Groups",
     "TritonMaxPool",
     "TritonRunMeans",
+    "blend_repeatably",
     "blend_rows",
     "cast_together",
+    "check_operands",
     "convolve",
     "convolve_rows",
     "copier_of",
+    "dense",
     "gather_rows",
     "general_backend",
     "masked_batch_norm",
@@ -23,4 +36,7 @@ __all__ = [
     "releases_context",
     "scatter_rows",
     "suits_row_kernels",
+    "window_maxima",
+    "window_means",
+    "window_sums",
 ]

@@ -49,6 +49,29 @@ noted_calls: contextvars.ContextVar[list[ConvCall] | None] = contextvars.Context
 )
 
 
+def check_operands(
+    x: Tensor, in_channels: int, *parameters: tuple[Tensor | None, tuple[int, ...]]
+) -> None:
+    """Checks a layer's features, and each of its parameters against the shape that it must have."""
+    if x.shape[1:] != (in_channels,):
+        raise ValueError(
+            f"Expected features of shape (rows, {in_channels}), to match the layer's in_channels, "
+            f"but got {tuple(x.shape)}."
+        )
+    for parameter, shape in parameters:
+        if parameter is None:
+            continue
+        if parameter.shape != shape:
+            raise ValueError(
+                f"A parameter has the shape {tuple(parameter.shape)} in place of {shape}."
+            )
+        if parameter.device != x.device:
+            raise ValueError(
+                f"The features are on {x.device} but the layer on {parameter.device}; "
+                f"use model.to('{x.device}')."
+            )
+
+
 def convolve(
     x: Tensor,
     weights: Tensor,

@@ -5,6 +5,7 @@ rows must be float32, and a weighted gather must not keep an (M, K, C) tensor fo
 pass. They are made of differentiable operators, so second derivatives work.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,6 +51,15 @@ def blend_rows(data: Tensor, table: Tensor, weights: Tensor) -> Tensor:
     `data` is (N, C), `table` and `weights` are (M, K), and the result is (M, C) like `data`.
     """
     return _BlendRows.apply(data, table, weights.to(sum_dtype(data.dtype)))
+
+
+def dense(data: Tensor, cells: Tensor, extent: Sequence[int], channels_first: bool) -> Tensor:
+    """Rows (N, C) at distinct cells (N, 1 + axes) of an array of zeros, with the sample first."""
+    shape = list(extent)
+    shape.insert(1 if channels_first else len(shape), data.shape[1])
+    result = data.new_zeros(shape)
+    (result.movedim(1, -1) if channels_first else result)[cells.long().unbind(1)] = data
+    return result
 
 
 def _with_zero_row_first(data: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Small helpers that know nothing of octrees: errors, files, tensors and the terminal."""
 
+from ocnn._support.aliases import alias_package, is_aliased
 from ocnn._support.errors import (
     ShapeError,
     check_floating,
@@ -34,6 +35,7 @@ from ocnn._support.terminal import exit_on_error, is_screen, override, printable
 
 __all__ = [
     "ShapeError",
+    "alias_package",
     "as_tensor",
     "cast_to",
     "check_floating",
@@ -45,6 +47,7 @@ __all__ = [
     "find_true_by_rank",
     "float64_device",
     "float_dtype",
+    "is_aliased",
     "is_exporting",
     "is_replaceable",
     "is_same_size",

@@ -1,18 +1,23 @@
 """What convolution and pooling share: a window, and the rules of `indice_key`."""
 
+import functools
 from typing import Any
 
+from ocnn._geometry import Geometry, PerAxis, check_taps, per_axis
 from ocnn._support import check_floating
-from ocnn.spconv._voxels import Link, PerAxis, Window, per_axis, reaching_link, submanifold_link
+from ocnn._voxels import reached
+from ocnn.spconv._link import Link
+from ocnn.spconv._rows import Rows, grid_of
 from ocnn.spconv.core import SparseConvTensor
 from ocnn.spconv.modules import SparseModule
+from ocnn.spconv.ops import get_conv_output_size, get_deconv_output_size
 
-# The table has a column for each tap. This is a kernel of 15x15x15.
-_MAX_TAPS = 3375
+_centred = functools.cache(Geometry.centred)
 
 
 class WindowLayer(SparseModule):
-    subm = transposed = inverse = False
+    subm = transposed = inverse = record_voxel_count = False
+    output_padding: list[int]
 
     def __init__(
         self,
@@ -26,27 +31,29 @@ class WindowLayer(SparseModule):
         name: str | None,
     ) -> None:
         super().__init__(name)
-        if ndim not in (2, 3):
-            raise ValueError(f"ndim must be 2 or 3, not {ndim!r}.")
+        if ndim not in (1, 2, 3, 4):
+            raise ValueError(f"ndim must be 1, 2, 3 or 4, not {ndim!r}.")
         if record_voxel_count:
             raise ValueError("record_voxel_count is for spconv's own deployment. Leave it out.")
         self.ndim, self.indice_key = ndim, indice_key
-        self.kernel_size = per_axis(kernel_size, "kernel_size", ndim)
-        self.stride = per_axis(stride, "stride", ndim)
-        self.padding = per_axis(padding, "padding", ndim, least=0)
-        self.dilation = per_axis(dilation, "dilation", ndim)
-        if self._window().taps > _MAX_TAPS:
+        self.kernel_size = list(per_axis(kernel_size, "kernel_size", ndim))
+        self.stride = list(per_axis(stride, "stride", ndim))
+        self.padding = list(per_axis(padding, "padding", ndim, least=0))
+        self.dilation = list(per_axis(dilation, "dilation", ndim))
+        check_taps(self.kernel_size)
+
+    def _check_centre(self) -> None:
+        if self.subm and not all(size % 2 for size in self.kernel_size):
             raise ValueError(
-                f"kernel_size {self.kernel_size} has more than {_MAX_TAPS:,} taps. Use a smaller "
-                "one, with a dilation if it must reach as far."
+                f"A submanifold kernel needs a centre. Give odd sizes, not {self.kernel_size}."
             )
 
     def extra_repr(self) -> str:
         key = "" if self.indice_key is None else f", indice_key={self.indice_key!r}"
-        return f"{self._window()}{key}"
+        return f"{self._geometry().describe()}{key}"
 
-    def _window(self) -> Window:
-        return Window(*map(tuple, (self.kernel_size, self.stride, self.padding, self.dilation)))
+    def _geometry(self) -> Geometry:
+        return Geometry(*map(tuple, (self.kernel_size, self.stride, self.padding, self.dilation)))
 
     def _check_input(self, input: SparseConvTensor) -> None:
         name = type(self).__name__
@@ -59,37 +66,52 @@ class WindowLayer(SparseModule):
         check_floating(input.features, name)
 
     def _link(self, input: SparseConvTensor) -> Link:
-        key, window = self.indice_key, self._window()
+        key, geometry = self.indice_key, self._geometry()
         known = input.indice_dict.get(key)
         if self.inverse:
             return self._inverse_of(known, input)
-        if self.subm:
-            window = window.centred()
-        if known is not None and not (
-            self.subm and known.is_submanifold and known.window == window
-        ):
+        if self.subm:  # It ignores its stride and padding.
+            geometry = _centred(geometry.size, 1, geometry.dilation)
+        if known is not None and not (self.subm and known.is_subm and known.geometry == geometry):
             raise ValueError(
-                f"indice_key {key!r} was used by an earlier layer with {known.window}. Only "
-                "submanifold layers of one kernel_size and dilation share a key. Give another."
+                f"indice_key {key!r} was used by an earlier layer with "
+                f"{known.geometry.describe()}. Only submanifold layers of one kernel_size and "
+                "dilation share a key. Give another."
             )
+        rows = input._rows_now(known)
         if self.subm:
-            return submanifold_link(input._voxel_set(known), window)
-        return reaching_link(input._voxel_set(), window, self.transposed)
+            return Link(rows, rows, geometry)
+        grid = grid_of(self._output_extent(*rows.extent))
+        outputs = reached(rows.voxels, geometry, self.transposed, rows.voxels.stride, grid)
+        return Link(rows, Rows(outputs), geometry, self.transposed)
+
+    def _output_extent(self, batch_size: int, *shape: int) -> tuple[int, ...]:
+        geometry = self._geometry()
+        if self.transposed:
+            lengths = get_deconv_output_size(shape, *geometry, self.output_padding)
+        else:
+            lengths = get_conv_output_size(shape, *geometry)
+        if min(lengths) < 1:
+            raise ValueError(
+                f"A layer with {geometry.describe()} leaves nothing of the spatial_shape "
+                f"{list(shape)}. Give a larger spatial_shape, or more padding."
+            )
+        return batch_size, *lengths
 
     def _inverse_of(self, known: Link | None, input: SparseConvTensor) -> Link:
         key = self.indice_key
-        if known is None or known.is_submanifold:
-            keys = [name for name, link in input.indice_dict.items() if not link.is_submanifold]
+        if known is None or known.is_subm:
+            keys = [name for name, link in input.indice_dict.items() if not link.is_subm]
             raise ValueError(
                 f"No earlier layer that changes the voxels has the indice_key {key!r}. Give the "
                 f"key of the layer to invert; this tensor has {keys}."
             )
-        if list(known.window.size) != list(self.kernel_size):
+        if list(known.geometry.size) != list(self.kernel_size):
             raise ValueError(
-                f"The layer with indice_key {key!r} has kernel_size {list(known.window.size)}, and "
-                f"its inverse {self.kernel_size}. Give both the same."
+                f"The layer with indice_key {key!r} has kernel_size {list(known.geometry.size)}, "
+                f"and its inverse {self.kernel_size}. Give both the same."
             )
-        if not known.outputs.describes(input.indices, input._voxel_set(known).extent):
+        if not known.outputs.describes(input.indices, input._rows_now(known).extent):
             raise ValueError(
                 f"The input's indices are not those that the layer with indice_key {key!r} gave. "
                 "Invert the layers in reverse order, and leave the rows as they are in between."

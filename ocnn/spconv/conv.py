@@ -18,23 +18,31 @@ from ocnn._fusion import (
     fuse,
     plain_state,
 )
-from ocnn._ops import convolve
+from ocnn._geometry import PerAxis, per_axis
+from ocnn._ops import check_operands, convolve
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import cast_to, positive_int
-from ocnn.spconv._voxels import PerAxis
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
 
 __all__ = [
+    "SparseConv1d",
     "SparseConv2d",
     "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
     "SparseConvTranspose2d",
     "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
     "SparseConvolution",
+    "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
+    "SubMConv4d",
 ]
 
 
@@ -42,7 +50,7 @@ class SparseConvolution(WindowLayer):
     """The base class of the convolutions. Each subclass fixes `ndim` and the kind.
 
     Args:
-        ndim: The number of axes, 2 or 3.
+        ndim: The number of axes, 1 to 4.
         in_channels: The number of input channels.
         out_channels: The number of output channels.
         kernel_size: One size, or one for each axis.
@@ -52,7 +60,7 @@ class SparseConvolution(WindowLayer):
         groups: Must be 1.
         bias: If True, adds a learnable bias.
         subm: If True, the layer is submanifold.
-        output_padding: Must be 0.
+        output_padding: The cells that a transposed layer adds at the upper end of each axis.
         transposed: If True, the layer is transposed.
         inverse: If True, the layer inverts that of `indice_key`.
         indice_key: The name by which an inverse layer finds this one.
@@ -61,16 +69,21 @@ class SparseConvolution(WindowLayer):
         record_voxel_count: Must be False.
         large_kernel_fast_algo: Ignored.
         name: Kept, and not used.
+        device: That of the parameters.
+        dtype: That of the parameters.
 
     Attributes:
         weight: Of shape (out_channels, *kernel_size, in_channels). A kernel of one tap at stride 1
             reads that memory as an (in_channels, out_channels) matrix, as spconv does.
         bias: Of shape (out_channels,), or None.
+        act_type: None, since no activation is built in.
 
     Shape:
         - Input: A `SparseConvTensor` with in_channels.
         - Output: A `SparseConvTensor` with out_channels.
     """
+
+    _is_convolution, act_type = True, None
 
     def __init__(
         self,
@@ -94,25 +107,27 @@ class SparseConvolution(WindowLayer):
         *,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         window = kernel_size, stride, padding, dilation
         super().__init__(ndim, *window, indice_key, record_voxel_count, name)
-        if groups != 1 or torch.as_tensor(output_padding).any():
-            raise ValueError("Sparse convolutions take neither groups nor output_padding.")
-        if subm and not all(size % 2 for size in self.kernel_size):
-            raise ValueError(
-                f"A submanifold kernel needs a centre. Give odd sizes, not {self.kernel_size}."
-            )
+        if groups != 1:
+            raise ValueError("Sparse convolutions take no groups. Leave that out.")
+        self.output_padding = list(per_axis(output_padding, "output_padding", ndim, least=0))
         self.in_channels = positive_int(in_channels, "in_channels")
         self.out_channels = positive_int(out_channels, "out_channels")
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
+        self._check_centre()
         self.groups, self.algo, self.fp32_accum = groups, algo, fp32_accum
         self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
         if self.conv1x1 and not subm and any(self.padding):
             raise ValueError("A kernel of one tap at stride 1 takes no padding. Leave it out.")
-        self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels))
+        self.weight_shape = [self.out_channels, *self.kernel_size, self.in_channels]
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
-        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        vector = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        self.register_parameter("bias", vector)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -154,25 +169,42 @@ class SparseConvolution(WindowLayer):
     ) -> tuple[SparseConvTensor, int]:
         """The result, and how many of the layers `to_fuse` it includes: all or none."""
         self._check_input(input)
-        if self.conv1x1 and not self.inverse:
+        key = self.indice_key
+        if self.conv1x1 and (
+            not self.inverse or key in input._pointwise_keys - input.indice_dict.keys()
+        ):
             x = input.features
             bias = None if self.bias is None else cast_to(self.bias, x.dtype)
             weight = cast_to(self._matrix().t(), x.dtype)
-            return input.replace_feature(nn.functional.linear(x, weight, bias)), 0
+            result = input.replace_feature(nn.functional.linear(x, weight, bias))
+            if key is not None and not self.subm:
+                result._pointwise_keys = input._pointwise_keys | {key}
+            return result, 0
 
-        link = self._link(input)
-        x, key = link.inputs.merge(input.features), None if self.inverse else self.indice_key
-        weights = self._by_tap(link.transposed)
+        link, key = self._link(input), None if self.inverse else key
+        x, weights = link.inputs.merge(input.features), self._by_tap(link.transposed)
+        conv = MappedConv(weights, self.bias, link.kernel_map(), ConvOptions(link.transposed))
         # A norm counts rows, and the fused op has only the voxels.
-        if to_fuse and not link.outputs.has_duplicates and type(weights) is Tensor:
-            conv = MappedConv(weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
-            norm, relu, *_ = *to_fuse, None
-            if (
-                fused := fuse(x, lambda: [ChainLayers([StageLayers(conv, norm, relu)])])
-            ) is not None:
+        if to_fuse and link.outputs.duplicates is None:
+            fused = fuse(x, lambda: [ChainLayers([StageLayers(conv, *to_fuse)])])
+            if fused is not None:
                 return input._following(link, key, fused), len(to_fuse)
-        y = convolve(x, weights, self.bias, link.kernel_map, ConvOptions(link.transposed))
-        return input._following(link, key, y), 0
+        return input._following(link, key, convolve(x, *conv)), 0
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, errors = args
+        known = len(errors)
+        # A toolbox may have given the base class a loader that converts the weight.
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        shape = getattr(state_dict.get(f"{prefix}weight"), "shape", None)
+        if len(errors) > known and shape == self._shape_in_spconv1():
+            errors.append(
+                f"{prefix}weight has the layout of spconv 1.x. Load "
+                "ocnn.spconv.utils.convert_spconv1(model, state_dict) instead."
+            )
+
+    def _shape_in_spconv1(self) -> tuple[int, ...]:
+        return *self.kernel_size, self.in_channels, self.out_channels
 
     def _by_tap(self, transposed: bool) -> Tensor:
         """A view of the weight as (taps, in, out), or as (taps, out, in) if `transposed`."""
@@ -185,25 +217,10 @@ class SparseConvolution(WindowLayer):
 
     def _check_input(self, input: SparseConvTensor) -> None:
         super()._check_input(input)
-        features = input.features
-        if features.shape[1:] != (self.in_channels,):
-            raise ValueError(
-                f"Expected features of shape (rows, {self.in_channels}), to match in_channels, but "
-                f"got {tuple(features.shape)}."
-            )
         shape = self.out_channels, *self.kernel_size, self.in_channels
-        for parameter, expected in (self.weight, shape), (self.bias, shape[:1]):
-            if parameter is None:
-                continue
-            if parameter.shape != expected:
-                raise ValueError(
-                    f"A parameter has the shape {tuple(parameter.shape)} in place of {expected}."
-                )
-            if parameter.device != features.device:
-                raise ValueError(
-                    f"The features are on {features.device} but the layer on {parameter.device}; "
-                    f"use model.to('{features.device}')."
-                )
+        check_operands(
+            input.features, self.in_channels, (self.weight, shape), (self.bias, shape[:1])
+        )
 
 
 class _OfOneKind(SparseConvolution):
@@ -266,10 +283,22 @@ class SubMConv3d(_OfOneKind):
     _ndim, _kind = 3, {"subm": True}
 
 
+class SubMConv1d(_OfOneKind):
+    """`SubMConv3d` on one axis."""
+
+    _ndim, _kind = 1, {"subm": True}
+
+
 class SubMConv2d(_OfOneKind):
     """`SubMConv3d` on two axes."""
 
     _ndim, _kind = 2, {"subm": True}
+
+
+class SubMConv4d(_OfOneKind):
+    """`SubMConv3d` on four axes."""
+
+    _ndim, _kind = 4, {"subm": True}
 
 
 class SparseConv3d(_OfOneKind):
@@ -281,10 +310,22 @@ class SparseConv3d(_OfOneKind):
     _ndim = 3
 
 
+class SparseConv1d(_OfOneKind):
+    """`SparseConv3d` on one axis."""
+
+    _ndim = 1
+
+
 class SparseConv2d(_OfOneKind):
     """`SparseConv3d` on two axes."""
 
     _ndim = 2
+
+
+class SparseConv4d(_OfOneKind):
+    """`SparseConv3d` on four axes."""
+
+    _ndim = 4
 
 
 class SparseConvTranspose3d(_OfOneKind):
@@ -296,10 +337,22 @@ class SparseConvTranspose3d(_OfOneKind):
     _ndim, _kind = 3, {"transposed": True}
 
 
+class SparseConvTranspose1d(_OfOneKind):
+    """`SparseConvTranspose3d` on one axis."""
+
+    _ndim, _kind = 1, {"transposed": True}
+
+
 class SparseConvTranspose2d(_OfOneKind):
     """`SparseConvTranspose3d` on two axes."""
 
     _ndim, _kind = 2, {"transposed": True}
+
+
+class SparseConvTranspose4d(_OfOneKind):
+    """`SparseConvTranspose3d` on four axes."""
+
+    _ndim, _kind = 4, {"transposed": True}
 
 
 class SparseInverseConv3d(_Inverse):
@@ -312,10 +365,22 @@ class SparseInverseConv3d(_Inverse):
     _ndim = 3
 
 
+class SparseInverseConv1d(_Inverse):
+    """`SparseInverseConv3d` on one axis."""
+
+    _ndim = 1
+
+
 class SparseInverseConv2d(_Inverse):
     """`SparseInverseConv3d` on two axes."""
 
     _ndim = 2
+
+
+class SparseInverseConv4d(_Inverse):
+    """`SparseInverseConv3d` on four axes."""
+
+    _ndim = 4
 
 
 _FUSABLE = tuple(map(fusable, (*_OfOneKind.__subclasses__(), *_Inverse.__subclasses__())))

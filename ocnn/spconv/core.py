@@ -3,14 +3,18 @@
 import copy
 import enum
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
 from torch import Tensor
 
+from ocnn._geometry import per_axis
+from ocnn._ops import dense
 from ocnn._runtime import outside_compiled_graphs
-from ocnn._support import check_tensors, positive_int
-from ocnn.spconv._voxels import Link, VoxelSet, check_indices, per_axis
+from ocnn._support import check_tensors, is_exporting, positive_int
+from ocnn.spconv._link import Link
+from ocnn.spconv._rows import Rows, check_indices
 
 __all__ = ["ConvAlgo", "SparseConvTensor"]
 
@@ -24,7 +28,7 @@ class ConvAlgo(enum.Enum):
 
 
 class SparseConvTensor:
-    """Features at the active voxels of a batch of 2-D or 3-D grids.
+    """Features at the active voxels of a batch of grids, which have one to four axes.
 
     Rows may come in any order. Rows with the same indices are one voxel, which holds their mean.
     `indices` may be assigned or edited in place, and the next layer then sees the new values.
@@ -51,6 +55,9 @@ class SparseConvTensor:
 
     # Code that copies a tensor field by field reads these too.
     thrust_allocator = _timer = int8_scale = None
+    is_quantized = False
+    # The keys of the regular layers of one tap so far. They have no entry in `indice_dict`.
+    _pointwise_keys: frozenset[Any] = frozenset()
 
     def __init__(
         self,
@@ -74,7 +81,7 @@ class SparseConvTensor:
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.grid, self.voxel_num, self.force_algo = grid, voxel_num, force_algo
         self.benchmark, self.benchmark_record = benchmark, dict[str, Any]()
-        self._voxels: VoxelSet | None = None
+        self._rows: Rows | None = None
 
     @classmethod
     def from_dense(cls, x: Tensor) -> Self:
@@ -114,8 +121,26 @@ class SparseConvTensor:
         """A tensor that shares everything with this one."""
         return copy.copy(self)
 
+    def minus(self) -> Self:
+        """The tensor with its features negated."""
+        return self.replace_feature(-self.features)
+
+    def select_by_index(self, valid_indices: Tensor) -> Self:
+        """Some of the rows, with an empty `indice_dict`.
+
+        Args:
+            valid_indices: Their numbers, or a mask.
+        """
+        result = self.replace_feature(self.features[valid_indices])
+        result.indices, result.indice_dict = self.indices[valid_indices], {}
+        result._rows, result._pointwise_keys = None, frozenset()
+        return result
+
     def find_indice_pair(self, key: Any) -> Any:
-        """What a layer stored under a key, or None. Only layers can read its content.
+        """What a layer stored under a key, or None.
+
+        It has `indices`, `out_indices`, `spatial_shape`, `out_spatial_shape`, `is_subm`,
+        `indice_pairs` and `indice_pair_num`. The pairs are those of `ConvAlgo.Native`.
 
         Args:
             key: The layer's `indice_key`.
@@ -130,14 +155,8 @@ class SparseConvTensor:
             channels_first: If True, the shape is (batch, channels, *spatial_shape). Otherwise the
                 channels come last.
         """
-        voxels = self._voxel_set()
-        features = voxels.merge(self.features)
-        sample, *cells = voxels.coordinates.long().unbind(1)
-        shape = list(voxels.extent)
-        shape.insert(1 if channels_first else len(shape), features.shape[1])
-        result = features.new_zeros(shape)
-        (result.movedim(1, -1) if channels_first else result)[sample, *cells] = features
-        return result
+        rows = self._rows_now()
+        return dense(rows.merge(self.features), rows.voxels.cells, rows.extent, channels_first)
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> Self:
         if isinstance(other, SparseConvTensor):
@@ -166,17 +185,15 @@ class SparseConvTensor:
 
     def _extent(self) -> tuple[int, ...]:
         """The batch size and the spatial shape, which the user may have assigned."""
-        shape, voxels = self.spatial_shape, self._voxels
-        if (
-            type(shape) is list
-            and voxels is not None
-            and (self.batch_size, *shape) == voxels.extent
-        ):
-            return voxels.extent
+        shape, rows = self.spatial_shape, self._rows
+        if type(shape) is list and rows is not None and (self.batch_size, *shape) == rows.extent:
+            return rows.extent
         return positive_int(self.batch_size, "batch_size"), *_checked_shape(shape)
 
-    def _voxel_set(self, known: Link | None = None) -> VoxelSet:
-        """The voxels as they are now. A tensor that was made anew finds them again in `known`."""
+    def _rows_now(self, known: Link | None = None) -> Rows:
+        """The rows as they are now. A tensor that was made anew finds them again in `known`."""
+        if is_exporting():
+            raise ValueError("the layers of ocnn.spconv have no exported form; use an octree's")
         extent, features, indices = self._extent(), self.features, self.indices
         check_indices(indices, len(extent) - 1)
         if features.dim() != 2 or len(features) != len(indices):
@@ -189,28 +206,29 @@ class SparseConvTensor:
                 f"features are on {features.device} but indices on {indices.device}. "
                 "Move one of them with .to(device)."
             )
-        for voxels in self._voxels, known and known.outputs:
-            if isinstance(voxels, VoxelSet) and voxels.describes(indices, extent):
+        for rows in self._rows, known and known.outputs:
+            if isinstance(rows, Rows) and rows.describes(indices, extent):
                 break
         else:
-            voxels = VoxelSet.of_indices(indices, extent)
-        self._voxels = voxels
-        return voxels
+            rows = Rows.of_indices(indices, extent)
+        self._rows = rows
+        return rows
 
     def _following(self, link: Link, key: Any, features: Tensor) -> Self:
         """A layer's result, from its features at the voxels of `link.outputs`."""
-        voxels = link.outputs
-        result = self.replace_feature(voxels.spread(features))
+        rows = link.outputs
+        result = self.replace_feature(rows.spread(features))
         result.indice_dict = self.indice_dict | ({} if key is None else {key: link})
-        if not link.is_submanifold:
-            result.indices, result.spatial_shape = voxels.indices(), list(voxels.extent[1:])
-            result._voxels = voxels
+        if not link.is_subm:
+            result.indices, result.spatial_shape = rows.indices(), link.out_spatial_shape
+            result._rows = rows
         return result
 
 
-def _checked_shape(shape: Sequence[int]) -> list[int]:
-    if not hasattr(shape, "__len__") or len(shape) not in (2, 3):
-        raise ValueError(f"spatial_shape must give the lengths of 2 or 3 axes, not {shape!r}.")
-    if isinstance(shape, Tensor):
-        shape = shape.tolist()
-    return per_axis(shape, "spatial_shape", len(shape))
+def _checked_shape(shape: Any) -> list[int]:
+    if not hasattr(shape, "__len__") or not 1 <= len(shape) <= 4:
+        raise ValueError(f"spatial_shape must give the lengths of 1 to 4 axes, not {shape!r}.")
+    lengths = shape.tolist() if hasattr(shape, "tolist") else shape
+    # A range divided by a voxel size gives floats.
+    lengths = [int(n) if isinstance(n, numbers.Real) and n % 1 == 0 else n for n in lengths]  # type: ignore[call-overload]
+    return list(per_axis(lengths, "spatial_shape", len(lengths)))

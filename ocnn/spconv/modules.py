@@ -16,7 +16,10 @@ __all__ = [
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
     "ToDense",
+    "assign_name_for_sparse_modules",
+    "is_sparse_conv",
     "is_spconv_module",
 ]
 
@@ -27,6 +30,8 @@ class SparseModule(nn.Module):
     Args:
         name: Kept, and not used.
     """
+
+    _is_convolution, _sparse_unique_name = False, ""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -91,32 +96,28 @@ class SparseSequential(SparseModule):
         return input
 
 
-class SparseBatchNorm(nn.BatchNorm1d):
+class _OnFeatures(nn.Module):
+    def forward(self, input: Any) -> Any:
+        """Applies PyTorch's layer to the features.
+
+        Args:
+            input: A sparse tensor, or only its features.
+        """
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
     """`nn.BatchNorm1d`, which also takes a `SparseConvTensor`."""
 
-    def forward(self, input: Any) -> Any:
-        """Normalises the features.
 
-        Args:
-            input: A sparse tensor, or only its features.
-        """
-        if isinstance(input, SparseConvTensor):
-            return input.replace_feature(super().forward(input.features))
-        return super().forward(input)
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    """`nn.SyncBatchNorm`, which also takes a `SparseConvTensor`."""
 
 
-class SparseReLU(nn.ReLU):
+class SparseReLU(_OnFeatures, nn.ReLU):
     """`nn.ReLU`, which also takes a `SparseConvTensor`."""
-
-    def forward(self, input: Any) -> Any:
-        """Sets the negative features to zero.
-
-        Args:
-            input: A sparse tensor, or only its features.
-        """
-        if isinstance(input, SparseConvTensor):
-            return input.replace_feature(super().forward(input.features))
-        return super().forward(input)
 
 
 Identity = SparseIdentity = nn.Identity
@@ -159,4 +160,24 @@ def is_spconv_module(module: nn.Module) -> bool:
     Args:
         module: The layer.
     """
-    return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
+    return isinstance(module, SparseModule | _OnFeatures)
+
+
+def is_sparse_conv(module: nn.Module) -> bool:
+    """Whether a layer is a sparse convolution.
+
+    Args:
+        module: The layer.
+    """
+    return isinstance(module, SparseModule) and module._is_convolution
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    """Gives each `SparseModule` its path in a model, as `_sparse_unique_name`.
+
+    Args:
+        module: The model.
+    """
+    for name, layer in module.named_modules():
+        if isinstance(layer, SparseModule):
+            layer._sparse_unique_name = name

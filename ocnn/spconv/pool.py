@@ -1,34 +1,96 @@
 """Pooling over windows, and over whole samples."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ocnn._backends import ConvOptions
+from ocnn._geometry import PerAxis
 from ocnn._operands import KernelMap
-from ocnn._ops import convolve
+from ocnn._ops import Groups, window_maxima, window_means
 from ocnn._runtime import outside_compiled_graphs
-from ocnn._support import check_floating, widened
-from ocnn.spconv._voxels import PerAxis
+from ocnn._support import check_floating
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
 from ocnn.spconv.modules import SparseModule
 
 __all__ = [
+    "SparseAvgPool",
+    "SparseAvgPool1d",
     "SparseAvgPool2d",
     "SparseAvgPool3d",
+    "SparseAvgPool4d",
     "SparseGlobalAvgPool",
     "SparseGlobalMaxPool",
+    "SparseMaxPool",
+    "SparseMaxPool1d",
     "SparseMaxPool2d",
     "SparseMaxPool3d",
+    "SparseMaxPool4d",
 ]
 
 
 class _Pool(WindowLayer):
+    _pool: Callable[[Tensor, KernelMap], Tensor]
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis | None = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Any = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(ndim, *window, indice_key, record_voxel_count, name)
+        self.subm, self.algo = subm, algo
+        self._check_centre()
+
+    @outside_compiled_graphs
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        """Gives a row wherever the window meets an active voxel, sorted by the indices.
+
+        Args:
+            input: The tensor to pool.
+        """
+        self._check_input(input)
+        link = self._link(input)
+        pooled = self._pool(link.inputs.merge(input.features), link.kernel_map())
+        return input._following(link, self.indice_key, pooled)
+
+
+class SparseMaxPool(_Pool):
+    """The largest value of each channel among the active voxels of a window.
+
+    Args:
+        ndim: The number of axes, 1 to 4.
+        kernel_size: One size, or one for each axis.
+        stride: None stands for `kernel_size`.
+        padding: The cells added at both ends of each axis.
+        dilation: The distance between taps.
+        indice_key: The name by which an inverse convolution finds this layer.
+        subm: If True, the window is centred and the result has the input's rows.
+        algo: Ignored.
+        record_voxel_count: Must be False.
+        name: Kept, and not used.
+    """
+
+    _pool = staticmethod(window_maxima)
+
+
+class SparseAvgPool(_Pool):
+    """The mean over the active voxels of a window. For the arguments, see `SparseMaxPool`."""
+
+    _pool = staticmethod(window_means)
+
+
+class _OfFixedAxes(_Pool):
     _ndim: ClassVar[int]
-    _takes_maximum: ClassVar[bool]
 
     def __init__(
         self,
@@ -41,57 +103,56 @@ class _Pool(WindowLayer):
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        window = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        super().__init__(self._ndim, *window, indice_key, record_voxel_count, name)
-        self.algo = algo
-
-    @outside_compiled_graphs
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        """Gives a row wherever the window meets an active voxel, sorted by the indices.
-
-        Args:
-            input: The tensor to pool.
-        """
-        self._check_input(input)
-        link = self._link(input)
-        pool = _maxima if self._takes_maximum else _means
-        pooled = pool(link.inputs.merge(input.features), link.kernel_map)
-        return input._following(link, self.indice_key, pooled)
+        window = kernel_size, stride, padding, dilation
+        super().__init__(self._ndim, *window, indice_key, False, algo, record_voxel_count, name)
 
 
-class SparseMaxPool3d(_Pool):
-    """The largest value of each channel among the active voxels of a window.
+class SparseMaxPool3d(_OfFixedAxes, SparseMaxPool):
+    """`SparseMaxPool` on three axes. By default, its stride is `kernel_size`."""
 
-    Args:
-        kernel_size: One size, or one for each axis.
-        stride: By default, `kernel_size`.
-        padding: The cells added at both ends of each axis.
-        dilation: The distance between taps.
-        indice_key: The name by which an inverse convolution finds this layer.
-        algo: Ignored.
-        record_voxel_count: Must be False.
-        name: Kept, and not used.
-    """
-
-    _ndim, _takes_maximum = 3, True
+    _ndim = 3
 
 
-class SparseMaxPool2d(_Pool):
+class SparseMaxPool1d(_OfFixedAxes, SparseMaxPool):
+    """`SparseMaxPool3d` on one axis."""
+
+    _ndim = 1
+
+
+class SparseMaxPool2d(_OfFixedAxes, SparseMaxPool):
     """`SparseMaxPool3d` on two axes."""
 
-    _ndim, _takes_maximum = 2, True
+    _ndim = 2
 
 
-class SparseAvgPool3d(_Pool):
-    """The mean over the active voxels of a window. For the arguments, see `SparseMaxPool3d`."""
+class SparseMaxPool4d(_OfFixedAxes, SparseMaxPool):
+    """`SparseMaxPool3d` on four axes."""
 
-    _ndim, _takes_maximum = 3, False
+    _ndim = 4
 
 
-class SparseAvgPool2d(_Pool):
+class SparseAvgPool3d(_OfFixedAxes, SparseAvgPool):
+    """`SparseAvgPool` on three axes. By default, its stride is `kernel_size`."""
+
+    _ndim = 3
+
+
+class SparseAvgPool1d(_OfFixedAxes, SparseAvgPool):
+    """`SparseAvgPool3d` on one axis."""
+
+    _ndim = 1
+
+
+class SparseAvgPool2d(_OfFixedAxes, SparseAvgPool):
     """`SparseAvgPool3d` on two axes."""
 
-    _ndim, _takes_maximum = 2, False
+    _ndim = 2
+
+
+class SparseAvgPool4d(_OfFixedAxes, SparseAvgPool):
+    """`SparseAvgPool3d` on four axes."""
+
+    _ndim = 4
 
 
 class _GlobalPool(SparseModule):
@@ -105,16 +166,9 @@ class _GlobalPool(SparseModule):
             input: The tensor to pool.
         """
         check_floating(input.features, type(self).__name__)
-        voxels = input._voxel_set()
-        x = widened(voxels.merge(input.features))
-        sample = voxels.coordinates[:, :1].long().expand_as(x)
-        # No maximum may equal the initial value, or the two would share its gradient.
-        start = x.new_full((voxels.extent[0], x.shape[1]), -torch.inf)
-        pooled = start.scatter_reduce(0, sample, x, self._reduction, include_self=False)
-        has_voxels = torch.zeros_like(start[:, :1], dtype=torch.bool).scatter_(
-            0, sample[:, :1], True
-        )
-        return pooled.where(has_voxels, 0).to(input.features.dtype)
+        rows = input._rows_now()
+        samples = Groups(rows.voxels.cells[:, 0], rows.extent[0])
+        return getattr(samples, self._reduction)(rows.merge(input.features))
 
 
 class SparseGlobalMaxPool(_GlobalPool):
@@ -124,7 +178,7 @@ class SparseGlobalMaxPool(_GlobalPool):
         name: Kept, and not used.
     """
 
-    _reduction = "amax"
+    _reduction = "max"
 
 
 class SparseGlobalAvgPool(_GlobalPool):
@@ -135,27 +189,3 @@ class SparseGlobalAvgPool(_GlobalPool):
     """
 
     _reduction = "mean"
-
-
-def _maxima(x: Tensor, kernel_map: KernelMap) -> Tensor:
-    """Of equal values, the first tap's gets the gradient. A NaN wins."""
-    assert kernel_map.table is not None
-    # One tap at a time, so that the windows' values are never all held at once.
-    with torch.no_grad():
-        values = pad(x, (0, 0, 0, 1), value=-torch.inf)
-        winners = kernel_map.table.amax(1, keepdim=True).long().expand(-1, x.shape[1])
-        best = values.gather(0, winners)
-        for rows in reversed(kernel_map.table.long().unbind(1)):
-            candidates = values[rows]
-            wins = ((candidates >= best) | candidates.isnan()) & (rows >= 0)[:, None]
-            best, winners = candidates.where(wins, best), rows[:, None].where(wins, winners)
-    return x.gather(0, winners)
-
-
-def _means(x: Tensor, kernel_map: KernelMap) -> Tensor:
-    assert kernel_map.table is not None
-    wide = widened(x)  # The sum may not fit in float16.
-    ones = wide.new_ones(kernel_map.spec.taps, 1, x.shape[1])
-    with torch.autocast(x.device.type, enabled=False):
-        sums = convolve(wide, ones, None, kernel_map, ConvOptions(depthwise=True))
-    return (sums / (kernel_map.table >= 0).sum(1, keepdim=True)).to(x.dtype)

@@ -1,16 +1,25 @@
-"""From points to voxels, and back."""
+"""From points to voxels and back, and from old checkpoints to new ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ocnn._support import as_tensor, positive_int
+from ocnn.spconv.conv import SparseConvolution
 
-__all__ = ["Point2VoxelCPU2d", "Point2VoxelCPU3d", "PointToVoxel", "gather_features_by_pc_voxel_id"]
+__all__ = [
+    "Point2VoxelCPU1d",
+    "Point2VoxelCPU2d",
+    "Point2VoxelCPU3d",
+    "Point2VoxelCPU4d",
+    "PointToVoxel",
+    "convert_spconv1",
+    "gather_features_by_pc_voxel_id",
+]
 
 
 class PointToVoxel:
@@ -25,10 +34,13 @@ class PointToVoxel:
         num_point_features: The columns of a cloud, of which the coordinates are the first.
         max_num_voxels: The most voxels to keep.
         max_num_points_per_voxel: The most points to keep in each.
-        device: Ignored. The results are on the device of the points.
+        device: Kept, and not used. The results are on the device of the points.
 
     Attributes:
         grid_size: The number of voxels along z, y and x.
+        grid_stride: The strides of a dense array of that shape.
+        vsize: The sides along z, y and x.
+        coors_range: The two corners, each as z, y and x.
 
     Example:
         >>> to_voxels = ocnn.spconv.utils.PointToVoxel([1, 1, 1], [0, 0, 0, 4, 4, 4], 3, 100, 5)
@@ -64,6 +76,9 @@ class PointToVoxel:
                 "and a grid of 1 to 2^31 voxels along each axis and under 2^63 in all."
             )
         self.grid_size: list[int] = lengths.long().tolist()[::-1]
+        self.grid_stride = [math.prod(self.grid_size[axis + 1 :]) for axis in range(axes)]
+        self.vsize, self.device = sides.flip(0).tolist(), torch.device(device)
+        self.coors_range = corners.view(2, axes).flip(1).flatten().tolist()
         self.num_point_features = positive_int(num_point_features, "num_point_features")
         self.max_num_voxels = positive_int(max_num_voxels, "max_num_voxels")
         self.max_num_points_per_voxel = positive_int(
@@ -121,20 +136,43 @@ class PointToVoxel:
         return points, cells[first_rows[:most]].int(), counts.int(), voxel_of_point
 
 
+class _Array(Tensor):
+    """A result, which also has the method by which cumm's tensors are read."""
+
+    numpy_view = Tensor.numpy
+    # What is computed from it is a plain tensor, which the kernels take.
+    __torch_function__ = nn.Parameter.__torch_function__
+
+
 class Point2VoxelCPU3d(PointToVoxel):
     """`PointToVoxel` for data loaders that hold arrays. For the arguments, see `PointToVoxel`."""
 
     def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> tuple[Tensor, ...]:
-        """The results of a call. Their method `numpy` gives arrays.
+        """The results of a call. Their methods `numpy` and `numpy_view` give arrays.
 
         Args:
             points: An array, or what `cumm.tensorview.from_numpy` makes of one.
             clear_voxels: Ignored.
         """
-        return self(as_tensor(points.numpy() if hasattr(points, "numpy") else points, "points"))
+        return self._arrays(points, empty_mean=False)
+
+    def point_to_voxel_empty_mean(
+        self, points: Any, clear_voxels: bool = True
+    ) -> tuple[Tensor, ...]:
+        """`point_to_voxel`, with the mean of a voxel's points in its unused slots.
+
+        Args:
+            points: As for `point_to_voxel`.
+            clear_voxels: Ignored.
+        """
+        return self._arrays(points, empty_mean=True)
+
+    def _arrays(self, points: Any, empty_mean: bool) -> tuple[Tensor, ...]:
+        cloud = as_tensor(points.numpy() if hasattr(points, "numpy") else points, "points")
+        return tuple(result.as_subclass(_Array) for result in self(cloud, empty_mean=empty_mean))
 
 
-Point2VoxelCPU2d = Point2VoxelCPU3d
+Point2VoxelCPU1d = Point2VoxelCPU2d = Point2VoxelCPU4d = Point2VoxelCPU3d
 
 
 def gather_features_by_pc_voxel_id(
@@ -149,6 +187,30 @@ def gather_features_by_pc_voxel_id(
     """
     fallback = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
     return torch.cat([seg_res_features, fallback])[pc_voxel_id.to(fallback.device)]
+
+
+def convert_spconv1(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A state of spconv 1.x, whose weights are (*kernel_size, in, out), in today's layout.
+
+    Args:
+        model: The model that is to load the result.
+        state_dict: The old state, which is left as it is.
+    """
+    converted = dict(state_dict)
+    for path, layer in model.named_modules(remove_duplicate=False):
+        name = f"{path}.weight".lstrip(".")
+        if not isinstance(layer, SparseConvolution) or name not in converted:
+            continue
+        weight = converted[name]
+        if weight.shape != layer._shape_in_spconv1():
+            raise ValueError(
+                f"{name} has the shape {tuple(weight.shape)}, where spconv 1.x has "
+                f"{layer._shape_in_spconv1()}. Convert only states of that version, and only once."
+            )
+        # Both versions read a lone tap's memory as (in, out).
+        moved = weight.reshape(layer.weight_shape) if layer.conv1x1 else weight.movedim(-1, 0)
+        converted[name] = moved.contiguous()
+    return converted
 
 
 def _group(cells: Tensor, shape: list[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[2]
         "tests/conv",
         "tests/octree",
         "tests/graphs",
+        "tests/voxels",
         "tests/spconv",
+        "tests/minkowski",
         "tests/test_compile.py",
     ],
 )

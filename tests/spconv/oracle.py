@@ -1,13 +1,11 @@
 """Random sparse tensors, and what each layer gives by PyTorch's dense operators in float64."""
 
-import itertools
-
 import torch
-import torch.nn.functional as F
 
 from ocnn import spconv
 from tests.conv.oracle import dtype_of
 from tests.tolerances import assert_close, assert_each_close
+from tests.voxels import dense
 
 
 def random_tensor(shape, channels=3, rows=40, duplicates=0, dtype=torch.float64, device="cpu"):
@@ -29,37 +27,26 @@ def to_grid(features, x):
     return (sums / counts.clamp(min=1)).movedim(-1, 1)
 
 
-def dense(layer, grid, weight, bias=None, inverted=None):
-    """`inverted` is the layer whose key an inverse layer has."""
-    axes, given = layer.ndim, inverted or layer
-    stride, padding, dilation = given.stride, given.padding, given.dilation
-    if max(layer.kernel_size) == 1 and (layer.subm or max(layer.stride) == 1):
+def convolved(layer, grid, weight, bias=None, inverted=None, shape=None):
+    """`inverted` is the layer whose key an inverse layer has, and `shape` that layer's input's."""
+    given = inverted or layer
+    size, stride, padding, dilation = given.kernel_size, given.stride, given.padding, given.dilation
+    if max(size) == 1 and (layer.subm or max(layer.stride) == 1):
         weight = weight.reshape(layer.in_channels, -1).T.reshape(weight.shape)
     if layer.subm:
-        return getattr(F, f"conv{axes}d")(grid, weight.movedim(-1, 1), bias, 1, "same", dilation)
-    if not (layer.inverse or layer.transposed):
-        convolve = getattr(F, f"conv{axes}d")
-        return convolve(grid, weight.movedim(-1, 1), bias, stride, padding, dilation)
-    transpose = getattr(F, f"conv_transpose{axes}d")
-    if layer.inverse:  # It also reaches the planes that the inverted layer dropped.
-        grid = F.pad(grid, (0, 1) * axes)
-    return transpose(grid, weight.movedim(-1, 0), bias, stride, padding, 0, 1, dilation)
-
-
-def pooled(layer, grid, mask):
-    """The maxima or means over the active cells, and how many those are."""
-    padding = [side for side in reversed(layer.padding) for _ in range(2)]
-    grid, mask = F.pad(grid, padding), F.pad(mask, padding)
-    for axis, (size, stride, step) in enumerate(
-        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2
-    ):
-        grid, mask = (
-            t.unfold(axis, (size - 1) * step + 1, stride)[..., ::step] for t in (grid, mask)
+        stride, padding = (
+            [1] * layer.ndim,
+            [k // 2 * d for k, d in zip(size, dilation, strict=True)],
         )
-    grid, mask = grid.flatten(-layer.ndim), mask.flatten(-layer.ndim)
-    if "Max" in type(layer).__name__:
-        return grid.where(mask > 0, -torch.inf).amax(-1), mask.sum(-1)
-    return grid.sum(-1) / mask.sum(-1).clamp(min=1), mask.sum(-1)
+    if layer.transposed:  # Its size takes no account of the dilation.
+        axes = zip(grid.shape[2:], size, stride, padding, layer.output_padding, strict=True)
+        shape = [(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
+    if layer.inverse or layer.transposed:
+        out = dense.conv_transpose(grid, weight.movedim(-1, 0), stride, dilation)
+        out = dense.cropped(out, padding, shape)
+    else:
+        out = dense.conv(grid, weight.movedim(-1, 1), stride, padding, dilation)
+    return out if bias is None else out + bias[(..., *[None] * layer.ndim)]
 
 
 def check_layer(layer, x, precision=torch.float64, inverted=None):
@@ -69,10 +56,12 @@ def check_layer(layer, x, precision=torch.float64, inverted=None):
     exact = features, *parameters = [t.detach().cpu().double().requires_grad_() for t in operands]
     out, grid, mask = layer(x), to_grid(features, x), to_grid(torch.ones_like(features), x)
     if parameters:
-        want = dense(layer, grid, *parameters, inverted=inverted)
-        reached = dense(layer, mask, torch.ones_like(parameters[0]), inverted=inverted)
+        inverse = {"inverted": inverted, "shape": out.spatial_shape} if inverted else {}
+        want = convolved(layer, grid, *parameters, **inverse)
+        reached = convolved(layer, mask, torch.ones_like(parameters[0]), **inverse)
     else:
-        want, reached = pooled(layer, grid, mask)
+        geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        want, reached = dense.pooled(type(layer).__name__[6:9], grid, mask, *geometry)
 
     if layer.subm or (parameters and layer.conv1x1 and not layer.inverse):
         assert out.indices is x.indices and out.spatial_shape == x.spatial_shape
@@ -96,14 +85,3 @@ def check_with_inverse(layer, x, precision=torch.float64):
     inverse = kind(out.features.shape[1], x.features.shape[1], layer.kernel_size, "key")
     back = check_layer(inverse, out, precision, inverted=layer)
     assert back.indices is x.indices and back.spatial_shape == x.spatial_shape
-
-
-def table_by_brute_force(sources, targets, window):
-    row_of = {tuple(cell): row for row, cell in enumerate(sources.tolist())}
-    taps = list(itertools.product(*map(range, window.size)))
-
-    def read(sample, cell, tap):
-        axes = zip(cell, tap, window.axes, strict=True)
-        return sample, *(c * stride - pad + t * step for c, t, (_, stride, pad, step) in axes)
-
-    return [[row_of.get(read(b, cell, tap), -1) for tap in taps] for b, *cell in targets.tolist()]

@@ -84,7 +84,7 @@ def layers(axes):
     def of(kind, *args, **options):
         return getattr(spconv, f"{kind}{axes}d")(*args, **options)
 
-    sizes, steps = (3, 1, 5)[:axes], (2, 3, 1)[:axes]
+    sizes, steps = (3, 1, 5, 3)[:axes], (2, 3, 1, 1)[:axes]
     return {
         "dilated": [of("SubMConv", 4, 3, sizes, 2, dilation=steps)],
         "widening": [of("SparseConv", 4, 3, 3, 1, 1)],
@@ -95,6 +95,11 @@ def layers(axes):
         "pointwise": [of("SparseConv", 4, 3, 1), of("SparseConvTranspose", 3, 2, 1)],
         "sampling": [of("SparseConv", 4, 3, 1, 2)],
         "transposed": [of("SparseConvTranspose", 4, 3, 3, steps, 1)],
+        "dilated transposed": [of("SparseConvTranspose", 4, 3, 3, 2, 0, 2)],
+        "inverse of one tap": [
+            of("SparseConv", 4, 3, 1, indice_key="key"),
+            of("SparseInverseConv", 3, 2, 1, "key"),
+        ],
         # On a CPU, spconv raises a negative maximum to zero.
         "pooled": [nn.ReLU(), of("SparseMaxPool", 3, 2, 1)],
     }
@@ -109,6 +114,7 @@ def voxels(shape):
 def main():
     torch.manual_seed(0)
     inputs = {3: voxels([41, 22, 25]), 2: voxels([60, 51])}
+    inputs |= {1: voxels([900]), 4: voxels([7, 6, 11, 8])}
     cloud = (torch.rand(3000, 4) * 9 - 1).mul(10).round().div(10)  # Many lie on a voxel's face.
     cases = {"unet": (UNet(), 3), "backbone": (backbone(), 3)}
     for axes in inputs:
@@ -125,6 +131,16 @@ def main():
     arrays = Point2VoxelCPU3d(*settings).point_to_voxel(tensorview.from_numpy(cloud.numpy()))
     grouped = *PointToVoxel(*settings).generate_voxel_with_id(cloud), *(a.numpy() for a in arrays)
     results |= {f"grouped {i}": torch.as_tensor(part) for i, part in enumerate(grouped)}
+
+    link = spconv.SparseConv3d(4, 4, 3, 2, 1, indice_key="a")(inputs[3]).indice_dict["a"]
+    # The order of the output rows differs, so the pairs name their cells.
+    rows, outputs = link.indice_pairs.long()
+    results["pairs"] = torch.cat(
+        [rows[..., None], link.out_indices[outputs] * (rows >= 0)[..., None]], 2
+    )
+    results["pair counts"] = link.indice_pair_num
+    voxeliser = PointToVoxel(*settings)
+    results["grid"] = torch.tensor(voxeliser.vsize + voxeliser.coors_range + voxeliser.grid_stride)
 
     for name, got in results.items():
         print(name)

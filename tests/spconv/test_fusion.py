@@ -94,7 +94,10 @@ def test_the_last_backward_pass_frees_the_table(layers, triton_device):
     _, _, net, x = twins(spconv.SparseSequential(*block(conv)[:layers]), triton_device)
     out = net(x)
     assert is_fused(out) == (layers == 3)
-    loss, table = out.features.square().sum(), weakref.ref(out.indice_dict["down"].kernel_map.table)
+    loss, table = (
+        out.features.square().sum(),
+        weakref.ref(out.indice_dict["down"].kernel_map().table),
+    )
     del out
     (first,) = torch.autograd.grad(loss, x.features, retain_graph=True)
     assert table() is not None

@@ -2,12 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 from ocnn import spconv
+from ocnn._voxels import tables
 from ocnn.spconv import SparseConv3d, SparseConvTensor, SparseInverseConv3d, SubMConv3d
-from ocnn.spconv._voxels import links
 from tests.spconv.oracle import check_layer, random_tensor
 from tests.tolerances import assert_close
 
@@ -54,8 +55,8 @@ def test_an_inverse_layer_gives_the_indices_as_they_were():
 
 
 def test_a_table_is_built_once_also_for_a_tensor_that_was_made_anew(monkeypatch):
-    built, build = [], links._kernel_map
-    monkeypatch.setattr(links, "_kernel_map", lambda *args: built.append(args) or build(*args))
+    built, build = [], tables._build_map
+    monkeypatch.setattr(tables, "_build_map", lambda *args: built.append(args) or build(*args))
     x = tensor()
     out = SubMConv3d(3, 3, 3)(SubMConv3d(3, 3, 3, padding=1, indice_key="a")(x))
     anew = SparseConvTensor(out.features, out.indices, [6, 6, 6], 2, None, None, out.indice_dict)
@@ -82,6 +83,60 @@ def test_duplicates_give_the_same_bits_each_time(device):
     assert all(a.equal(b) for a, b in zip(run(), run(), strict=True))
 
 
+@pytest.mark.parametrize("kind", [SubMConv3d, SparseConv3d, spconv.SparseConvTranspose3d])
+@pytest.mark.parametrize("duplicates", [0, 5])
+def test_the_pairs_under_a_key(kind, duplicates, device):
+    x = random_tensor([6, 6, 6], duplicates=duplicates, device=device)
+    layer = kind(3, 3, 3, 1 if kind is SubMConv3d else 2, 1, indice_key="a").to(device).double()
+    out = layer(x)
+    found, first_row = out.find_indice_pair("a"), {}
+    assert found.indices.equal(x.indices) and found.out_indices.equal(out.indices)
+    for row, cell in enumerate(out.indices.tolist()):
+        first_row.setdefault(tuple(cell), row)
+    for tap, offset in enumerate(torch.ones(3, 3, 3).nonzero() - 1):
+        scale, shift = torch.tensor([1, *layer.stride]), torch.tensor([0, *offset])
+        given = x.indices.cpu()
+        cells = given * scale + shift if layer.transposed else (given - shift) / scale
+        outputs = [first_row.get(tuple(cell)) for cell in cells.tolist()]
+        want = [[row, output] for row, output in enumerate(outputs) if output is not None]
+        assert found.indice_pair_num[tap] == len(want)
+        assert found.indice_pairs[:, tap].T.tolist() == want + [[-1, -1]] * (len(given) - len(want))
+
+
+def test_an_inverse_layer_follows_a_regular_one_of_one_tap():
+    x, up = tensor(), SparseInverseConv3d(3, 2, 1, "a", bias=False)
+    down = SparseConv3d(3, 3, 1, indice_key="a")(x)
+    assert up(down).indices is x.indices
+    assert_close(up(down).features, down.features @ up.weight.view(3, 2))
+
+
+def test_selected_rows_and_a_shape_of_floats():
+    x = random_tensor([6, 6, 6])
+    x = SparseConvTensor(x.features, x.indices, np.array([1.5, 3, 6]) / [0.25, 0.5, 1], 2)
+    layer = SubMConv3d(3, 3, 3, indice_key="a").double()
+    some = layer(x).minus().select_by_index(torch.tensor([7, 2, 30]))
+    assert some.spatial_shape == [6, 6, 6] and some.indices.equal(x.indices[[7, 2, 30]])
+    assert_close(some.features, -layer(x).features[[7, 2, 30]])
+    check_layer(SubMConv3d(3, 3, 5, indice_key="a"), some)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_checkpoint_of_spconv_1_is_refused_until_it_is_converted(strict):
+    model = spconv.SparseSequential(SparseConv3d(3, 4, (3, 1, 2)), SubMConv3d(4, 2, 1, bias=False))
+    old = {"0.weight": torch.randn(3, 1, 2, 3, 4), "0.bias": torch.randn(4)}
+    old["1.weight"] = torch.randn(1, 1, 1, 4, 2)
+    with pytest.raises(RuntimeError, match=r"1\.weight has the layout of .*convert_spconv1"):
+        model.load_state_dict(old, strict)
+    model.load_state_dict(new := spconv.utils.convert_spconv1(model, old))
+    x = tensor()
+    out = model(x)
+    want = torch.conv3d(x.dense(), old["0.weight"].permute(4, 3, 0, 1, 2), old["0.bias"])
+    want = want.movedim(1, -1)[tuple(out.indices.long().T)] @ old["1.weight"][0, 0, 0]
+    assert_close(out.features, want)
+    with pytest.raises(ValueError, match="only once"):
+        spconv.utils.convert_spconv1(model, new)
+
+
 def edited(x, **changes):
     x = copy.copy(x)
     vars(x).update(changes)
@@ -104,8 +159,8 @@ MISTAKES = {
     "int32": lambda x: SparseConvTensor(x.features, x.indices.long(), [6, 6, 6], 2),
     "must be a tensor": lambda x: SparseConvTensor([[1.0]], x.indices, [6, 6, 6], 2),
     r"shape \(rows, 3\)": lambda x: SparseConvTensor(x.features, x.indices, [6, 6], 2),
-    "2 or 3 axes": lambda x: SparseConvTensor(x.features, x.indices, [6], 2),
-    "spatial_shape must be a whole": lambda x: SparseConvTensor(
+    "1 to 4 axes": lambda x: SparseConvTensor(x.features, x.indices, [6] * 5, 2),
+    "spatial_shape .* whole number": lambda x: SparseConvTensor(
         x.features, x.indices, [6.5] * 3, 2
     ),
     r"Column 3 .* spatial_shape \[6, 6, 3\]": lambda x: keyed(edited(x, spatial_shape=[6, 6, 3])),
@@ -129,8 +184,11 @@ MISTAKES = {
     "leaves nothing": lambda x: SparseConv3d(3, 3, 7)(x),
     "odd sizes": lambda x: SubMConv3d(3, 3, 2),
     "groups": lambda x: SubMConv3d(4, 4, 3, groups=2),
-    "stride must be": lambda x: SparseConv3d(3, 3, 3, (2, 2)),
+    r"stride \(2, 2\) is not": lambda x: SparseConv3d(3, 3, 3, (2, 2)),
     "3,375 taps": lambda x: SparseConv3d(3, 3, 333),
+    "has the indice_key 'b'": lambda x: SparseInverseConv3d(3, 3, 1, "b")(
+        SparseConv3d(3, 3, 1, indice_key="a")(x)
+    ),
     "no padding": lambda x: SparseConv3d(3, 3, 1, padding=1),
 }
 

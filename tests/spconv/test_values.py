@@ -5,30 +5,21 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import ocnn
 from ocnn import spconv
-from ocnn._runtime import Gpu
-from ocnn.spconv._voxels import Window, reaching_link
+from ocnn._geometry import Geometry
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.spconv.oracle import (
     check_layer,
     check_with_inverse,
     random_tensor,
-    table_by_brute_force,
     to_grid,
 )
 from tests.tolerances import assert_close, assert_each_close
+from tests.voxels.test_maps import geometries
 
 KINDS = ["SubMConv", "SparseConv", "SparseConvTranspose", "SparseMaxPool", "SparseAvgPool"]
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-@st.composite
-def windows(draw):
-    axes = draw(st.sampled_from([2, 3]))
-    bounds = (1, 4), (1, 3), (0, 2), (1, 2)
-    return Window(*(draw(st.tuples(*[st.integers(*bound)] * axes)) for bound in bounds))
 
 
 def make_layer(kind, window, channels=(3, 2)):
@@ -45,19 +36,19 @@ def check(layer, x, precision=torch.float64):
 
 @pytest.mark.parametrize("kind", KINDS)
 @with_fixtures
-@given(window=windows(), duplicates=st.sampled_from([0, 7]), seed=st.integers(0, 99))
+@given(window=geometries(), duplicates=st.sampled_from([0, 7]), seed=st.integers(0, 99))
 def test_random_geometries(kind, window, duplicates, seed, device):
     torch.manual_seed(seed)
     if max(window.size) == 1:  # Such a layer may be pointwise, which has a test of its own.
         window = window._replace(size=(*window.size[:-1], 2))
-    shape = torch.randint(7, 10, (len(window.size),)).tolist()
+    shape = torch.randint(7, 10 if len(window.size) < 4 else 8, (len(window.size),)).tolist()
     check(make_layer(kind, window), random_tensor(shape, duplicates=duplicates, device=device))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_kernels_of_one_tap(kind, stride):
-    layer = make_layer(kind, Window((1, 1, 1), (stride,) * 3, (0, 0, 0), (1, 1, 1)))
+    layer = make_layer(kind, Geometry((1, 1, 1), (stride,) * 3, (0, 0, 0), (1, 1, 1)))
     (check if stride == 2 else check_layer)(layer, random_tensor([5, 6, 7]))
 
 
@@ -72,60 +63,27 @@ def test_kernels_of_one_tap(kind, stride):
         ("SparseConv", (2, 2, 2), 2, 0, 0),
         ("SparseConvTranspose", (2, 2, 2), 2, 1, 0),
         ("SparseAvgPool", (2, 2, 2), 2, 0, 0),
+        ("SparseConv", (3,), 2, 1, 0),
+        ("SubMConv", (3, 1, 3, 3), 1, 0, 0),
     ],
 )
 def test_on_the_kernels(kind, size, stride, padding, duplicates, precision, triton_device):
     if INTERPRETED and precision != torch.float32:
         pytest.skip("one precision is enough for the slow interpreter")
     axes, channels, rows = len(size), *((3, 20) if INTERPRETED else (32, 3000))
-    window = Window(size, (stride,) * axes, (padding,) * axes, (1,) * axes)
-    shape = [5, 6, 7][:axes] if INTERPRETED else [[61, 70], [15, 18, 21]][axes - 2]
+    window = Geometry(size, (stride,) * axes, (padding,) * axes, (1,) * axes)
+    shape = [5, 6, 7, 3][:axes] if INTERPRETED else [[4000, 61, 15, 8][axes - 1]] * axes
     x = random_tensor(shape, channels, rows, duplicates, dtype_of(precision), triton_device)
     check(make_layer(kind, window, (channels, channels)), x, precision)
 
 
-@pytest.mark.parametrize("route", ["pytorch", pytest.param("triton", marks=pytest.mark.triton)])
-@settings(with_fixtures, max_examples=6)
-@given(window=windows(), transposed=st.booleans())
-def test_tables_of_a_grid_with_more_than_2_to_the_32_cells(
-    route, window, transposed, triton_device
-):
-    torch.manual_seed(0)
-    device = triton_device if route == "triton" else "cpu"
-    near = random_tensor([3] * len(window.size), rows=9, device=device)
-    near.indices[:, 1:] += 400_000 - 3
-    near.spatial_shape = [400_000] * len(window.size)
-    link = reaching_link(near._voxel_set(), window, transposed)
-    sets = link.inputs.coordinates, link.outputs.coordinates
-    want = table_by_brute_force(*(sets[::-1] if transposed else sets), window)
-    assert link.kernel_map.table.tolist() == want
+def test_output_padding():
+    layer = spconv.SparseConvTranspose2d(3, 2, 3, 2, 1, output_padding=(1, 0))
+    assert check_layer(layer, random_tensor([5, 6])).spatial_shape == [10, 11]
 
 
-@pytest.mark.triton
-@settings(with_fixtures, max_examples=12)
-@given(window=windows(), transposed=st.booleans(), length=st.sampled_from([9, 400_000]))
-def test_the_kernels_reach_the_voxels_that_pytorch_does(window, transposed, length, triton_device):
-    torch.manual_seed(0)
-    x = random_tensor([9] * len(window.size), rows=12, device=triton_device)
-    x.indices[:, 1:] += length - 9
-    x.spatial_shape = [length] * len(window.size)
-    got = reaching_link(x._voxel_set(), window, transposed).outputs
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
-        want = reaching_link(x._voxel_set(), window, transposed).outputs
-    assert got.keys.equal(want.keys) and got.coordinates.equal(want.coordinates)
-
-
-@pytest.mark.parametrize(
-    "vendor, architecture, warp", [("nvidia", "sm_90", 32), ("amd", "gfx942", 64)]
-)
-def test_the_kernels_compile(vendor, architecture, warp):
-    pytest.importorskip("triton")
-    from ocnn.spconv._triton import reach, table
-
-    gpu = Gpu("any", vendor, architecture, 64 * 1024, 100, warp)
-    for kernel in table.table_kernel(), reach.reach_kernel(torch.int32), reach.coordinates_kernel():
-        assert kernel.compile(gpu).metadata.shared <= gpu.shared_memory
+def test_submanifold_pooling():
+    check_layer(spconv.pool.SparseMaxPool(2, 3, padding=1, subm=True), random_tensor([5, 6]))
 
 
 def test_second_derivatives():
@@ -190,7 +148,7 @@ def test_dense_and_sums(device):
 def test_no_rows_in_no_rows_out(kind, device):
     x = random_tensor([6, 6, 6], device=device)
     x = spconv.SparseConvTensor(x.features[:0], x.indices[:0], [6, 6, 6], 2)
-    layer = make_layer(kind, Window((3,) * 3, (2,) * 3, (1,) * 3, (1,) * 3), (3, 3))
+    layer = make_layer(kind, Geometry((3,) * 3, (2,) * 3, (1,) * 3, (1,) * 3), (3, 3))
     out = layer.to(device).double()(x)
     assert out.features.shape == (0, 3) and out.indices.shape == (0, 4)
     out.features.sum().backward()

@@ -26,7 +26,10 @@ from ocnn._runtime import Mode, current_mode, padded_rows
 
 # Code that knows of padding, and so is not checked. Our models and blocks are checked like others.
 _TRUSTED = ("ocnn._", "ocnn.nn.", "ocnn.octree.")
-_NOT_FOR_PADDING = ("ocnn.nn.octree_align", "ocnn.nn.kernels._table_api", "ocnn.octree.points")
+_NOT_FOR_PADDING = (
+    *("ocnn.nn.octree_align", "ocnn.nn.kernels._table_api", "ocnn.octree.points"),
+    *("ocnn._voxels", "ocnn._ops.groups"),
+)
 
 _TAKE_SIZES = {
     *("broadcast_to", "expand", "reshape", "unflatten", "view"),
@@ -183,7 +186,7 @@ def _is_trusted(frame: FrameType) -> bool:
     while module.partition(".")[0] in ("torch", "triton") and frame.f_back is not None:
         frame = frame.f_back
         module = frame.f_globals.get("__name__", "")
-    if module in _NOT_FOR_PADDING:
+    if module.startswith(_NOT_FOR_PADDING):
         raise NotGraphable(f"it calls {frame.f_code.co_name}, which does not allow for padding")
     # Outermost is the frame that called the model, and a model made of PyTorch's layers alone
     # has no other.

@@ -1,0 +1,34 @@
+"""Sets of voxels, and the kernel maps between them. Both voxel front ends are built on these."""
+
+from ocnn._voxels.box import Box
+from ocnn._voxels.coordinates import (
+    coordinates_of,
+    corners_around,
+    stride_ratio,
+    voxelize,
+    voxels_holding,
+    whole,
+    whole_samples,
+)
+from ocnn._voxels.cross import cross_map, reached_by_cross
+from ocnn._voxels.reach import reached
+from ocnn._voxels.tables import kernel_map, rows_at
+from ocnn._voxels.voxel_set import Repeats, VoxelSet
+
+__all__ = [
+    "Box",
+    "Repeats",
+    "VoxelSet",
+    "coordinates_of",
+    "corners_around",
+    "cross_map",
+    "kernel_map",
+    "reached",
+    "reached_by_cross",
+    "rows_at",
+    "stride_ratio",
+    "voxelize",
+    "voxels_holding",
+    "whole",
+    "whole_samples",
+]

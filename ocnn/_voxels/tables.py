@@ -1,0 +1,67 @@
+"""Neighbour tables between voxel sets, found by searching the sorted keys."""
+
+import torch
+from torch import Tensor
+
+from ocnn._geometry import Geometry
+from ocnn._operands import KernelMap, MapSpec
+from ocnn._runtime import Route, choose_route, outside_inference_mode
+from ocnn._voxels.voxel_set import VoxelSet
+
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+def kernel_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> KernelMap:
+    """The map by which each of the targets reads the sources. It is built once."""
+    return sources.derived(targets, geometry, _build_map, geometry)
+
+
+def _build_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> KernelMap:
+    cells, _, order = targets.tensors()
+    is_symmetric = sources is targets and geometry.is_symmetric
+    spec = MapSpec(
+        len(sources), len(targets), geometry.taps, is_symmetric, partition=geometry.is_partition
+    )
+    return KernelMap(search_table(sources, cells, geometry, order), spec)
+
+
+def rows_at(voxels: VoxelSet, cells: Tensor) -> Tensor:
+    """Int32 (rows,): the voxel at each of some int32 cells, or -1."""
+    return search_table(voxels, cells, Geometry.of_blocks((1,) * len(voxels.stride)))[:, 0]
+
+
+@outside_inference_mode
+def search_table(
+    sources: VoxelSet, cells: Tensor, geometry: Geometry, order: Tensor | None = None
+) -> Tensor:
+    """Int32 (rows, taps): the source that each tap of some int32 cells reads, or -1.
+
+    Args:
+        order: The int32 rows in the order of their cells, in which a GPU searches faster.
+    """
+    table = cells.new_empty(len(cells), geometry.taps)
+    if not table.numel() or not len(sources):
+        return table.fill_(-1)
+    _, keys, voxel_of_key = sources.tensors()
+    if choose_route(table.device) is Route.TRITON:
+        from ocnn._voxels._triton import fill_table
+
+        fill_table(table, cells.contiguous(), order, keys, voxel_of_key, sources.box, geometry)
+        return table
+    step = max(1, _ENTRIES_AT_ONCE // geometry.taps)
+    for part, some_cells in zip(table.split(step), cells.split(step), strict=True):
+        wanted = sources.box.keys_of_product(cells_read(some_cells, geometry))
+        place = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+        voxel = place if voxel_of_key is None else voxel_of_key[place]
+        part.copy_(voxel.where(keys[place] == wanted, -1))
+    return table
+
+
+def cells_read(cells: Tensor, geometry: Geometry) -> list[Tensor]:
+    """For each column of the cells, int64 (rows, size): its value at each tap along that axis."""
+    sample, *columns = cells.long().split(1, dim=1)
+    read = [sample]
+    for column, stride, taps in zip(columns, geometry.stride, geometry.axis_offsets, strict=True):
+        offsets = torch.arange(taps.start, taps.stop, taps.step, device=cells.device)
+        read.append(torch.add(offsets, column, alpha=stride))
+    return read

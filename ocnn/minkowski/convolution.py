@@ -1,0 +1,143 @@
+"""Convolution: plain, transposed, generative and channel by channel."""
+
+import enum
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from ocnn._backends import ConvOptions
+from ocnn._fusion import MappedConv, fusable
+from ocnn._geometry import PerAxis
+from ocnn._operands import KernelMap
+from ocnn._ops import check_operands, convolve
+from ocnn._runtime import outside_compiled_graphs
+from ocnn._support import cast_to, positive_int
+from ocnn.minkowski._window_layer import Target, WindowLayer
+from ocnn.minkowski.kernel import KernelGenerator
+from ocnn.minkowski.manager import CoordinateManager, CoordinateMapKey
+from ocnn.minkowski.tensor import SparseTensor
+
+
+class ConvolutionMode(enum.IntEnum):
+    """Accepted and ignored, since the tuner picks the kernels."""
+
+    DEFAULT, DIRECT_GEMM, COPY_GEMM = range(3)
+
+
+class _Convolution(WindowLayer):
+    _options: ClassVar[ConvOptions] = ConvOptions()
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = -1,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        kernel_generator: KernelGenerator | None = None,
+        expand_coordinates: bool = False,
+        convolution_mode: ConvolutionMode = ConvolutionMode.DEFAULT,
+        dimension: int | None = None,
+    ) -> None:
+        window = kernel_size, stride, dilation
+        super().__init__(window, kernel_generator, expand_coordinates, dimension)
+        self.in_channels = c_in = positive_int(in_channels, "in_channels")
+        self.out_channels = c_out = positive_int(out_channels, "out_channels")
+        taps, depthwise = self.kernel_generator.kernel_volume, self._options.depthwise
+        self.use_mm = taps == max(self.kernel_generator.kernel_stride) == 1 and not depthwise
+        self._shape = (taps, c_in) if depthwise else (taps, c_in, c_out)[self.use_mm :]
+        self.kernel = nn.Parameter(torch.empty(self._shape))
+        self.register_parameter("bias", nn.Parameter(torch.empty(1, c_out)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws uniformly within 1 / sqrt(taps * in_channels), or out_channels if transposed."""
+        channels = self.out_channels if self.is_transpose else self.in_channels
+        bound = (channels * self.kernel_generator.kernel_volume) ** -0.5
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
+
+    @outside_compiled_graphs
+    def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
+        """Computes at the rows of `coordinates` if given, unless it has one tap at stride 1."""
+        self._check_input(input)
+        x = input._F
+        check_operands(
+            x, self.in_channels, (self.kernel, self._shape), (self.bias, (1, self.out_channels))
+        )
+        key, conv = self._mapped(input._manager, input._key, coordinates)
+        if not self.use_mm:
+            return input._with(convolve(x, *conv), key)
+        bias = None if conv.bias is None else cast_to(conv.bias, x.dtype)
+        return input._with(nn.functional.linear(x, cast_to(conv.weights, x.dtype).t(), bias))
+
+    def _mapped(
+        self, manager: CoordinateManager, key: CoordinateMapKey, target: Target = None
+    ) -> tuple[CoordinateMapKey, MappedConv]:
+        kernel, bias, options = self.kernel, self.bias, self._options
+        vector = None if bias is None else bias.view(-1)
+        if self.use_mm:
+            identity = KernelMap.identity(len(key._voxels))
+            return key, MappedConv(kernel, vector, identity, ConvOptions())
+        key, kernel_map = self._link(manager, key, target)
+        weights = (
+            kernel[:, None] if options.depthwise else kernel.mT if options.transposed else kernel
+        )
+        return key, MappedConv(weights, vector, kernel_map, options)
+
+
+@fusable
+class MinkowskiConvolution(_Convolution):
+    """`out[u] = bias + sum_k in[u + offset[k]] @ kernel[k]`, at the coarser cells of the voxels.
+
+    At stride 1 the result has the input's rows, and with `expand_coordinates` every cell that the
+    input feeds. `kernel` is (taps, in, out), with the first axis fastest among the taps, or
+    (in, out) for one tap at stride 1. `bias` is (1, out).
+    """
+
+
+class MinkowskiConvolutionTranspose(_Convolution):
+    """`out[v + offset[k]] += in[v] @ kernel[k]`, at a tensor stride divided by `stride`.
+
+    The result has the first coordinates that the manager got of that stride, or if there are none,
+    every cell that the input feeds.
+    """
+
+    is_transpose, _options = True, ConvOptions(transposed=True)
+
+
+class MinkowskiGenerativeConvolutionTranspose(_Convolution):
+    """A transposed convolution that always gives every cell that the input feeds."""
+
+    is_transpose, _options = True, ConvOptions(transposed=True)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if len(args) > 7:  # It has no argument expand_coordinates.
+            args = *args[:7], True, *args[7:]
+        super().__init__(*args, **options)
+        self._expands = True
+
+
+class MinkowskiChannelwiseConvolution(_Convolution):
+    """A convolution of each channel by itself, with a `kernel` of the shape (taps, channels)."""
+
+    _options = ConvOptions(depthwise=True)
+
+    def __init__(
+        self,
+        in_channels: int,
+        kernel_size: PerAxis = -1,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        kernel_generator: KernelGenerator | None = None,
+        dimension: int = -1,
+    ) -> None:
+        shape = in_channels, in_channels, kernel_size, stride, dilation
+        super().__init__(*shape, bias, kernel_generator, dimension=dimension)

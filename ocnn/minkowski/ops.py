@@ -1,0 +1,80 @@
+"""Layers without parameters that join, prune, sample and convert tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ocnn._ops import gather_rows
+from ocnn._runtime import outside_compiled_graphs
+from ocnn.minkowski._features import Features, check_input
+from ocnn.minkowski.tensor import SparseTensor, TensorField
+
+
+def cat(*sparse_tensors: Any) -> Any:
+    """Joins the channels of sparse tensors, or of fields, that have the same key."""
+    first, *others = sparse_tensors
+    if isinstance(first, list | tuple) and not others:
+        return cat(*first)
+    if not isinstance(first, Features):
+        raise TypeError(f"cat takes sparse tensors, not {type(first).__name__}. Use torch.cat.")
+    return first._with(torch.cat([first._beside(x, "cat") for x in sparse_tensors], 1))
+
+
+class MinkowskiNetwork(nn.Module):
+    """A base class for models, which keeps the number of axes."""
+
+    def __init__(self, D: int) -> None:
+        super().__init__()
+        self.D = D
+
+
+class MinkowskiPruning(nn.Module):
+    """Keeps the rows of a boolean mask, in their order and under a new key."""
+
+    @outside_compiled_graphs
+    def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
+        check_input(input, self, SparseTensor)
+        mask = torch.as_tensor(mask, device=input.device)
+        # The mask of a lone row is often squeezed to a scalar.
+        if mask.dtype != torch.bool or mask.numel() != len(input) or mask.squeeze().dim() > 1:
+            raise ValueError(
+                f"mask must have a boolean for each of the {len(input)} rows, but is {mask.dtype} "
+                f"of the shape {tuple(mask.shape)}."
+            )
+        rows = mask.flatten().nonzero()[:, 0]
+        key = input._manager._add(input._voxels.subset(rows))
+        return input._with(input._F.index_select(0, rows), key)
+
+
+class MinkowskiUnion(nn.Module):
+    """The sum of tensors whose voxels may differ."""
+
+    def forward(self, *inputs: SparseTensor) -> SparseTensor:
+        for x in inputs:
+            check_input(x, self, SparseTensor)
+        key, rows = inputs[0]._union(inputs)
+        first, *others = map(gather_rows, (x._F for x in inputs), rows)
+        return inputs[0]._with(sum(others, first), key)
+
+
+class MinkowskiInterpolation(nn.Module):
+    """`SparseTensor.features_at_coordinates` as a layer."""
+
+    def forward(self, input: SparseTensor, tfield: Tensor) -> Tensor:
+        return input.features_at_coordinates(tfield)
+
+
+class MinkowskiToSparseTensor(nn.Module):
+    """`TensorField.sparse` as a layer."""
+
+    def forward(self, input: TensorField) -> SparseTensor:
+        check_input(input, self, TensorField)
+        return input.sparse()
+
+
+class MinkowskiToFeature(nn.Module):
+    """Gives the features as a plain tensor."""
+
+    def forward(self, x: Features) -> Tensor:
+        return x.F
