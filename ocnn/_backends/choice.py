@@ -22,12 +22,16 @@ class ConvOptions(NamedTuple):
     """All that a layer says about its convolution, apart from the operands and the kernel map.
 
     A field that the fused path does not know turns that path off, unless it has its default.
+
+    Attributes:
+        tf32_is_opt_in: If True, TF32 also needs PyTorch's setting, which is off by default.
     """
 
     transposed: bool = False
     depthwise: bool = False
     use_triton: bool = True
     max_buffer: int = DEFAULT_MAX_BUFFER
+    tf32_is_opt_in: bool = False
 
 
 def choose_backend(
@@ -37,9 +41,9 @@ def choose_backend(
     if route is Route.COMPOSITE:
         return CompositeBackend(options.depthwise)
     if route is Route.TRITON and spec.fits_one_launch:
-        return TritonBackend(options.depthwise)
+        return TritonBackend(options.depthwise, options.tf32_is_opt_in)
     if route is Route.TRITON and spec.one_to_one:
-        return GroupedBackend(options.depthwise)
+        return GroupedBackend(options.depthwise, options.tf32_is_opt_in)
     if x.is_cuda and options.use_triton:
         repeats = f"a column of its table of {spec.taps} taps names a row twice"
         reason = repeats if route is Route.TRITON else why_not_triton(x.device, x.dtype)

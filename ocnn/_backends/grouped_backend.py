@@ -16,6 +16,7 @@ class GroupedBackend(NamedTuple):
     """Each group's result is rounded to the features' dtype, and the groups add up in float32."""
 
     depthwise: bool
+    tf32_is_opt_in: bool = False
 
     def convolve(
         self,
@@ -26,7 +27,7 @@ class GroupedBackend(NamedTuple):
         transposed: bool,
         *epilogue: Epilogue,
     ) -> Tensor:
-        convolve, groups = TritonBackend(self.depthwise).convolve, kernel_map.plan(tap_groups)
+        convolve, groups = TritonBackend(*self).convolve, kernel_map.plan(tap_groups)
         weights = pad(weights, (0, 0, 0, 0, 0, 1)) if len(weights) == 1 else weights
         slices = weights.split([group.spec.taps for group in groups])
         if transposed and groups[0].spec.symmetric:
@@ -37,7 +38,7 @@ class GroupedBackend(NamedTuple):
         return epilogue[0].apply(total.to(x.dtype)) if epilogue else total.to(x.dtype)
 
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
-        weight_grad = TritonBackend(self.depthwise).weight_grad
+        weight_grad = TritonBackend(*self).weight_grad
         grads = [weight_grad(at_sources, at_targets, one) for one in kernel_map.plan(tap_groups)]
         return torch.cat(grads)[: kernel_map.spec.taps]
 

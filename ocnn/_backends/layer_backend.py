@@ -15,8 +15,6 @@ from ocnn._operands import Epilogue, Job, KernelMap
 from ocnn._runtime import switches
 from ocnn._tuner import shared_tuner
 
-_DENSE = TritonBackend(depthwise=False)
-
 
 def launch_settings() -> Hashable:
     """What a program may change while it runs, and which decides on a launcher."""
@@ -27,8 +25,8 @@ def launch_settings() -> Hashable:
 class LayerBackend:
     """For a dense layer. Operands must have rows and be `aligned_contiguous`, a bias float32."""
 
-    def __init__(self, settings: Hashable) -> None:
-        self._settings = settings
+    def __init__(self, settings: Hashable, plain: TritonBackend) -> None:
+        self._settings, self.plain = settings, plain
         # Those of the convolution by direction and epilogue, and the weight gradient's under None.
         self._launchers: dict[Hashable, Any] = {}
 
@@ -43,13 +41,14 @@ class LayerBackend:
     ) -> Tensor:
         norm_dtype = epilogue[0].gamma.dtype if epilogue else None
         if (launcher := self._launchers.get(product := (transposed, norm_dtype))) is None:
-            job = _DENSE.convolve_job(x, weights, bias, kernel_map, transposed)
+            job = self.plain.convolve_job(x, weights, bias, kernel_map, transposed)
             launcher = self._find(product, job._replace(norm_dtype=norm_dtype), not epilogue)
         return launcher(x, weights, bias, kernel_map, transposed, *epilogue)
 
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
         if (launcher := self._launchers.get(None)) is None:
-            launcher = self._find(None, _DENSE.weight_grad_job(at_sources, at_targets, kernel_map))
+            job = self.plain.weight_grad_job(at_sources, at_targets, kernel_map)
+            launcher = self._find(None, job)
         return launcher(at_sources, at_targets, kernel_map)
 
     def _find(self, product: Hashable, job: Job, with_gradients: bool = False) -> Any:
@@ -61,13 +60,18 @@ class LayerBackend:
 
 
 def backend_of_layer(
-    settings: Hashable, device: int, dtype: torch.dtype, shape: torch.Size, kernel_map: KernelMap
+    settings: Hashable,
+    device: int,
+    dtype: torch.dtype,
+    shape: torch.Size,
+    kernel_map: KernelMap,
+    tf32_is_opt_in: bool,
 ) -> LayerBackend:
     """The backend that all layers share whose weights have `shape`, at about this many rows."""
     shared_tuner.keep_up()
     spec = kernel_map.spec
     sizes = (spec.sources - 1).bit_length(), (spec.targets - 1).bit_length()
-    key = settings, device, dtype, shape, sizes
+    key = settings, device, dtype, shape, sizes, tf32_is_opt_in
     return shared_tuner.layers.get(key) or shared_tuner.layers.setdefault(
-        key, LayerBackend(settings)
+        key, LayerBackend(settings, TritonBackend(False, tf32_is_opt_in))
     )

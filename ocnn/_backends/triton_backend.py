@@ -14,6 +14,7 @@ _HALF_PRECISIONS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 class TritonBackend(NamedTuple):
     depthwise: bool
+    tf32_is_opt_in: bool = False
 
     def convolve(
         self,
@@ -63,5 +64,10 @@ class TritonBackend(NamedTuple):
         if half := _HALF_PRECISIONS.get(x.dtype):
             return half
         if kernel_map.table is None:  # It replaces an nn.Linear, and so follows PyTorch's setting.
-            return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
-        return "tf32" if switches.allow_tf32 and not self.depthwise else "float32"
+            return "tf32" if _pytorch_allows_tf32() else "float32"
+        is_wanted = not self.tf32_is_opt_in or _pytorch_allows_tf32()
+        return "tf32" if is_wanted and switches.allow_tf32 and not self.depthwise else "float32"
+
+
+def _pytorch_allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

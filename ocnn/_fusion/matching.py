@@ -162,9 +162,10 @@ class _Matcher:
             raise NotFusable("a level has fewer than two rows")
         backend: LayerBackend | GroupedBackend
         if kernel_map.table is None or spec.fits_one_launch:
-            backend = backend_of_layer(self._settings, self._device, self._dtype, shape, kernel_map)
+            layer = self._device, self._dtype, shape, kernel_map, options.tf32_is_opt_in
+            backend = backend_of_layer(self._settings, *layer)
         else:
-            backend = GroupedBackend(depthwise=False)
+            backend = GroupedBackend(False, options.tf32_is_opt_in)
         return Convolution(weights, kernel_map, transposed, backend, bias), (written, c_out)
 
     def _batch_norm(self, layer: Any, channels: int) -> BatchNorm:
@@ -207,4 +208,5 @@ def _activation(layer: Any) -> Activation:
 @functools.cache
 def _kernels_know(options: ConvOptions) -> bool:
     """Whether every option is one that a stage handles, or else has its default."""
-    return options == ConvOptions(transposed=options.transposed, max_buffer=options.max_buffer)
+    known = "transposed", "max_buffer", "tf32_is_opt_in"
+    return options == ConvOptions(**{name: getattr(options, name) for name in known})

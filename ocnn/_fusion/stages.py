@@ -19,7 +19,6 @@ from torch import Tensor
 from ocnn._backends import (
     GroupedBackend,
     LayerBackend,
-    TritonBackend,
     input_gradient,
     weight_gradient,
 )
@@ -72,8 +71,8 @@ class Convolution:
 
     def reference(self, x: Tensor, parameters: ByPart, grad: Tensor) -> Tensor:
         """`grad` is the gradient that will be passed back, which may be batched."""
-        is_grouped = isinstance(self.backend, GroupedBackend)
-        backend = general_backend(self.backend if is_grouped else TritonBackend(False), grad)
+        own = self.backend
+        backend = general_backend(own.plain if isinstance(own, LayerBackend) else own, grad)
         weights, bias, *_ = *parameters[self], None
         return backend.convolve(x, weights, bias, self.kernel_map, self.transposed)
 

@@ -25,7 +25,7 @@ from ocnn.octree._core import LOOKUP_TAGS, MapRecipe, map_from_recipe
 _SHARED_SCHEMA = (
     "Tensor[] tensors, SymInt[]? settings, SymInt sources, SymInt targets, SymInt taps, "
     "bool symmetric, bool depthwise, bool use_triton, SymInt max_buffer, "
-    "bool one_to_one=True, bool partition=False"
+    "bool one_to_one=True, bool partition=False, bool tf32_is_opt_in=False"
 )
 
 
@@ -46,6 +46,7 @@ class _Shared(NamedTuple):
     max_buffer: int
     one_to_one: bool = True
     partition: bool = False
+    tf32_is_opt_in: bool = False
 
     def resolve(self, x: Tensor) -> tuple[Backend[KernelMap], KernelMap]:
         spec = MapSpec(*(getattr(self, name) for name in MapSpec._fields))

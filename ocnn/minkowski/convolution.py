@@ -18,6 +18,9 @@ from ocnn.minkowski.kernel import KernelGenerator
 from ocnn.minkowski.manager import CoordinateManager, CoordinateMapKey
 from ocnn.minkowski.tensor import SparseTensor
 
+# Models for MinkowskiEngine expect true float32, unless their program asks PyTorch for TF32.
+_PLAIN = ConvOptions(tf32_is_opt_in=True)
+
 
 class ConvolutionMode(enum.IntEnum):
     """Accepted and ignored, since the tuner picks the kernels."""
@@ -26,7 +29,7 @@ class ConvolutionMode(enum.IntEnum):
 
 
 class _Convolution(WindowLayer):
-    _options: ClassVar[ConvOptions] = ConvOptions()
+    _options: ClassVar[ConvOptions] = _PLAIN
     bias: nn.Parameter | None
 
     def __init__(
@@ -84,7 +87,7 @@ class _Convolution(WindowLayer):
         vector = None if bias is None else bias.view(-1)
         if self.use_mm:
             identity = KernelMap.identity(len(key._voxels))
-            return key, MappedConv(kernel, vector, identity, ConvOptions())
+            return key, MappedConv(kernel, vector, identity, _PLAIN)
         key, kernel_map = self._link(manager, key, target)
         weights = (
             kernel[:, None] if options.depthwise else kernel.mT if options.transposed else kernel
@@ -109,13 +112,13 @@ class MinkowskiConvolutionTranspose(_Convolution):
     every cell that the input feeds.
     """
 
-    is_transpose, _options = True, ConvOptions(transposed=True)
+    is_transpose, _options = True, _PLAIN._replace(transposed=True)
 
 
 class MinkowskiGenerativeConvolutionTranspose(_Convolution):
     """A transposed convolution that always gives every cell that the input feeds."""
 
-    is_transpose, _options = True, ConvOptions(transposed=True)
+    is_transpose, _options = True, _PLAIN._replace(transposed=True)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         if len(args) > 7:  # It has no argument expand_coordinates.
@@ -127,7 +130,7 @@ class MinkowskiGenerativeConvolutionTranspose(_Convolution):
 class MinkowskiChannelwiseConvolution(_Convolution):
     """A convolution of each channel by itself, with a `kernel` of the shape (taps, channels)."""
 
-    _options = ConvOptions(depthwise=True)
+    _options = _PLAIN._replace(depthwise=True)
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from tests.conv.oracle import dtype_of
 from tests.conv.test_fusion import randomized
 from tests.minkowski.oracle import random_tensor
 from tests.relu_masks import record_relus, replay_relus
-from tests.tolerances import assert_close, assert_each_close
+from tests.tolerances import TOLERANCES, assert_close, assert_each_close, relative_error
 
 CHANNELS, ROWS, SIDE = (4, 30, 4) if INTERPRETED else (32, 3000, 16)
 
@@ -65,6 +65,17 @@ def test_a_fused_block_equals_its_layers(name, precision, triton_device):
     assert_each_close(results(block, x, got), results(oracle, exact, want), ("layers", precision))
     with torch.no_grad():
         assert_close(block.eval()(x).F, oracle.eval()(exact).F, ("layers", precision))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("asks", [False, True])
+def test_float32_is_true_unless_pytorch_is_asked_for_tf32(asks, monkeypatch):
+    monkeypatch.setattr("ocnn.nn.kernels.config.allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", asks)
+    layers = [ME.MinkowskiConvolution(CHANNELS, CHANNELS, k, dimension=3) for k in (3, 5)]
+    for layer in *layers, BLOCKS["plain"]():
+        oracle, exact, layer, x = twins(layer, "cuda")
+        assert (relative_error(layer(x).F, oracle(exact).F) > TOLERANCES[torch.float32]) == asks
 
 
 def double(layer, args, out):
