@@ -31,6 +31,7 @@ nav:
   - Switching:
       - migrating.md
       - spconv.md
+      - minkowski.md
   - Internals:
       - benchmarks.md
       - kernels.md
@@ -44,6 +45,7 @@ nav:
       - api/ocnn.modules.md
       - api/ocnn.models.md
       - api/ocnn.spconv.md
+      - api/ocnn.minkowski.md
       - api/ocnn.io.md
       - api/ocnn.dataset.md
       - api/ocnn.train.md

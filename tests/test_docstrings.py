@@ -126,6 +126,13 @@ def test_every_public_callable_describes_its_parameters(package):
         pytest.fail("\n".join([f"In ocnn.{package}:", *missing]), pytrace=False)
 
 
+def test_every_name_of_minkowski_has_a_docstring():
+    """Its parameters are another library's, and are not listed again."""
+    modules = ocnn.minkowski, ocnn.minkowski.utils, ocnn.minkowski.resnet_block
+    values = [value for module in modules for value in exported(module)]
+    assert values and not [value for value in values if not value.__doc__]
+
+
 def test_the_check_finds_each_kind_of_gap():
     class Layer(torch.nn.Module):
         """A layer.

@@ -45,8 +45,9 @@ def reached(
         cells = inputs.cells
         values = cells_read(cells, geometry) if transposed else _readers(cells, geometry, periods)
         keys = pad(box.keys_of_product(values).flatten(), (1, 0), value=-1)
-    # There is always a -1, which stands for no cell.
-    return VoxelSet.of_keys(keys.unique()[1:], box, stride)
+    # There is always a -1, which stands for no cell. On a GPU, the result of `unique` keeps as much
+    # memory as its input.
+    return VoxelSet.of_keys(keys.unique()[1:].clone(), box, stride)
 
 
 def _readers(cells: Tensor, geometry: Geometry, periods: list[int]) -> list[Tensor]:

@@ -69,9 +69,9 @@ def test_a_fused_block_equals_its_layers(name, precision, triton_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("asks", [False, True])
-def test_float32_is_true_unless_pytorch_is_asked_for_tf32(asks, monkeypatch):
+def test_float32_is_true_unless_pytorch_is_asked_for_tf32(asks, ask_pytorch_for_tf32, monkeypatch):
     monkeypatch.setattr("ocnn.nn.kernels.config.allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", asks)
+    ask_pytorch_for_tf32(asks)
     layers = [ME.MinkowskiConvolution(CHANNELS, CHANNELS, k, dimension=3) for k in (3, 5)]
     for layer in *layers, BLOCKS["plain"]():
         oracle, exact, layer, x = twins(layer, "cuda")

@@ -172,10 +172,8 @@ def _prepare(call: ConvCall, transposed: bool | None) -> tuple[Job, Callable[[],
         torch.randn(shape, generator=generator, dtype=call.dtype, device=device)
         for shape in (*shapes, call.weights_shape)
     )
-    fast, exact = (
-        TritonBackend(depthwise, call.options.tf32_is_opt_in),
-        TorchBackend(depthwise, DEFAULT_MAX_BUFFER),
-    )
+    fast = TritonBackend(depthwise, call.options.tf32_is_opt_in)
+    exact = TorchBackend(depthwise, DEFAULT_MAX_BUFFER)
 
     def with_table() -> KernelMap:
         if kernel_map.table is not None:
