@@ -4,6 +4,7 @@ from ocnn._voxels.box import Box
 from ocnn._voxels.coordinates import (
     coordinates_of,
     corners_around,
+    distinct_samples,
     stride_ratio,
     voxelize,
     voxels_holding,
@@ -22,6 +23,7 @@ __all__ = [
     "coordinates_of",
     "corners_around",
     "cross_map",
+    "distinct_samples",
     "kernel_map",
     "reached",
     "reached_by_cross",

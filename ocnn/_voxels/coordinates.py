@@ -47,11 +47,22 @@ def voxelize(
             )
         cells = cells // steps
     box = Box.around(cells)
-    if box.origin[0] < 0:
-        raise ValueError(
-            f"The first column of the coordinates must be the sample, but holds {box.origin[0]}."
-        )
+    _check_sample(box.origin[0])
     return VoxelSet.of_rows(cells, box, stride)
+
+
+def distinct_samples(column: Tensor) -> list[int]:
+    """Those in the first column of some coordinates, sorted. It is a wait for the GPU."""
+    samples = whole(column).unique().tolist()
+    _check_sample(min(samples, default=0))
+    return samples
+
+
+def _check_sample(lowest: int) -> None:
+    if lowest < 0:
+        raise ValueError(
+            f"The first column of the coordinates must be the sample, but holds {lowest}."
+        )
 
 
 @outside_inference_mode

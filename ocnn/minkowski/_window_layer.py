@@ -33,6 +33,7 @@ class WindowLayer(nn.Module):
 
     def _check_input(self, x: Any) -> None:
         check_input(x, self, SparseTensor)
+        x._set_features(x._F, len(x._voxels), x._voxels.device)  # Some programs assign `_F`.
         check_floating(x._F, type(self).__name__)
         if self.dimension != x._manager.D:
             raise ValueError(

@@ -70,10 +70,8 @@ class _Convolution(WindowLayer):
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         """Computes at the rows of `coordinates` if given, unless it has one tap at stride 1."""
         self._check_input(input)
-        x = input._F
-        check_operands(
-            x, self.in_channels, (self.kernel, self._shape), (self.bias, (1, self.out_channels))
-        )
+        x, bias_shape = input._F, (1, self.out_channels)
+        check_operands(x, self.in_channels, (self.kernel, self._shape), (self.bias, bias_shape))
         key, conv = self._mapped(input._manager, input._key, coordinates)
         if not self.use_mm:
             return input._with(convolve(x, *conv), key)
@@ -89,9 +87,8 @@ class _Convolution(WindowLayer):
             identity = KernelMap.identity(len(key._voxels))
             return key, MappedConv(kernel, vector, identity, _PLAIN)
         key, kernel_map = self._link(manager, key, target)
-        weights = (
-            kernel[:, None] if options.depthwise else kernel.mT if options.transposed else kernel
-        )
+        weights = kernel[:, None] if options.depthwise else kernel
+        weights = weights.mT if options.transposed else weights
         return key, MappedConv(weights, vector, kernel_map, options)
 
 

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from ocnn._geometry import Geometry, PerAxis, per_axis
 from ocnn._support import check_tensors, is_exporting
-from ocnn._voxels import Repeats, VoxelSet, coordinates_of, reached, voxelize, whole_samples
+from ocnn._voxels import (
+    Repeats,
+    VoxelSet,
+    coordinates_of,
+    distinct_samples,
+    reached,
+    voxelize,
+    whole_samples,
+)
 from ocnn.minkowski.kernel import KernelGenerator, RegionType
 
 
@@ -160,7 +168,7 @@ class CoordinateManager:
     def _sorted_samples(self) -> list[int]:
         """Those that any inserted coordinates had, so that pruning cannot make one vanish."""
         if (column := self._unread_samples) is not None:
-            self._samples.update(column.int().unique().tolist())
+            self._samples.update(distinct_samples(column))
             self._unread_samples = None
         return sorted(self._samples)
 

@@ -53,6 +53,8 @@ class MinkowskiUnion(nn.Module):
     def forward(self, *inputs: SparseTensor) -> SparseTensor:
         for x in inputs:
             check_input(x, self, SparseTensor)
+        if len(widths := {x.shape[1] for x in inputs}) != 1:
+            raise ValueError(f"A union needs one number of channels, not {sorted(widths)}.")
         key, rows = inputs[0]._union(inputs)
         first, *others = map(gather_rows, (x._F for x in inputs), rows)
         return inputs[0]._with(sum(others, first), key)

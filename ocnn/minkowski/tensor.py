@@ -170,11 +170,8 @@ class SparseTensor(Features):
         if not isinstance(other, SparseTensor) or other._key == self._key:
             return super()._combine(operation, other)
         key, (own_rows, rows) = self._union([self, other])
-        a, b, has_b = (
-            gather_rows(self._F, own_rows),
-            gather_rows(other._F, rows),
-            rows[:, None] >= 0,
-        )
+        a, b = gather_rows(self._F, own_rows), gather_rows(other._F, rows)
+        has_b = rows[:, None] >= 0
         return self._with(operation(a, b.where(has_b, 1)).where(has_b, a), key)
 
     @outside_compiled_graphs

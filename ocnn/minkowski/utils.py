@@ -77,6 +77,8 @@ def sparse_quantize(
     if any(rows is not None and len(rows) != len(points) for rows in (features, labels)):
         raise ValueError(f"features and labels must have a row for each of {len(points)} points.")
     if quantization_size is not None:
+        if not (torch.as_tensor(quantization_size) > 0).all():
+            raise ValueError(f"quantization_size must be positive, not {quantization_size}.")
         points = points if points.is_floating_point() else points.double()
         points = points / torch.as_tensor(quantization_size, dtype=points.dtype).to(points.device)
     voxels, repeats = voxelize(pad(points, (1, 0)), (1,) * points.shape[1])

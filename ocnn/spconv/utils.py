@@ -143,6 +143,9 @@ class _Array(Tensor):
     # What is computed from it is a plain tensor, which the kernels take.
     __torch_function__ = nn.Parameter.__torch_function__
 
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.clone().as_subclass(_Array)
+
 
 class Point2VoxelCPU3d(PointToVoxel):
     """`PointToVoxel` for data loaders that hold arrays. For the arguments, see `PointToVoxel`."""

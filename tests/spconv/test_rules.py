@@ -212,3 +212,16 @@ def test_points_go_to_their_voxels_and_back(device):
         to_voxels(torch.zeros(5, 3))
     with pytest.raises(ValueError, match="lower corner first"):
         spconv.utils.PointToVoxel([1, 1], [4, 4, 0, 0], 2, 2, 3)
+
+
+def test_the_voxeliser_for_arrays():
+    to_voxels = spconv.utils.Point2VoxelCPU3d([1, 1, 1], [0, 0, 0, 4, 4, 4], 3, 9, 2)
+    points, cells, _ = copy.deepcopy(to_voxels.point_to_voxel_empty_mean(np.float32([[3, 1, 0]])))
+    assert points.numpy_view().tolist() == [[[3, 1, 0]] * 2] and type(cells + 1) is torch.Tensor
+
+
+def test_names_for_toolboxes():
+    model = spconv.SparseSequential(a=spconv.SparseMaxPool1d(2), b=spconv.SubMConv4d(2, 2, 3))
+    spconv.assign_name_for_sparse_modules(model)
+    found = [(layer._sparse_unique_name, spconv.modules.is_sparse_conv(layer)) for layer in model]
+    assert found == [("a", False), ("b", True)]
