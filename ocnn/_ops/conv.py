@@ -10,6 +10,7 @@ from ocnn._backends import (
     Backend,
     CompositeBackend,
     ConvOptions,
+    GroupedBackend,
     TritonBackend,
     choose_backend,
     convolve_backward,
@@ -146,6 +147,10 @@ class _Convolve(torch.autograd.Function):
         saved_weights = (weights, cast) if needs_x else (None, None)
         ctx.save_for_backward(x if needs_weights else None, *saved_weights)
         ctx.kernel_map, ctx.transposed, ctx.backend = kernel_map, transposed, backend
+        if not needs_x and isinstance(backend, GroupedBackend):
+            # The tile plans of a wide first layer are as large as its table, and only the input's
+            # gradient would read them again.
+            ctx.kernel_map = KernelMap(kernel_map.table, kernel_map.spec)
         return backend.convolve(x, cast, bias, kernel_map, transposed)
 
     @staticmethod

@@ -64,6 +64,18 @@ def test_a_layer_that_onnx_has_no_operator_for_is_named(refuses):
     refuses(Model(lambda data, _: data.digamma()), r"'blocks\.1' \(Layer\) .*digamma")
 
 
+def test_a_voxel_front_end_is_named(refuses):
+    def cells(octree):
+        return torch.stack(octree.xyzb(octree.depth, True)[::-1], 1).int()
+
+    def spconv(data, octree):
+        return ocnn.spconv.SparseConvTensor(data, cells(octree), [64] * 3, 1).dense()
+
+    refuses(Model(spconv), r"'blocks\.1' .* ocnn\.spconv")
+    minkowski = Model(lambda data, octree: ocnn.minkowski.SparseTensor(data, cells(octree)).F)
+    refuses(minkowski, r"'blocks\.1' .* ocnn\.minkowski")
+
+
 def test_a_file_that_differs_from_pytorch_is_not_written(refuses):
     def unfaithful(data, octree):
         return data * (1.01 if torch.compiler.is_exporting() else 1)

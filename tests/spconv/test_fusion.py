@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ocnn import spconv
+from ocnn._backends import tap_groups
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
 from tests.conv.test_fusion import randomized
@@ -103,6 +104,18 @@ def test_the_last_backward_pass_frees_the_table(layers, triton_device):
     assert table() is not None
     (second,) = torch.autograd.grad(loss, x.features)
     assert table() is None and torch.equal(first, second)
+
+
+def test_a_wide_first_layer_keeps_only_its_table_for_the_backward_pass(triton_device):
+    conv = spconv.SubMConv3d(CHANNELS, CHANNELS, (3, 3, 5), indice_key="stem")
+    oracle, exact, conv, x = twins(conv, triton_device)
+    out = conv(x.replace_feature(x.features.detach()))
+    groups = out.indice_dict["stem"].kernel_map().plan(tap_groups)
+    loss, group = out.features.square().sum(), weakref.ref(groups[0].table)
+    del out, groups
+    assert group() is None
+    (want,) = torch.autograd.grad(oracle(exact).features.square().sum(), oracle.weight)
+    assert_close(torch.autograd.grad(loss, conv.weight)[0], want)
 
 
 @pytest.mark.parametrize("layers", [1, 3], ids=["alone", "fused"])
