@@ -39,7 +39,7 @@ def test_building_and_interpolating(monkeypatch):
     xyz = torch.rand(300, 3)
     want = results(xyz)
     monkeypatch.setattr("ocnn._support.tensors._WITHOUT_FLOAT64", {"cuda"})
-    monkeypatch.setattr("ocnn._runtime.route._triton_disabled", True)
+    monkeypatch.setattr("ocnn.nn.octree_conv.DISABLE_TRITON", True)
     with NoFloat64OnTheGpu():
         got = results(xyz.cuda())
     assert_each_close(got, want, torch.float32)
