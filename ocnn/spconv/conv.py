@@ -115,6 +115,8 @@ class SparseConvolution(WindowLayer):
         if groups != 1:
             raise ValueError("Sparse convolutions take no groups. Leave that out.")
         self.output_padding = list(per_axis(output_padding, "output_padding", ndim, least=0))
+        if any(self.output_padding) and not transposed:
+            raise ValueError("Only a transposed layer takes output_padding. Leave it out.")
         self.in_channels = positive_int(in_channels, "in_channels")
         self.out_channels = positive_int(out_channels, "out_channels")
         self.subm, self.transposed, self.inverse = subm, transposed, inverse

@@ -189,6 +189,7 @@ MISTAKES = {
     "has the indice_key 'b'": lambda x: SparseInverseConv3d(3, 3, 1, "b")(
         SparseConv3d(3, 3, 1, indice_key="a")(x)
     ),
+    "Only a transposed": lambda x: SparseConv3d(3, 3, 3, output_padding=1),
     "no padding": lambda x: SparseConv3d(3, 3, 1, padding=1),
 }
 
