@@ -162,8 +162,8 @@ class _Matcher:
             raise NotFusable("a level has fewer than two rows")
         backend: LayerBackend | GroupedBackend
         if kernel_map.table is None or spec.fits_one_launch:
-            layer = self._device, self._dtype, shape, kernel_map, options.tf32_is_opt_in
-            backend = backend_of_layer(self._settings, *layer)
+            problem = self._device, self._dtype, shape, kernel_map, options.tf32_is_opt_in
+            backend = backend_of_layer(self._settings, *problem)
         else:
             backend = GroupedBackend(False, options.tf32_is_opt_in)
         return Convolution(weights, kernel_map, transposed, backend, bias), (written, c_out)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from ocnn._backends import launch_settings
 from ocnn._graphs.capacity import Extent
 from ocnn._graphs.refusal import NotGraphable
-from ocnn.nn.kernels import config
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_BATCH_SIZE
 from ocnn.octree._core import built_depths, level_record
@@ -97,8 +97,7 @@ class Call:
             (self.device, self.depths, octree.depth, octree.full_depth, octree.batch_size),
             *(s if s is None else (s.dtype, s.shape[1:], s.requires_grad) for s in leaf_signals),
             (self.points_extent, self.with_grad, self.autocast),
-            (config.allow_tf32, torch.backends.cuda.matmul.fp32_precision),
-            torch.are_deterministic_algorithms_enabled(),
+            launch_settings(),
         )
 
     def _leaf_kind(self, position: int, leaf: Any) -> Any:

@@ -20,7 +20,7 @@ from ocnn._operands import KernelMap
 from ocnn._ops import registered
 from ocnn._ops.release import releases_context
 from ocnn._runtime import Route, aligned_cast, choose_route, compute_dtype, is_batched, needs_grad
-from ocnn._support import cast_to
+from ocnn._support import ShapeError, cast_to
 from ocnn.octree._core import MapRecipe
 
 
@@ -51,24 +51,24 @@ noted_calls: contextvars.ContextVar[list[ConvCall] | None] = contextvars.Context
 
 
 def check_operands(
-    x: Tensor, in_channels: int, *parameters: tuple[Tensor | None, tuple[int, ...]]
+    x: Tensor, in_channels: int, **parameters: tuple[Tensor | None, tuple[int, ...]]
 ) -> None:
     """Checks a layer's features, and each of its parameters against the shape that it must have."""
-    if x.shape[1:] != (in_channels,):
-        raise ValueError(
-            f"Expected features of shape (rows, {in_channels}), to match the layer's in_channels, "
-            f"but got {tuple(x.shape)}."
+    if x.dim() != 2 or x.shape[1] != in_channels:
+        raise ShapeError(
+            f"Expected data of shape (rows, {in_channels}), to match in_channels, but got "
+            f"{tuple(x.shape)}."
         )
-    for parameter, shape in parameters:
+    if not x.is_floating_point():
+        raise TypeError(f"The features' dtype is {x.dtype}; convert them with .float().")
+    for name, (parameter, shape) in parameters.items():
         if parameter is None:
             continue
         if parameter.shape != shape:
-            raise ValueError(
-                f"A parameter has the shape {tuple(parameter.shape)} in place of {shape}."
-            )
+            raise ShapeError(f"The {name} must have shape {shape}, not {tuple(parameter.shape)}.")
         if parameter.device != x.device:
             raise ValueError(
-                f"The features are on {x.device} but the layer on {parameter.device}; "
+                f"The data is on device {x.device} but the {name} on {parameter.device}; "
                 f"use model.to('{x.device}')."
             )
 

@@ -71,7 +71,9 @@ class _Convolution(WindowLayer):
         """Computes at the rows of `coordinates` if given, unless it has one tap at stride 1."""
         self._check_input(input)
         x, bias_shape = input._F, (1, self.out_channels)
-        check_operands(x, self.in_channels, (self.kernel, self._shape), (self.bias, bias_shape))
+        check_operands(
+            x, self.in_channels, kernel=(self.kernel, self._shape), bias=(self.bias, bias_shape)
+        )
         key, conv = self._mapped(input._manager, input._key, coordinates)
         if not self.use_mm:
             return input._with(convolve(x, *conv), key)

@@ -151,6 +151,6 @@ class MinkowskiInstanceNorm(nn.Module):
     def forward(self, input: Features) -> Features:
         check_input(input, self)
         check_floating(input._F, type(self).__name__)
-        check_operands(input._F, self.num_features, (self.weight, (1, self.num_features)))
+        check_operands(input._F, self.num_features, weight=(self.weight, (1, self.num_features)))
         x = _by_sample(input, input._manager._origin(input.device)).standardize(input._F, 1e-8)
         return input._with(cast_to(x * self.weight + self.bias, input.dtype))

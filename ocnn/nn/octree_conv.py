@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ocnn._backends import DEFAULT_MAX_BUFFER, ConvOptions
 from ocnn._geometry import Geometry, KernelSize, along_xyz, check_stride, layer_geometry
 from ocnn._operands import KernelMap
-from ocnn._ops import convolve
+from ocnn._ops import check_operands, convolve
 from ocnn._runtime import expose_switch, flag
-from ocnn._support import ShapeError, check_tensors, positive_int
+from ocnn._support import check_tensors, positive_int
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_DEPTH
 from ocnn.octree._core import MapRecipe, check_parents, check_rows, octree_map
@@ -81,7 +81,12 @@ class OctreeConvBase:
         """With `pad_parents`, the coarse side of a strided layer has rows for empty nodes too."""
         upsampling = self.stride == 2 and self._transposed
         check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
-        self._check_operands(data, weights, bias)
+        check_operands(
+            data,
+            self.in_channels,
+            weights=(weights, self.weights_shape),
+            bias=(bias, (self.out_channels,)),
+        )
         out = convolve(data, weights, bias, self._map(octree, depth, pad_parents), self._options())
         if pad_parents and bias is not None and not self._transposed:
             return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
@@ -100,28 +105,6 @@ class OctreeConvBase:
     def _options(self) -> ConvOptions:
         use_triton = self.method == "triton"
         return ConvOptions(self._transposed, self._depthwise, use_triton, self.max_buffer)
-
-    def _check_operands(self, data: Tensor, weights: Tensor, bias: Tensor | None) -> None:
-        if data.shape[1] != self.in_channels:
-            raise ShapeError(
-                f"Expected data of shape (rows, {self.in_channels}), to match in_channels, but got "
-                f"{tuple(data.shape)}."
-            )
-        if not data.is_floating_point():
-            raise TypeError(f"The features' dtype is {data.dtype}; convert them with .float().")
-        expected = ("weights", weights, self.weights_shape), ("bias", bias, (self.out_channels,))
-        for name, parameter, shape in expected:
-            if parameter is None:
-                continue
-            if parameter.shape != shape:
-                raise ShapeError(
-                    f"The {name} must have shape {shape}, not {tuple(parameter.shape)}."
-                )
-            if parameter.device != data.device:
-                raise ValueError(
-                    f"The data is on device {data.device} but the {name} on {parameter.device}; "
-                    f"use model.to('{data.device}')."
-                )
 
 
 class _ConvLayer(OctreeConvBase, nn.Module):

@@ -23,8 +23,7 @@ class Rows:
     @classmethod
     @outside_inference_mode
     def of_indices(cls, indices: Tensor, extent: tuple[int, ...]) -> "Rows":
-        """Checks a caller's indices, which waits for the GPU."""
-        check_indices(indices, len(extent) - 1)
+        """For indices that passed `check_indices`. Checking their values waits for the GPU."""
         _check_bounds(Box.around(indices), extent)
         voxels, repeats = VoxelSet.of_rows(indices, grid_of(extent), (1,) * (len(extent) - 1))
         rows = cls(voxels, repeats and Groups(repeats.voxel_of_row, len(voxels)))

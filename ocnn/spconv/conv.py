@@ -221,7 +221,10 @@ class SparseConvolution(WindowLayer):
         super()._check_input(input)
         shape = self.out_channels, *self.kernel_size, self.in_channels
         check_operands(
-            input.features, self.in_channels, (self.weight, shape), (self.bias, shape[:1])
+            input.features,
+            self.in_channels,
+            weight=(self.weight, shape),
+            bias=(self.bias, shape[:1]),
         )
 
 
