@@ -21,6 +21,9 @@ Figures = dict[str, Any]
 CLOUDS_IN_TURN = 8
 """Steps go through so many parts of their scene, which have 95 to 100 % of its points."""
 
+# On this share of a scene the GPU keeps up with the host, so that no wait for it counts.
+_HOST_BOUND_SHARE = 0.02
+
 
 class Step:
     """From a batch of points to updated weights, or for inference to logits."""
@@ -141,7 +144,11 @@ class Bench:
             figures["parameters"] = sum(p.numel() for p in step.network.parameters())
             call = self._on_changing_clouds(step, batch)
         repeats = 1 if self.task.quick else 2 * CLOUDS_IN_TURN if self.device == "cuda" else 3
-        return figures | {"ms": timing.wall_ms(call, self.device, repeats)}
+        figures["ms"] = timing.wall_ms(call, self.device, repeats)
+        if case.suite == "voxels" and not self.task.quick:
+            small = self._on_changing_clouds(self.step(case), batch.part(_HOST_BOUND_SHARE))
+            figures["host_ms"] = timing.host_ms(small, self.device, repeats)
+        return figures
 
     def _fourfold_shares(self, count: int) -> list[float]:
         count = 3 if self.task.quick else count

@@ -26,6 +26,7 @@ _TITLES = {
 _STEP_FIGURES = {
     "ms": ("Wall ms", ",.1f"),
     "gpu_ms": ("GPU ms", ",.1f"),
+    "host_ms": ("The host's own ms", ",.1f"),
     "tables_ms": ("Of those, our table searches", ".2f"),
     "launches": ("Launches", ","),
     "peak_mb": ("Peak MB", ",.0f"),

@@ -43,6 +43,19 @@ def wall_ms(call: Call, device: str, repeats: int) -> float:
     return 1e3 * statistics.median(seconds(call, device) for _ in range(repeats))
 
 
+def host_ms(call: Call, device: str, repeats: int) -> float:
+    """As `wall_ms`, but only until `call` returns."""
+    spans = []
+
+    def timed() -> None:
+        start = time.perf_counter()
+        call()
+        spans.append(time.perf_counter() - start)
+
+    wall_ms(timed, device, repeats)
+    return 1e3 * statistics.median(spans[-repeats:])
+
+
 def device_ms(call: Call, device: str) -> float:
     return gpu_ms(call) if device == "cuda" else wall_ms(call, device, 1)
 

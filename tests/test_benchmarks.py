@@ -90,8 +90,11 @@ def test_the_two_minkunets_are_one_network(batch):
     state = {}
     pairs = zip(for_minkowski.state_dict().items(), for_spconv.state_dict().values(), strict=True)
     for (name, own), value in pairs:
-        if name.endswith("kernel"):
-            value = value.T if value.dim() == 2 else value.permute(3, 2, 1, 4, 0)
+        if name.endswith("head.kernel"):
+            value = value.T
+        elif name.endswith("kernel"):
+            # spconv reads the memory of a weight of one tap as (in, out).
+            value = value if own.dim() == 2 else value.permute(3, 2, 1, 4, 0)
         state[name] = value.reshape(own.shape)
     for_minkowski.load_state_dict(state)
     assert torch.allclose(for_minkowski(batch, torch.float64), for_spconv(batch, torch.float64))

@@ -1,20 +1,19 @@
-"""MinkUNet34 against MinkowskiEngine's API. `voxels.UNet` has the same network for spconv's."""
+"""MinkUNet34 against MinkowskiEngine's API. `spconv_models.UNet` is the same for spconv's."""
 
-import torch
+from typing import Any
+
 from torch import Tensor, nn
 
 import ocnn.minkowski as ME
 from benchmarks.libraries import Widths
-from benchmarks.libraries.voxels import Grid
-from benchmarks.scenes import CHANNELS, CLASSES, Batch
+from benchmarks.scenes import CHANNELS, CLASSES
 from ocnn.minkowski.resnet_block import BasicBlock
 
 
 class MinkUNet(nn.Module):
-    def __init__(self, grid: Grid, widths: Widths) -> None:
+    def __init__(self, widths: Widths) -> None:
         super().__init__()
         enc, dec = widths.encoder_channel, widths.decoder_channel
-        self.grid = grid
         self.stem = _unit(ME.MinkowskiConvolution(CHANNELS, enc[0], 5, dimension=3))
         self.encoder, self.upsample, self.decoder = (nn.ModuleList() for _ in range(3))
         for i, count in enumerate(widths.encoder_blocks):
@@ -27,15 +26,14 @@ class MinkUNet(nn.Module):
             self.decoder.append(nn.Sequential(*_blocks(c_in, dec[i + 1], count)))
         self.head = ME.MinkowskiConvolution(dec[-1], CLASSES, 1, bias=True, dimension=3)
 
-    def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        coordinates, features, voxel_of_point = self.grid.voxelize(batch)
-        x, skips = self.stem(ME.SparseTensor(features.to(dtype), coordinates)), []
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        x, skips = self.stem(ME.SparseTensor(inputs["features"], inputs["indices"])), []
         for stage in self.encoder:
             skips.append(x)
             x = stage(x)
         for up, stage in zip(self.upsample, self.decoder, strict=True):
             x = stage(ME.cat(skips.pop(), up(x)))
-        return self.head(x).F.index_select(0, voxel_of_point)
+        return self.head(x).F.index_select(0, inputs["voxel_of_point"])
 
 
 def _unit(conv: ME.MinkowskiConvolution | ME.MinkowskiConvolutionTranspose) -> nn.Module:

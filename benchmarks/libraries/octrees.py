@@ -8,7 +8,7 @@ from benchmarks import reference
 from benchmarks.cases import Case
 from benchmarks.libraries import DTYPES, UNET, Layer, Widths
 from benchmarks.libraries.by_hand import HandWrittenUNet
-from benchmarks.libraries.voxels import Grid, VoxelLibrary
+from benchmarks.libraries.voxels import FromPoints, Grid, VoxelLibrary
 from benchmarks.scenes import CHANNELS, CLASSES, Batch
 from ocnn.octree import Octree, Points
 
@@ -26,27 +26,34 @@ class OctreeLibrary:
         return Layer(lambda x: conv(x, octree, depth), next(conv.parameters()), x, octree)
 
     def network(self, case: Case, batch: Batch, widths: Widths) -> nn.Module:
-        if case.kind == "minkowski":
-            from benchmarks.libraries.minkunet import MinkUNet  # ocnn 2.3.3 lacks what it imports.
+        network = (_on_voxels if case.is_for_spconv else _on_octree)(case, batch, widths)
+        if case.graphed:
+            ocnn.graphed(network.model)
+        return network
 
-            return MinkUNet(Grid(batch, batch.depth, is_unsorted=True), widths)
-        if case.is_for_spconv:
-            return VoxelLibrary(ocnn.spconv).network(case, batch, widths)
 
-        class UNet(ocnn.models.UNet):
-            def config_network(self) -> None:
-                super().config_network()
-                vars(self).update(widths._asdict())
+def _on_voxels(case: Case, batch: Batch, widths: Widths) -> FromPoints:
+    if case.kind != "minkowski":
+        return VoxelLibrary(ocnn.spconv).network(case, batch, widths)
+    from benchmarks.libraries.minkunet import MinkUNet  # ocnn 2.3.3 lacks what it imports.
 
-        model: nn.Module
-        if case.kind == "resnet":
-            model = ocnn.models.ResNet(CHANNELS, CLASSES, 3, 4)
-        elif case.kind == "by-hand":
-            model = HandWrittenUNet(widths)
-        else:
-            model = UNet(CHANNELS, CLASSES, "nearest", nempty=True)
-        model = ocnn.graphed(model) if case.graphed else model
-        return _FromPoints(model, per_point=case.kind != "resnet")
+    return FromPoints(MinkUNet(widths), Grid(batch, batch.depth, is_unsorted=True))
+
+
+def _on_octree(case: Case, batch: Batch, widths: Widths) -> "_FromPoints":
+    class UNet(ocnn.models.UNet):
+        def config_network(self) -> None:
+            super().config_network()
+            vars(self).update(widths._asdict())
+
+    model: nn.Module
+    if case.kind == "resnet":
+        model = ocnn.models.ResNet(CHANNELS, CLASSES, 3, 4)
+    elif case.kind == "by-hand":
+        model = HandWrittenUNet(widths)
+    else:
+        model = UNet(CHANNELS, CLASSES, "nearest", nempty=True)
+    return _FromPoints(model, per_point=case.kind != "resnet")
 
 
 class _FromPoints(nn.Module):

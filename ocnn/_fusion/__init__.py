@@ -3,18 +3,23 @@
 Fusing changes the time that a block takes, and not its result.
 """
 
-from ocnn._fusion.matching import ChainLayers, MappedConv, StageLayers, fuse
-from ocnn._fusion.padded_norm import padded_batch_norm
+from ocnn._fusion.layers import ChainLayers, StageLayers, fuse
+from ocnn._fusion.matching import AS_LINEAR, ChainOperands, StageOperands, run_chains
+from ocnn._fusion.norm import Norm, normalize
 from ocnn._fusion.plain import NotFusable, check_no_global_hooks, fusable, plain_state
 
 __all__ = [
+    "AS_LINEAR",
     "ChainLayers",
-    "MappedConv",
+    "ChainOperands",
+    "Norm",
     "NotFusable",
     "StageLayers",
+    "StageOperands",
     "check_no_global_hooks",
     "fusable",
     "fuse",
-    "padded_batch_norm",
+    "normalize",
     "plain_state",
+    "run_chains",
 ]

@@ -1,9 +1,9 @@
-"""From a block's layers to the fused op, if that computes exactly what the layers would."""
+"""From the operands of some chains to the fused op, if that computes exactly what they say."""
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,75 +16,53 @@ from ocnn._backends import (
     launch_settings,
 )
 from ocnn._fusion.node import FusedOp
-from ocnn._fusion.plain import NotFusable, check_no_global_hooks, fusable, plain_state
-from ocnn._fusion.stages import (
-    IDENTITY_ACTIVATION,
-    RELU_ACTIVATION,
-    Activation,
-    BatchNorm,
-    Chain,
-    Convolution,
-    Stage,
-)
+from ocnn._fusion.norm import Norm
+from ocnn._fusion.plain import NotFusable
+from ocnn._fusion.stages import ACTIVATIONS, BatchNorm, Chain, Convolution, Stage
 from ocnn._operands import KernelMap
-from ocnn._ops import ConvCall, noted_calls
-from ocnn._runtime import Route, choose_route, compute_dtype
+from ocnn._ops import ConvCall, MappedConv, noted_calls, rows_through
+from ocnn._runtime import Route, RowsOfCall, choose_route, compute_dtype, deferrable
 from ocnn._support import cast_to
 
-
-class MappedConv(NamedTuple):
-    """A convolution as its layer hands it over: its operands, and which rows meet."""
-
-    weights: Tensor
-    bias: Tensor | None
-    kernel_map: KernelMap
-    options: ConvOptions
-
-
-class StageLayers(NamedTuple):
-    """The layers of one `Stage`. Fusion checks that the modules are what they seem."""
-
-    conv: MappedConv | nn.Module  # The module is an nn.Linear.
-    norm: Any
-    activation: Any = None
-
-
-class ChainLayers(NamedTuple):
-    """The layers of one `Chain`."""
-
-    main: list[StageLayers]
-    shortcut: list[StageLayers] | None = None
-
-
-_LINEAR = fusable(nn.Linear)
-# Its weights are (out, in), like those of a transposed convolution.
-_AS_LINEAR = ConvOptions(transposed=True)
-_NORMS = (fusable(nn.BatchNorm1d),)
-_ACTIVATIONS = {fusable(nn.ReLU): RELU_ACTIVATION}
+# The weights of an nn.Linear are (out, in), like those of a transposed convolution.
+AS_LINEAR = ConvOptions(transposed=True)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_log = logging.getLogger("ocnn.fusion")
+log = logging.getLogger("ocnn.fusion")
 
 
-def fuse(data: Tensor, layers: Callable[..., Sequence[ChainLayers]], *args: Any) -> Tensor | None:
-    """Runs a block as one op. Returns None, and logs why, if the block must call its children.
+class StageOperands(NamedTuple):
+    """Those of one `Stage`."""
 
-    Bad input is never fused, so that it gets the layers' own errors.
+    conv: MappedConv
+    norm: Norm
+    has_relu: bool
 
-    Args:
-        layers: Gives the block's layers when called with `args`, or raises `NotFusable`.
-    """
+
+class ChainOperands(NamedTuple):
+    """Those of one `Chain`."""
+
+    main: list[StageOperands]
+    shortcut: list[StageOperands] | None = None
+
+
+def _rows(data: Tensor, chains: Sequence[ChainOperands]) -> RowsOfCall:
+    return rows_through(data, [stage.conv for chain in chains for stage in chain.main])
+
+
+@deferrable(_rows, role="chains")
+def run_chains(data: Tensor, chains: Sequence[ChainOperands]) -> Tensor | None:
+    """Runs them as one op. Returns None, and logs why, if their parts must run one by one."""
     if type(data) is not Tensor or data.dtype not in _DTYPES or data.dim() != 2:
         return None
     dtype = compute_dtype(data)
     if choose_route(data.device, dtype) is not Route.TRITON:
         return None
     try:
-        check_no_global_hooks()
-        op = FusedOp(_Matcher(data.get_device(), dtype).chains(layers(*args), data.shape))
+        op = FusedOp(_Matcher(data.get_device(), dtype).chains(chains, data.shape))
         training = _check_call(op, data, dtype)
     except NotFusable as reason:
-        _log.debug("A block is not fused, because %s.", reason)
+        log.debug("A block is not fused, because %s.", reason)
         return None
     x = cast_to(data, dtype)
     return op.train(x) if training else op.infer(x)
@@ -110,19 +88,19 @@ def _check_call(op: FusedOp, data: Tensor, dtype: torch.dtype) -> bool:
 
 
 class _Matcher:
-    """Turns layers into the parts of stages, following the shape of the features through them."""
+    """Turns operands into the parts of stages, following the shape of the features through them."""
 
     def __init__(self, device: int, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._settings = launch_settings()
 
-    def chains(self, layers: Sequence[ChainLayers], shape: tuple[int, ...]) -> list[Chain]:
+    def chains(self, operands: Sequence[ChainOperands], shape: tuple[int, ...]) -> list[Chain]:
         chains = []
-        for main_layers, shortcut_layers in layers:
-            main, out_shape = self._branch(main_layers, shape)
+        for of_main, of_shortcut in operands:
+            main, out_shape = self._branch(of_main, shape)
             shortcut = None
-            if shortcut_layers is not None:
-                shortcut, shortcut_shape = self._branch(shortcut_layers, shape)
+            if of_shortcut is not None:
+                shortcut, shortcut_shape = self._branch(of_shortcut, shape)
                 if shortcut_shape != out_shape:
                     raise NotFusable("its two branches give different shapes")
             chains.append(Chain(main, shortcut))
@@ -132,22 +110,23 @@ class _Matcher:
         return chains
 
     def _branch(
-        self, layers: list[StageLayers], shape: tuple[int, ...]
+        self, operands: list[StageOperands], shape: tuple[int, ...]
     ) -> tuple[list[Stage], tuple[int, ...]]:
         stages = []
-        for conv_layer, norm_layer, activation_layer in layers:
-            conv, shape = self._convolution(conv_layer, *shape)
-            norm = self._batch_norm(norm_layer, channels=shape[1])
-            stages.append(Stage(conv, norm, _activation(activation_layer)))
+        for mapped, norm, has_relu in operands:
+            conv, shape = self._convolution(mapped, *shape)
+            stages.append(Stage(conv, self._batch_norm(norm, shape[1]), ACTIVATIONS[has_relu]))
         return stages, shape
 
-    def _convolution(self, layer: Any, rows: int, c_in: int) -> tuple[Convolution, tuple[int, int]]:
+    def _convolution(
+        self, conv: MappedConv, rows: int, c_in: int
+    ) -> tuple[Convolution, tuple[int, int]]:
         """The part, and the shape of its output."""
-        conv = layer if type(layer) is MappedConv else _mapped_linear(layer, rows)
-        weights, bias, kernel_map, options = conv
         # A tensor subclass, such as a quantised weight, computes in its own way.
-        if type(weights) not in (nn.Parameter, Tensor):
+        if type(conv.weights) not in (nn.Parameter, Tensor):
             raise NotFusable("a convolution's weights are not a plain tensor")
+        (weights, bias, kernel_map), options = conv.operands(), conv.options
+        kernel_map = kernel_map or KernelMap.identity(rows)
         if not _kernels_know(options):
             raise NotFusable(f"a convolution has {options}")
         transposed, table = options.transposed, kernel_map.table
@@ -168,41 +147,21 @@ class _Matcher:
             backend = GroupedBackend(False, options.tf32_is_opt_in)
         return Convolution(weights, kernel_map, transposed, backend, bias), (written, c_out)
 
-    def _batch_norm(self, layer: Any, channels: int) -> BatchNorm:
-        state, device = plain_state(layer, *_NORMS), self._device
-        parameters, buffers = state["_parameters"], state["_buffers"]
-        gamma, beta = parameters.get("weight"), parameters.get("bias")
-        vectors = gamma, beta, buffers.get("running_mean"), buffers.get("running_var")
-        batches, momentum = buffers.get("num_batches_tracked"), state["momentum"]
-        if gamma is None or batches is None or momentum is None or not state["track_running_stats"]:
-            raise NotFusable("a norm has no weights, no running statistics or no momentum")
+    def _batch_norm(self, norm: Norm, channels: int) -> BatchNorm:
+        gamma, vectors, batches, device = norm.gamma, norm[:4], norm.batches, self._device
+        if gamma is None:
+            raise NotFusable("a norm has no weights")
         dtype = gamma.dtype
         for vector in vectors:
             if vector is None or vector.dtype is not dtype or vector.numel() != channels:
                 raise NotFusable("a norm's vectors differ in dtype, or do not fit the features")
             if vector.get_device() != device or not vector.is_contiguous():
                 raise NotFusable("a norm's vectors are on another device, or not contiguous")
-        if (
-            dtype not in _DTYPES
-            or batches.dtype is not torch.int64
-            or batches.get_device() != device
-        ):
-            raise NotFusable("a norm has an unusual dtype, or its counter is on another device")
-        return BatchNorm(*vectors, batches, float(momentum), float(state["eps"]), state["training"])
-
-
-def _mapped_linear(layer: Any, rows: int) -> MappedConv:
-    parameters = plain_state(layer, _LINEAR)["_parameters"]
-    if parameters.get("bias") is not None:
-        raise NotFusable("a linear layer has a bias")
-    return MappedConv(parameters.get("weight"), None, KernelMap.identity(rows), _AS_LINEAR)
-
-
-def _activation(layer: Any) -> Activation:
-    if layer is None:
-        return IDENTITY_ACTIVATION
-    plain_state(layer, *_ACTIVATIONS)
-    return _ACTIVATIONS[type(layer)]
+        if dtype not in _DTYPES:
+            raise NotFusable("a norm has an unusual dtype")
+        if batches is not None and (batches.dtype, batches.get_device()) != (torch.int64, device):
+            raise NotFusable("a norm's counter has an unusual dtype, or is on another device")
+        return norm.part()
 
 
 @functools.cache

@@ -6,7 +6,6 @@ time than the passes over memory that fusing avoids.
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,11 +69,17 @@ class FusedOp:
 
     def reference_backward(self, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         """`backward` for higher derivatives and for vmap: autograd's, over the reference forms."""
-
-        def reference(x: Tensor, parameters: ByPart) -> Tensor:
-            return self._run(Stage.reference, (parameters, grad), x)
-
-        return reference_gradients(reference, x, self.parts, grad)
+        create_graph = torch.is_grad_enabled()
+        # Each use of a parameter gets a view of its own. Otherwise autograd would also follow the
+        # input back to earlier uses of the same layer, and count those gradients twice.
+        with torch.enable_grad():
+            views = {part: tuple(p.view_as(p) for p in part.parameters) for part in self.parts}
+            x = x.view_as(x)
+            out = self._run(Stage.reference, (views, grad), x)
+        inputs = [x, *itertools.chain.from_iterable(views.values())]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
+        return [next(grads) if tensor.requires_grad else None for tensor in inputs]
 
     def _run(self, form: Any, context: tuple, x: Tensor) -> Tensor:
         for chain in self.chains:
@@ -85,23 +90,6 @@ class FusedOp:
         convs = [stage.conv for stage in self.stages]
         casts = cast_together([conv.weights for conv in convs], dtype)
         return dict(zip(convs, casts, strict=True))
-
-
-def reference_gradients(
-    reference: Callable[[Tensor, ByPart], Tensor], x: Tensor, parts: Sequence[Any], grad: Tensor
-) -> list[Tensor | None]:
-    """Autograd's gradients of `reference(x, parameters)`, for x and the parts' parameters."""
-    create_graph = torch.is_grad_enabled()
-    # Each use of a parameter gets a view of its own. Otherwise autograd would also follow the
-    # input back to earlier uses of the same layer, and count those gradients twice.
-    with torch.enable_grad():
-        views: ByPart = {part: tuple(p.view_as(p) for p in part.parameters) for part in parts}
-        x = x.view_as(x)
-        out = reference(x, views)
-    inputs = [x, *(view for part in parts for view in views[part])]
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
-    grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
-    return [next(grads) if tensor.requires_grad else None for tensor in inputs]
 
 
 class _Fused(torch.autograd.Function):

@@ -23,7 +23,7 @@ from ocnn._backends import (
     weight_gradient,
 )
 from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap
-from ocnn._ops import general_backend, masked_batch_norm
+from ocnn._ops import general_backend
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
 
 # Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
@@ -92,8 +92,11 @@ class Activation(NamedTuple):
     saves_output: bool
 
 
-IDENTITY_ACTIVATION = Activation(NO_ACTIVATION, lambda z: z, saves_output=False)
-RELU_ACTIVATION = Activation(RELU, torch.relu, saves_output=True)
+# Without and with a ReLU.
+ACTIVATIONS = (
+    Activation(NO_ACTIVATION, lambda z: z, saves_output=False),
+    Activation(RELU, torch.relu, saves_output=True),
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -104,11 +107,10 @@ class BatchNorm:
     beta: Tensor
     running_mean: Tensor
     running_var: Tensor
-    batches_tracked: Tensor
+    batches_tracked: Tensor | None
     momentum: float
     eps: float
     training: bool
-    count: Tensor | None = None  # The true rows on the device, if the others are padding.
     launcher: Any = None
 
     @property
@@ -120,8 +122,10 @@ class BatchNorm:
     ) -> Tensor:
         (rows, channels), epilogue = y.shape, self.epilogue(y, residual, activation)
         self.launcher = launcher = _norm_launcher(y.device, y.dtype, self.gamma.dtype, channels)
-        self.count = count = true_row_count(rows)
-        out, stats = launcher.forward(y, count, epilogue, self.batches_tracked, self.momentum)
+        count = true_row_count(rows)
+        if (batches := self.batches_tracked) is None:  # The kernel counts in any case.
+            batches = y.new_empty((), dtype=torch.int64)
+        out, stats = launcher.forward(y, count, epilogue, batches, self.momentum)
         saves_output = residual is not None and activation.saves_output
         tape[self] = y, count, stats, out if saves_output else None
         return out
@@ -151,8 +155,6 @@ class BatchNorm:
 
     def reference(self, y: Tensor, parameters: ByPart) -> Tensor:
         gamma, beta = parameters[self]
-        if self.count is not None:
-            return masked_batch_norm(y, self.count, (None, None), (gamma, beta), 0.0, self.eps)
         return torch.nn.functional.batch_norm(y, None, None, gamma, beta, True, eps=self.eps)
 
 

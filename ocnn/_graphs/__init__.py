@@ -1,9 +1,10 @@
-"""Runs a model as CUDA graphs, over point clouds that change from call to call.
+"""Runs a model's Python on every call, and replays the GPU's work that it asks for.
 
-A graph has fixed shapes and addresses. So each call's octree and tensors are copied into buffers
-with room to spare, and the model is captured once on those. `docs/graphs.md` has the design.
+    forward -> trace -> segment -> pool -> program -> capture -> node
+
+`docs/graphs.md` has the design.
 """
 
-from ocnn._graphs.forward import graphed
+from ocnn._graphs.forward import graphed, is_graphed
 
-__all__ = ["graphed"]
+__all__ = ["graphed", "is_graphed"]

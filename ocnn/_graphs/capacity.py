@@ -1,7 +1,6 @@
 """How much room a graph has for each count of rows, and when that room has to change."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # Of the first capture and of each later one. Batches of one size waste little, and growing ones
@@ -15,29 +14,17 @@ _FIRST_PATIENCE = 50
 
 
 class Extent(NamedTuple):
-    """A number of rows: `factor` times one of a call's counts, or times the capacity for it."""
+    """A number of rows: `factor` times one of a segment's counts, or times the capacity for it."""
 
     slot: int
     factor: int = 1
 
-    def rows(self, counts: list[int]) -> int:
+    def rows(self, counts: Sequence[int]) -> int:
         return self.factor * counts[self.slot]
 
 
-def extent_of(rows: int, capacities: list[int]) -> Extent | None:
-    """What a size of a tensor stands for, or None if it has no padding.
-
-    Capacities are distinct primes that divide no other size in the model. So a size is padded
-    exactly if one of them divides it, however the model has reshaped the tensor.
-    """
-    for slot, capacity in enumerate(capacities):
-        if rows and rows % capacity == 0:
-            return Extent(slot, rows // capacity)
-    return None
-
-
 class Room:
-    """Follows the counts of one kind of call, and chooses capacities for them."""
+    """Follows the counts of one segment, and chooses capacities for them."""
 
     def __init__(self) -> None:
         self.capacities: list[int] = []
@@ -61,14 +48,18 @@ class Room:
         self._patience *= 2
         return False
 
-    def resize(self, other_sizes: Iterable[int]) -> None:
-        """Chooses capacities for the calls that were noted, none of which divides `other_sizes`."""
+    def resize(self, fixed_rows: Iterable[int]) -> None:
+        """Chooses capacities for the calls that were noted.
+
+        They are odd, and no two extents or `fixed_rows` come out equal. So the length of a tensor
+        tells which count applies to it.
+        """
         headroom = _HEADROOM[min(self._growths, len(_HEADROOM) - 1)]
-        taken, self.capacities = {size for size in other_sizes if size}, []
+        taken, self.capacities = set(fixed_rows), []
         for count in self._largest:
-            rows = int(count * headroom) + _SPARE_ROWS
-            while not _is_prime(rows) or any(size % rows == 0 for size in taken):
-                rows += 1
+            rows = int(count * headroom) + _SPARE_ROWS | 1
+            while rows in taken or 8 * rows in taken:
+                rows += 2
             taken.add(rows)
             self.capacities.append(rows)
         self._growths += 1
@@ -76,7 +67,3 @@ class Room:
 
     def _holds(self, counts: list[int]) -> bool:
         return bool(self.capacities) and all(map(int.__lt__, counts, self.capacities))
-
-
-def _is_prime(number: int) -> bool:
-    return all(number % divisor for divisor in range(2, math.isqrt(number) + 1))

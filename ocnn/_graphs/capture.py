@@ -1,258 +1,258 @@
-"""A model's forward and backward pass as two graphs, for one kind of call and one size of room."""
+"""A program's graphs, for one size of room."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
-from torch.utils._pytree import tree_unflatten
+from torch import Tensor
 
-from ocnn._graphs.call import Call
-from ocnn._graphs.capacity import extent_of
-from ocnn._graphs.inputs import PaddedInputs
-from ocnn._graphs.model_state import ModelState
-from ocnn._graphs.padded_pass import PaddedPass, StandIn
+from ocnn._graphs.capacity import Extent
+from ocnn._graphs.context import Context
+from ocnn._graphs.history import memory_of
+from ocnn._graphs.inputs import Buffer, buffer_for
+from ocnn._graphs.operands import Operands
+from ocnn._graphs.program import Part, Program
 from ocnn._graphs.recorder import Recorder
-from ocnn._graphs.refusal import NotGraphable
-from ocnn._ops import copier_of
+from ocnn._graphs.steps import Input, Reference, Value, run_each
+from ocnn._runtime import padded_rows
 from ocnn._tuner import shared_tuner
 
-
-class BadBatch(Exception):
-    """This batch is no good for checking a model on. Another may be."""
+# For each part, whether each of its outputs gets a gradient.
+Patterns = list[tuple[bool, ...]]
 
 
 class Capture:
-    """Checks the model on one call, and captures it. Neither changes the model.
+    """Making one changes nothing in the model.
 
     Attributes:
-        positions: Those of the arguments that get gradients.
-        parameters: The tensors of the model that get gradients.
-        random_state: That of the generator before the last `start`, if the model draws from it.
-        has_graphs: False once it is released. `backward_anew` still works then.
+        patterns: What its backward graphs were captured for. A gradient of zeros would not do for
+            one that is missing, since zero times an infinite derivative is NaN.
+        awaited_inputs: How many inputs the model must have given before `advance` can go on.
+        starts: How often it has been started.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        forward: Callable[..., Any],
-        call: Call,
+        program: Program,
+        operands: Operands,
+        context: Context,
         capacities: list[int],
+        patterns: Patterns,
         recorder: Recorder,
+        memory: Any,
     ) -> None:
-        self._model, self._forward = model, forward
-        self._inputs = PaddedInputs(call, capacities)
-        with shared_tuner.rehearsal(), recorder.rehearsal():
-            self._rehearse(call)
-        self._before: list[Tensor] = []
-        self._outputs: list[Tensor] = []
-        self._argument_grads: Sequence[Tensor] = ()
-        self._copy_parameter_grads: Callable[[], list[Tensor]] = list
-        passes: list[PaddedPass] = []
-
-        def forward_pass() -> None:
-            self._before = _copies(self._written)
-            passes[:] = [self._run_on_buffers(call, _alias)]
-            self._outputs = [output.detach() for output in passes[0].outputs]
-
-        def backward_pass() -> None:
-            grads = passes[0].gradients(self._grad_tensors(), self._wanted)
-            self._argument_grads = grads[: len(self.positions)]
-            if self.parameters:
-                self._copy_parameter_grads = copier_of(grads[len(self.positions) :])
-
-        if self._wanted:
-            self._replay_forward, self._replay_backward = recorder.record(
-                forward_pass, backward_pass
-            )
-        else:
-            (self._replay_forward,) = recorder.record(forward_pass)
-        self.state, self.has_graphs = ModelState(model), True
-        self.random_state: Tensor | None = None
-        self._revision = shared_tuner.revision
-
-    def release(self) -> None:
-        """Frees the graphs' memory, although an old loss may still refer to this capture."""
-        self.has_graphs = False
-        self._before, self._outputs, self._argument_grads = [], [], ()
-        self._copy_parameter_grads = list
-        self._grad_buffers.clear()
-        self._replay_forward = self._replay_backward = lambda: None
-
-    @property
-    def needs_grad(self) -> bool:
-        return bool(self._wanted)
-
-    def has_latest_kernels(self) -> bool:
-        """False once faster kernels may have been compiled or found."""
-        shared_tuner.keep_up()
-        return self._revision == shared_tuner.revision
-
-    def serves(self, call: Call) -> bool:
-        """False if a norm would have a single row, so that the eager model can say so."""
-        return all(call.counts[slot] >= 2 for slot in self._slots_of_two_rows)
-
-    def start(self, call: Call) -> bool:
-        """Replays the forward graph. If the model has changed since, undoes that and returns False.
-
-        Comparing the model takes as long as a small inference, so it is done while the GPU works.
-        """
-        if not self.state.has_same_memory():
-            return False
-        generator = generator_of(call.device)
-        self.random_state = generator.get_state() if self._draws_random_numbers else None
-        self._inputs.load(call)
-        self._replay_forward()
-        if self.state.has_same_structure():
-            return True
-        for tensor, before in zip(self._written, self._before, strict=True):
-            if not torch.equal(tensor, before):
-                tensor.data.copy_(before)
-        if self.random_state is not None:
-            generator.set_state(self.random_state)
-        return False
-
-    def outputs(self, call: Call) -> list[Tensor]:
-        """Those of the call that was started last, as new tensors of their true length."""
-        return [output.clone() for output in self._true_parts(self._outputs, call)]
-
-    def result(self, outputs: Sequence[Tensor]) -> Any:
-        """The outputs in the containers that the model returns them in."""
-        leaves = list(self._constants)
-        for position, output in zip(self._output_positions, outputs, strict=True):
-            leaves[position] = output
-        return tree_unflatten(leaves, self._structure)
-
-    def backward(self, call: Call, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """New gradients for `positions` and `parameters`. It must directly follow `start`."""
-        for buffer, grad in zip(self._grad_buffers, grads, strict=True):
-            if buffer is not None:
-                buffer.load(grad)
-        self._replay_backward()
-        found = [grad.clone() for grad in self._true_gradients(self._argument_grads, call)]
-        return self._unless_unused(found + self._copy_parameter_grads(), grads)
-
-    def backward_anew(self, call: Call, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """`backward` without the graphs, from a new forward pass. It can be differentiated.
-
-        The pass is padded as the graph's was, so that dropout draws the same masks.
-        """
-        create_graph, capacities = torch.is_grad_enabled(), self._inputs.capacities
-        with torch.enable_grad():
-            tensors = {
-                i: _padded(tensor, extent.rows(capacities))
-                if (extent := call.extents.get(i))
-                else tensor.clone()
-                for i, tensor in call.tensors.items()
-            }
-            inputs = PaddedInputs(call, capacities)
-            run = PaddedPass(self._model, self._forward, call, inputs, tensors, torch.clone)
-        padded = [
-            grad if grad is None or extent is None else _padded(grad, extent.rows(capacities))
-            for grad, extent in zip(grads, self._extents, strict=True)
-        ]
-        found = run.gradients(padded, self._wanted, create_graph)
-        return list(self._true_gradients(found, call))
-
-    def _rehearse(self, call: Call) -> None:
-        """Runs both passes on copies of the model's tensors, to learn their inputs and outputs."""
-        run = self._run_on_buffers(call, lambda tensor: _alias(tensor.detach().clone(), tensor))
-        self._slots_of_two_rows = run.watcher.slots_of_two_rows
-        self._draws_random_numbers = run.watcher.draws_random_numbers
-        # Our kernels update running statistics without counting that as an edit.
-        self._written = [
-            tensor.detach()
-            for tensor, stand_in in run.stand_ins.items()
-            if not isinstance(tensor, nn.Parameter) or stand_in._version
-            if tensor.device == call.device and tensor.layout == torch.strided
-        ]
-        self._structure = run.structure
-        self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in run.leaves]
-        self._output_positions = [
-            i for i, leaf in enumerate(run.leaves) if isinstance(leaf, Tensor)
-        ]
-        capacities = self._inputs.capacities
-        self._extents = [
-            extent_of(out.shape[0], capacities) if out.dim() else None for out in run.outputs
-        ]
-
-        self._sources = run.sources_of_outputs() if call.with_grad else [set() for _ in run.outputs]
-        self.differentiable = [bool(sources) for sources in self._sources]
-        used = set().union(*self._sources)
-        self._wanted = [name for name in run.sources if name in used]
-        self.positions = [name for name in self._wanted if isinstance(name, int)]
-        self.parameters = self._wanted[len(self.positions) :]
-        self._grad_buffers = [
-            self._inputs.buffer(out, extent) if sources else None
-            for out, extent, sources in zip(run.outputs, self._extents, self._sources, strict=True)
-        ]
-        if not self._wanted:
-            return
-        # From gradients of zero, anything else can only come from zero times a NaN or an infinity.
-        grads = self._true_gradients(run.gradients(self._grad_tensors(), self._wanted), call)
-        if any(grad.any() for grad in grads):
-            if not all(out.isfinite().all() for out in self._true_parts(run.outputs, call)):
-                raise BadBatch
-            raise NotGraphable("a row of zeros gives it a NaN gradient, as x / x.norm() would")
-
-    def _run_on_buffers(self, call: Call, stand_in: StandIn) -> PaddedPass:
-        tensors = {
-            position: _alias(buffer.tensor, call.leaves[position])
-            for position, buffer in self._inputs.tensors.items()
+        self.program, self.patterns, self._capacities = program, patterns, capacities
+        self._context, inputs, loaded = context, operands.inputs, operands.loaded
+        self._counts = torch.empty(len(capacities), dtype=torch.int32, device=context.device)
+        self.buffers: dict[int, Any] = {
+            index: buffer_for(inputs[index], loaded[index], capacities)
+            for piece in program.pieces
+            for index in piece.inputs
         }
-        return PaddedPass(self._model, self._forward, call, self._inputs, tensors, stand_in)
-
-    def _grad_tensors(self) -> list[Tensor | None]:
-        return [None if buffer is None else buffer.tensor for buffer in self._grad_buffers]
-
-    def _true_parts(self, outputs: Sequence[Tensor], call: Call) -> list[Tensor]:
-        return [
-            output if extent is None else output[: extent.rows(call.counts)]
-            for output, extent in zip(outputs, self._extents, strict=True)
+        self._extents = {index: loaded[index] for index in self.buffers}
+        # These keep the memory from being freed, so a graph may run before its inputs are known.
+        self._residents = {i: one.data for i, one in enumerate(inputs) if i not in loaded}
+        self._written = _by_dtype([self._residents[index] for index in program.written])
+        self._before = [[tensor.clone() for tensor in group] for group in self._written]
+        self.resident_memory = set(map(memory_of, self._residents.values()))
+        self.written_memory = {memory_of(self._residents[index]) for index in program.written}
+        self._grad_buffers = [
+            [
+                self._buffer(value)
+                for value, given in zip(part.outputs, pattern, strict=True)
+                if given
+            ]
+            for part, pattern in zip(program.parts, patterns, strict=True)
         ]
+        self._outputs: dict[Value, Tensor] = {}
+        self._grads: dict[int, _Gradients] = {}
+        self.served_parts = [index for index, pattern in enumerate(patterns) if any(pattern)]
 
-    def _true_gradients(self, grads: Sequence[Tensor], call: Call) -> list[Tensor]:
-        found = list(grads)
-        for index, position in enumerate(self.positions):
-            if position in call.extents and found[index] is not None:
-                found[index] = found[index][: call.leaves[position].shape[0]]
+        self._load_counts(operands.counts)
+        for index, buffer in self.buffers.items():
+            buffer.load(inputs[index])
+        # What is made on first use then exists beforehand: kernels, constants and workspaces.
+        with shared_tuner.rehearsal(), recorder.rehearsal(), self._padding():
+            copies = {index: self._residents[index].clone() for index in program.written}
+            for _ in self._passes(inputs, self._residents | copies):
+                pass
+            self._outputs, self._grads = {}, {}
+        with self._padding():
+            advance = functools.partial(next, self._passes(inputs, self._residents))
+            count = len(program.pieces) + len(self.served_parts)
+            graphs = recorder.record([advance] * count, memory)
+        self._forward_graphs = graphs[: len(program.pieces)]
+        self._backward_graphs = dict(zip(self.served_parts, graphs[::-1], strict=False))
+        self._awaited = [max(piece.inputs, default=-1) + 1 for piece in program.pieces]
+        self.revision, self.starts = shared_tuner.revision, 0
+        self.on_miss: Callable[[Patterns | None], None]
+        self._launched = self._slots = self.awaited_inputs = 0
+
+    def start(self) -> None:
+        self.starts += 1
+        self._launched = self._slots = self.awaited_inputs = 0
+
+    def advance(self, operands: Operands) -> bool:
+        """Launches each piece whose inputs are there. False if those do not fit."""
+        inputs, counts, pieces = operands.inputs, operands.counts, self.program.pieces
+        if not all(map(operator.lt, counts, self._capacities)):
+            return False
+        with torch.no_grad():
+            while self._launched < len(pieces) and self._awaited[self._launched] <= len(inputs):
+                if len(counts) > self._slots:
+                    self._load_counts(counts)
+                for index in pieces[self._launched].inputs:
+                    self.buffers[index].load(inputs[index])
+                self._forward_graphs[self._launched]()
+                self._launched += 1
+        is_done = self._launched == len(pieces)
+        self.awaited_inputs = sys.maxsize if is_done else self._awaited[self._launched]
+        return True
+
+    def undo(self) -> None:
+        """Takes back what the launched pieces did to running statistics."""
+        if self._launched:
+            for group, before in zip(self._written, self._before, strict=True):
+                torch._foreach_copy_(group, before)
+
+    def output(self, value: Value, counts: Sequence[int]) -> Tensor:
+        """A new tensor of the true shape."""
+        return _true_part(self._outputs[value], value.extent, counts).clone()
+
+    def backward(self, index: int, grads: Sequence[Tensor | None], counts: Sequence[int]) -> list:
+        """The gradients of a part's sources. Parts must come in the order of `served_parts`."""
+        given = (grad for grad in grads if grad is not None)
+        for buffer, grad in zip(self._grad_buffers[index], given, strict=True):
+            buffer.load(grad)
+        self._backward_graphs[index]()
+        return self._grads[index].copies(counts)
+
+    def memory(self) -> Iterator[Tensor]:
+        """Its tensors outside the pool."""
+        grad_buffers = (buffer for buffers in self._grad_buffers for buffer in buffers)
+        yield self._counts
+        yield from (tensor for group in self._before for tensor in group)
+        for buffer in (*self.buffers.values(), *grad_buffers):
+            yield from buffer.memory()
+
+    def _passes(self, inputs: Sequence[Any], residents: dict[int, Tensor]) -> Iterator[None]:
+        """Yields after each piece, and then after the backward pass of each part that is served."""
+        program = self.program
+        # Aliases keep the model's own tensors, and the hooks on them, out of autograd.
+        values: dict[Reference, Any] = {
+            Input(index): tensor.detach().requires_grad_(inputs[index].requires_grad)
+            for index, tensor in residents.items()
+        }
+        values |= {Input(i): buffer.stand_in(inputs[i]) for i, buffer in self.buffers.items()}
+        for group, before in zip(self._written, self._before, strict=True):
+            torch._foreach_copy_(before, group)
+        tapes: list[tuple[list[Tensor], list[Tensor]]] = []
+        steps = self._forward(values, tapes)
+        for piece in program.pieces:
+            with self._context.computing():
+                for _ in piece.steps:
+                    next(steps)
+            if piece is program.pieces[-1]:
+                self._outputs = {value: values[value].detach() for value in program.exposed}
+                steps.close()
+                values.clear()
+            yield
+        for index in reversed(self.served_parts):
+            del tapes[index + 1 :]
+            self._grads[index] = self._backward(index, *tapes.pop())
+            yield
+
+    def _forward(self, values: dict[Reference, Any], tapes: list) -> Any:
+        """Yields after each step, and leaves each part's sources and outputs on `tapes`."""
+        parts = self.program.parts
+        ends = {part.steps[-1]: part for part in parts}
+        joints = {one for part in parts for one in (*part.sources, *part.outputs)}
+        for step in run_each(self.program.steps, values, joints | self.program.exposed):
+            for value in step.results:
+                self._check(values.get(value), value)
+            if (part := ends.get(step)) is not None:
+                sources, outputs = ([values[one] for one in side] for side in part[1:])
+                tapes.append((sources, outputs))
+                values.update({one: values[one].detach().requires_grad_() for one in part.outputs})
+                del sources, outputs
+            yield
+
+    def _backward(self, index: int, sources: list[Tensor], outputs: list[Tensor]) -> "_Gradients":
+        part = self.program.parts[index]
+        wanted = [out for out, given in zip(outputs, self.patterns[index], strict=True) if given]
+        given = [buffer.tensor for buffer in self._grad_buffers[index]]
+        # In this thread, since it is the one whose tensors go to the pool.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autocast(self._context.device.type, enabled=False),
+        ):
+            grads = torch.autograd.grad(wanted, sources, given, allow_unused=True)
+        return _Gradients(part, grads, self._extents, self.program.exposed)
+
+    def _check(self, tensor: Tensor | None, value: Value) -> None:
+        expected = value.shape(self._capacities), value.dtype
+        if tensor is not None and (found := (tensor.shape, tensor.dtype)) != expected:
+            raise RuntimeError(f"a step gives {found} on padded rows, and not {expected}")
+
+    def _padding(self) -> Any:
+        extents = [Extent(slot, factor) for slot in range(len(self._counts)) for factor in (1, 8)]
+        by_rows = {extent.rows(self._capacities): extent for extent in extents}
+
+        @functools.cache
+        def true_rows(rows: int) -> Tensor | None:
+            if (extent := by_rows.get(rows)) is None:
+                return None
+            count = self._counts[extent.slot]
+            return count if extent.factor == 1 else count * extent.factor
+
+        return padded_rows(true_rows)
+
+    def _buffer(self, value: Value) -> Buffer:
+        tensor = self._counts.new_empty(value.shape(self._capacities), dtype=value.dtype)
+        return Buffer(tensor, value.extent is not None)
+
+    def _load_counts(self, counts: list[int]) -> None:
+        self._slots, on_host = len(counts), torch.tensor(counts, dtype=torch.int32, device="cpu")
+        self._counts[: len(counts)].copy_(on_host, non_blocking=True)
+
+
+class _Gradients:
+    """Those that a backward graph leaves in the pool, where the next replay overwrites them."""
+
+    def __init__(
+        self, part: Part, grads: Sequence[Tensor | None], extents: dict, exposed: frozenset[Value]
+    ) -> None:
+        self._count, self._fixed, self._padded = len(grads), {}, []
+        for position, (source, grad) in enumerate(zip(part.sources, grads, strict=True)):
+            is_input = isinstance(source, Input)
+            extent = extents.get(source.index) if isinstance(source, Input) else source.extent
+            if grad is not None and extent is None:
+                self._fixed[position] = grad.contiguous()
+            elif grad is not None:
+                self._padded.append((position, grad, extent, is_input or source in exposed))
+
+    def copies(self, counts: Sequence[int]) -> list[Tensor | None]:
+        """Each has memory of its own, unless it only goes on to an earlier part."""
+        found: list[Tensor | None] = [None] * self._count
+        if self._fixed:
+            # Multiplying is PyTorch's one way to copy tensors into new ones with few launches.
+            copies = torch._foreach_mul(list(self._fixed.values()), 1)
+            for position, copy in zip(self._fixed, copies, strict=True):
+                found[position] = copy
+        for position, grad, extent, is_seen in self._padded:
+            true_part = _true_part(grad, extent, counts)
+            found[position] = true_part.clone() if is_seen else true_part
         return found
 
-    def _unless_unused(
-        self, found: Sequence[Tensor], grads: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        """What only feeds outputs that the loss ignores gets None, and so no weight decay."""
-        reached = [s for s, grad in zip(self._sources, grads, strict=True) if grad is not None]
-        if len(reached) == sum(self.differentiable):
-            return list(found)
-        used = set().union(*reached)
-        return [
-            grad if name in used else None for name, grad in zip(self._wanted, found, strict=True)
-        ]
+
+def _true_part(tensor: Tensor, extent: Extent | None, counts: Sequence[int]) -> Tensor:
+    return tensor if extent is None else tensor[: extent.rows(counts)]
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    is_gpu = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
-
-
-def _copies(tensors: list[Tensor]) -> list[Tensor]:
-    """With one launch for each dtype."""
-    copies = list(map(torch.empty_like, tensors))
-    for dtype in {tensor.dtype for tensor in tensors}:
-        targets, sources = ([t for t in side if t.dtype == dtype] for side in (copies, tensors))
-        torch._foreach_copy_(targets, sources)
-    return copies
-
-
-def _alias(tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    """A new leaf on the same memory, which needs gradients if `like` does."""
-    like = tensor if like is None else like
-    if isinstance(like, nn.Parameter):
-        return nn.Parameter(tensor.detach(), like.requires_grad)
-    return tensor.detach().requires_grad_(like.requires_grad)
-
-
-def _padded(tensor: Tensor, rows: int) -> Tensor:
-    return pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, rows - tensor.shape[0]))
+def _by_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """A list of one dtype is copied with one launch."""
+    dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
+    return [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in dtypes]

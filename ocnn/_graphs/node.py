@@ -1,90 +1,155 @@
-"""Puts a capture's two graphs behind one autograd node."""
+"""Puts each part of a replayed segment behind an autograd node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ocnn._graphs.call import Call
-from ocnn._graphs.capture import Capture, generator_of
+from ocnn._graphs.capture import Capture
+from ocnn._graphs.context import Context
+from ocnn._graphs.operands import Operands
+from ocnn._graphs.steps import Input, Reference, Value, run_all
+from ocnn._ops import releases_context
 from ocnn._runtime import is_batched
+
+_EDITED = (
+    "A tensor that this backward pass needs has been modified by an inplace operation since the "
+    "forward pass. Edit a clone of it, or edit it after the backward pass."
+)
 
 
 class Replay:
-    """One replay of a forward graph, whose activations wait in the pool for the backward graph.
+    """One replay of the forward graphs, whose activations wait in the pool for the backward ones.
 
-    Only its autograd node holds it, so it dies when no backward pass can come any more.
-
-    Args:
-        on_rerun: Is called if the backward graph cannot serve a backward pass.
+    Only its autograd nodes hold it, so it dies when no backward pass can come any more.
 
     Attributes:
-        is_waiting: Whether its activations are still needed.
+        awaited: The parts that the graphs can still serve, the next one last.
     """
 
-    def __init__(self, capture: Capture, call: Call, on_rerun: Callable[[], None]) -> None:
-        self._capture, self._call, self._on_rerun = capture, call, on_rerun
-        self.is_waiting = True
-        self._versions = self._argument_versions()
-        self._random_state = capture.random_state
+    def __init__(self, capture: Capture, operands: Operands, context: Context) -> None:
+        self.capture: Capture | None = capture
+        self._program, self._context, self._start = capture.program, context, capture.starts
+        self._inputs, self._counts, self._on_miss = (
+            operands.inputs,
+            operands.counts,
+            capture.on_miss,
+        )
+        self.awaited = list(capture.served_parts)
+        self._patterns = [(False,) * len(part.outputs) for part in self._program.parts]
+        self._has_missed = False
+        loaded = ((index, self._inputs[index]) for index in capture.buffers)
+        self._versions = {i: _version(one) for i, one in loaded if isinstance(one, Tensor)}
 
-    def run(self) -> tuple[Tensor, ...]:
-        arguments = [self._call.leaves[position] for position in self._capture.positions]
-        return _apply(self, *arguments, *self._capture.parameters)
+    def results(self, deliver: Callable[[Value, Tensor], Tensor]) -> dict[Reference, Any]:
+        """The exposed values. `deliver` gets each, and gives the tensor to go on with."""
+        capture, counts, inputs = self.capture, self._counts, self._inputs
+        assert capture is not None
+        exposed, values = self._program.exposed, dict[Reference, Any]()
+        for index, part in enumerate(self._program.parts):
+            sources = [values[s] if type(s) is Value else inputs[s.index] for s in part.sources]  # type: ignore[union-attr]
+            outputs = [
+                capture.output(value, counts) if value in exposed else self._handle(value)
+                for value in part.outputs
+            ]
+            tensors = _apply(self, index, outputs, *sources)
+            values.update(zip(part.outputs, map(deliver, part.outputs, tensors), strict=True))
+        for value in exposed - values.keys():
+            values[value] = deliver(value, capture.output(value, counts))
+        return values
 
-    def forward(self, ctx: Any) -> tuple[Tensor, ...]:
-        capture = self._capture
-        outputs = capture.outputs(self._call)
-        # The graphs read the parameters themselves. Saving them lets autograd notice an edit.
-        ctx.save_for_backward(*capture.parameters)
-        ctx.set_materialize_grads(False)
-        pairs = zip(outputs, capture.differentiable, strict=True)
-        ctx.mark_non_differentiable(*(out for out, differentiable in pairs if not differentiable))
-        return tuple(outputs)
-
-    def backward(self, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        given = [grad for grad in grads if grad is not None]
-        if not given:
-            return [None] * (len(self._capture.positions) + len(self._capture.parameters))
+    def backward(self, index: int, sources: Sequence[Tensor], grads: tuple) -> Sequence[Any]:
+        pattern = self._patterns[index] = tuple(grad is not None for grad in grads)
+        if not any(pattern):
+            return [None] * len(sources)
+        capture, given = self.capture, (grad for grad in grads if grad is not None)
         is_plain = not torch.is_grad_enabled() and not any(map(is_batched, given))
-        if not (self.is_waiting and is_plain and self._capture.has_graphs):
-            return self._backward_anew(grads)
-        found = self._capture.backward(self._call, grads)
-        self.is_waiting = False  # The backward graph has overwritten the activations.
-        return found
+        is_next = capture is not None and self.awaited[-1:] == [index]
+        if is_plain and is_next and capture is not None and capture.patterns[index] == pattern:
+            self.awaited.pop()  # The graph overwrites the part's activations.
+            return capture.backward(index, grads, self._counts)
+        if not self._has_missed:
+            self._has_missed = True
+            self._on_miss(self._patterns if is_plain and self.awaited else None)
+        self.awaited.clear()
+        return self._backward_anew(index, sources, grads)
 
-    def _backward_anew(self, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        self._on_rerun()
-        if not self._capture.state.is_current() or self._argument_versions() != self._versions:
-            raise RuntimeError(
-                "This backward pass has to run a graphed model again, but the model or an argument "
-                "has changed since. Change them after the backward pass, or do not use graphed."
-            )
-        generator = generator_of(self._call.device)
-        present = generator.get_state()
-        if self._random_state is not None:
-            generator.set_state(self._random_state)
-        try:
-            return self._capture.backward_anew(self._call, grads)
-        finally:
-            generator.set_state(present)
+    def _backward_anew(self, index: int, sources: Sequence[Tensor], grads: tuple) -> Sequence[Any]:
+        """Without the graphs, from a new pass on the true rows. It can be differentiated."""
+        create_graph, program = torch.is_grad_enabled(), self._program
+        part = program.parts[index]
+        values = self._inputs_as_they_were()
+        with self._context.computing():
+            with torch.no_grad():
+                earlier = program.steps[: program.steps.index(part.steps[0])]
+                run_all(earlier, values, {one for step in part.steps for one in step.reads})
+            leaves = [
+                _Rebound.apply(source, [values[reference]])
+                for reference, source in zip(part.sources, sources, strict=True)
+            ]
+            values.update(zip(part.sources, leaves, strict=True))
+            run_all(part.steps, values, part.outputs)
+        pairs = [(values[v], g) for v, g in zip(part.outputs, grads, strict=True) if g is not None]
+        outputs, given = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, leaves, given, None, create_graph, allow_unused=True)
 
-    def _argument_versions(self) -> list[int]:
-        return [t._version for t in self._call.tensors.values() if not t.is_inference()]
+    def _inputs_as_they_were(self) -> dict[Reference, Any]:
+        """Running statistics are copied, since the pass would update them again."""
+        inputs, capture = list(self._inputs), self.capture
+        for index in self._program.written:
+            inputs[index] = inputs[index].clone()
+        for index, version in self._versions.items():
+            if _version(inputs[index]) == version:
+                continue
+            if capture is None or capture.starts != self._start:
+                raise RuntimeError(_EDITED)
+            inputs[index] = capture.buffers[index].held().clone()
+        return {Input(index): one for index, one in enumerate(inputs)}
+
+    def _handle(self, value: Value) -> Tensor:
+        """Carries a gradient from one part to an earlier one. The value stays in the pool."""
+        shape, device = value.shape(self._counts), self._context.device
+        return torch.empty_strided(shape, (0,) * len(shape), dtype=value.dtype, device=device)
 
 
 class _Graphed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Replay, *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.replay = replay
-        return replay.forward(ctx)
+    def forward(
+        ctx: Any, replay: Replay, index: int, outputs: list[Tensor], *sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        # The graphs read the parameters where they lie. Saving them lets autograd notice an edit.
+        others = [(source, source._version) for source in sources if type(source) is Tensor]
+        ctx.save_for_backward(*(source for source in sources if type(source) is not Tensor))
+        ctx.replay, ctx.index, ctx.sources, ctx.others = replay, index, sources, others
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
 
     @staticmethod
+    @releases_context
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018 (It raises if a parameter was edited, or after a first pass.)
-        return None, *ctx.replay.backward(grads)
+        # An edit in place gives a tensor another history, which a second derivative would follow.
+        if torch.is_grad_enabled() and any(s._version != version for s, version in ctx.others):
+            raise RuntimeError(_EDITED)
+        return None, None, None, *ctx.replay.backward(ctx.index, ctx.sources, grads)
+
+
+class _Rebound(torch.autograd.Function):
+    """A tensor's history, with the values of another."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 # `Function.apply` first looks at every parameter for `torch.func`, under which nothing is graphed.
-_apply = super(torch.autograd.Function, _Graphed).apply
+_apply = super(torch.autograd.function._SingleLevelFunction, _Graphed).apply
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

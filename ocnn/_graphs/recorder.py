@@ -1,101 +1,82 @@
-"""Captures functions as CUDA graphs that share one pool of memory."""
+"""Captures functions as CUDA graphs. It is the one place that the tests replace on a CPU."""
 
 import contextlib
-import functools
-import gc
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ocnn._runtime import (
-    current_lane,
-    join_stream,
+    CudaGraph,
     one_capture_lane,
+    private_stream,
     using_lead_stream,
     using_side_stream,
+    why_not_triton,
 )
+
+# The allocator frees nothing while any capture is under way, so captures take turns.
+_capturing = threading.Lock()
+# PyTorch keeps a workspace for every stream that has run a product, so streams are handed on.
+_spare_streams: dict[torch.device, list[list[torch.cuda.Stream]]] = defaultdict(list)
 
 
 class Recorder:
-    """Graphs of one recorder overwrite each other's memory, so only one may be in use at a time."""
+    """That of one model. With streams of its own, it shares no workspace with another model."""
+
+    device_type = "cuda"
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._stream, self._lead_stream, self._side_stream = _capture_streams(device)
-        self._last_stream = current_lane(device.index)
+        self._device, spares = device, _spare_streams[device]
+        with _capturing:
+            # The main, the lead and the side stream. The kernels of the side stream go last.
+            streams = spares.pop() if spares else [private_stream(device, p) for p in (-1, -1, 0)]
+        self._stream, self._lead_stream, self._side_stream = streams
+        weakref.finalize(self, spares.append, streams)
+
+    @staticmethod
+    def may_be_needed() -> bool:
+        return torch.cuda.is_initialized()
+
+    @staticmethod
+    def why_not(device: torch.device) -> str | None:
+        return "graphs need an NVIDIA GPU" if torch.version.hip else why_not_triton(device)
+
+    def new_memory(self) -> Any:
+        """Graphs that share it overwrite each other's tensors, so only one may be in use."""
+        return torch.cuda.graph_pool_handle()
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Runs code on the stream that captures use, and without a trace in the generator.
+        """Runs code on the stream that captures use."""
+        with _capturing:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            torch.cuda.empty_cache()  # Blocks that another stream has cached are of no use here.
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                self._stream.synchronize()
 
-        What is made on first use then exists beforehand: kernels, constants and workspaces.
-        """
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        torch.cuda.empty_cache()  # Blocks that another stream has cached are of no use to this one.
-        try:
-            with torch.random.fork_rng([self.device]), torch.cuda.stream(self._stream):
-                yield
-        finally:
-            self._stream.synchronize()
-
-    def record(self, *functions: Callable[[], None]) -> list[Callable[[], None]]:
+    def record(self, functions: Sequence[Callable[[], None]], memory: Any) -> list[Callable]:
         """Captures the launches of each function, without running them. Returns their replays.
 
         These must run in order, since one may use the tables and plans that an earlier one built.
         """
         built_ahead: list[Any] = []
-        with torch.cuda.device(self.device), _without_collector(), one_capture_lane():
-            return [self._record(function, built_ahead) for function in functions]
 
-    def _record(self, function: Callable[[], None], built_ahead: list[Any]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a loader's, may go on using CUDA.
-        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        lead = using_lead_stream(self._lead_stream, built_ahead)
-        with capture, lead, using_side_stream(self._side_stream):
-            function()
+        def graph_of(function: Callable[[], None]) -> CudaGraph:
+            def on_three_streams() -> None:
+                lead = using_lead_stream(self._lead_stream, built_ahead)
+                with lead, using_side_stream(self._side_stream):
+                    function()
 
-        def replay() -> None:
-            graph.replay()
+            return CudaGraph(on_three_streams, memory)
 
-        weakref.finalize(replay, _retire, graph).atexit = False
-        return replay
-
-    def follow_last_use(self) -> None:
-        """Makes the current stream wait, if the graphs last ran on another."""
-        last, self._last_stream = self._last_stream, current_lane(self.device.index)
-        if last != self._last_stream and isinstance(last, int):
-            join_stream(self.device.index, last)
-
-
-def _retire(graph: torch.cuda.CUDAGraph) -> None:
-    """Keeps an unused graph alive until no capture is under way, which its end would break.
-
-    A graphed model refers to itself, so the collector may free it in the middle of any capture.
-    """
-    _retired.append(graph)
-    if not torch.cuda.is_current_stream_capturing():
-        _retired.clear()
-
-
-_retired: list[torch.cuda.CUDAGraph] = []
-
-
-@functools.cache  # PyTorch keeps a workspace for every stream that has run a product.
-def _capture_streams(device: torch.device) -> list[torch.cuda.Stream]:
-    """The main, the lead and the side stream. The kernels of the side stream go last."""
-    return [torch.cuda.Stream(device, priority) for priority in (-1, -1, 0)]
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """The collector might destroy an unused graph of the user's, which would break the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        with _capturing, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            torch.cuda.empty_cache()
+            with one_capture_lane():
+                return [graph_of(function).replay for function in functions]

@@ -1,7 +1,7 @@
 """Copies many tensors into one buffer, and casts them on the way.
 
-It serves a block's weights and a model's gradients. PyTorch's kernels for lists of tensors give
-each program 65,536 values, which leaves most of the GPU idle on a block's few weights.
+PyTorch's kernels for lists of tensors give each program 65,536 values, which leaves most of the GPU
+idle on a block's few weights.
 """
 
 import functools

@@ -4,12 +4,12 @@ from ocnn._ops.conv import (
     ConvCall,
     check_operands,
     convolve,
-    convolve_rows,
     general_backend,
     noted_calls,
 )
-from ocnn._ops.copies import cast_together, copier_of
+from ocnn._ops.copies import cast_together
 from ocnn._ops.groups import Groups, blend_repeatably
+from ocnn._ops.mapped import MappedConv, convolve_mapped, rows_through
 from ocnn._ops.masked_norm import masked_batch_norm
 from ocnn._ops.pool import TritonMaxPool, TritonRunMeans
 from ocnn._ops.release import releases_context
@@ -19,6 +19,7 @@ from ocnn._ops.windows import window_maxima, window_means, window_sums
 __all__ = [
     "ConvCall",
     "Groups",
+    "MappedConv",
     "TritonMaxPool",
     "TritonRunMeans",
     "blend_repeatably",
@@ -26,14 +27,14 @@ __all__ = [
     "cast_together",
     "check_operands",
     "convolve",
-    "convolve_rows",
-    "copier_of",
+    "convolve_mapped",
     "dense",
     "gather_rows",
     "general_backend",
     "masked_batch_norm",
     "noted_calls",
     "releases_context",
+    "rows_through",
     "scatter_rows",
     "suits_row_kernels",
     "window_maxima",

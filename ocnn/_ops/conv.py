@@ -11,7 +11,6 @@ from ocnn._backends import (
     CompositeBackend,
     ConvOptions,
     GroupedBackend,
-    TritonBackend,
     choose_backend,
     convolve_backward,
     weight_grad_backward,
@@ -93,13 +92,6 @@ def convolve(
     if route is Route.COMPOSITE:
         return backend.convolve(x, weights, bias, kernel_map, options.transposed)
     return _Convolve.apply(x, weights, bias, kernel_map, options.transposed, backend)
-
-
-def convolve_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear` as a 1x1x1 convolution, for a matrix on the Triton route."""
-    x, kernel_map = cast_to(x, compute_dtype(x)), KernelMap.identity(x.shape[0])
-    # The weight is (out, in), like that of a transposed convolution.
-    return _Convolve.apply(x, weight, bias, kernel_map, True, TritonBackend(depthwise=False))
 
 
 def general_backend(backend: Any, grad: Tensor) -> Backend[KernelMap]:

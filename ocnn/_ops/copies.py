@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ocnn._runtime import Route, aligned_cast, choose_route
+from ocnn._runtime import aligned_cast
 
 _Copy = Callable[[Sequence[Tensor], torch.dtype], list[Tensor]]
 
@@ -17,16 +17,6 @@ def cast_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]
     if narrows and len(tensors) > 1 and _can_concatenate(tensors):
         return _concatenation(*(tensor.shape for tensor in tensors))(tensors, dtype)
     return [aligned_cast(tensor, dtype) for tensor in tensors]
-
-
-def copier_of(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-    """A function that makes new copies of these tensors, which must not need gradients."""
-    first = tensors[0]
-    if _can_concatenate(tensors) and choose_route(first.device, first.dtype) is Route.TRITON:
-        copy = _concatenation(*(tensor.shape for tensor in tensors))
-        return lambda: copy(tensors, first.dtype)
-    # Multiplying is PyTorch's one way to copy a list of tensors into new ones with few launches.
-    return lambda: list(torch._foreach_mul(tuple(tensors), 1))
 
 
 def _can_concatenate(tensors: Sequence[Tensor]) -> bool:

@@ -7,10 +7,17 @@ from torch.nn.functional import pad
 from ocnn._backends import ConvOptions
 from ocnn._operands import KernelMap
 from ocnn._ops.conv import convolve
+from ocnn._ops.mapped import MappedConv, rows_through
 from ocnn._ops.rows import suits_row_kernels
+from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import cast_to, widened
 
 
+def _rows(x: Tensor, kernel_map: KernelMap, transposed: bool = False) -> RowsOfCall:
+    return rows_through(x, [MappedConv(x, None, kernel_map, ConvOptions(transposed))])
+
+
+@deferrable(_rows)
 def window_sums(x: Tensor, kernel_map: KernelMap, transposed: bool = False) -> Tensor:
     """In the dtype of `x`, also under autocast."""
     ones = x.new_ones(kernel_map.spec.taps, 1, x.shape[1])
@@ -18,6 +25,7 @@ def window_sums(x: Tensor, kernel_map: KernelMap, transposed: bool = False) -> T
         return convolve(x, ones, None, kernel_map, ConvOptions(transposed, depthwise=True))
 
 
+@deferrable(_rows)
 def window_means(x: Tensor, kernel_map: KernelMap) -> Tensor:
     """Over the rows that are present, or zero if none is."""
     assert kernel_map.table is not None

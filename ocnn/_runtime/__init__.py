@@ -4,6 +4,17 @@ Importing this package does not import Triton.
 """
 
 from ocnn._runtime.backlog import Backlog
+from ocnn._runtime.cuda_graph import CudaGraph, private_stream
+from ocnn._runtime.deferral import (
+    Level,
+    NotDeferrable,
+    Op,
+    Rows,
+    RowsOfCall,
+    active_trace,
+    deferrable,
+    unwatched,
+)
 from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.launch import (
     Kernel,
@@ -12,7 +23,7 @@ from ocnn._runtime.launch import (
     specialize,
     unaligned,
 )
-from ocnn._runtime.lead_stream import using_lead_stream
+from ocnn._runtime.lead_stream import on_lead_stream, using_lead_stream
 from ocnn._runtime.loading import load_all
 from ocnn._runtime.memory import aligned_cast, aligned_contiguous, allocate
 from ocnn._runtime.modes import (
@@ -44,9 +55,11 @@ from ocnn._runtime.settings import (
 from ocnn._runtime.side_stream import join_side_stream, on_side_stream, using_side_stream
 from ocnn._runtime.streams import (
     current_lane,
+    current_stream_handle,
     is_foreign_capture,
     join_stream,
     one_capture_lane,
+    stream_of,
     zeroed_counters,
 )
 from ocnn._runtime.switchboard import expose_switch, switches
@@ -56,13 +69,20 @@ from ocnn._runtime.triton_cache import writable_cache
 __all__ = [
     "TRITON_DISABLED",
     "Backlog",
+    "CudaGraph",
     "Gpu",
     "Kernel",
+    "Level",
     "Mode",
+    "NotDeferrable",
+    "Op",
     "Route",
+    "Rows",
+    "RowsOfCall",
     "TensorCache",
     "Types",
     "Wait",
+    "active_trace",
     "aligned_cast",
     "aligned_contiguous",
     "allocate",
@@ -75,6 +95,8 @@ __all__ = [
     "current_lane",
     "current_mode",
     "current_settings",
+    "current_stream_handle",
+    "deferrable",
     "describe",
     "device_constant",
     "expose_switch",
@@ -87,17 +109,21 @@ __all__ = [
     "join_stream",
     "load_all",
     "needs_grad",
+    "on_lead_stream",
     "on_side_stream",
     "one_capture_lane",
     "outside_compiled_graphs",
     "outside_inference_mode",
     "padded_rows",
+    "private_stream",
     "quiet_waits",
     "savable",
     "specialize",
+    "stream_of",
     "switches",
     "true_row_count",
     "unaligned",
+    "unwatched",
     "using_lead_stream",
     "using_side_stream",
     "why_not_triton",

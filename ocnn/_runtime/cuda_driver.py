@@ -74,7 +74,6 @@ def direct_launcher(
         values=", ".join(values + ["0"] * (len(codes) - len(values))),
     )
     scope: dict[str, Any] = {
-        "__name__": __name__,  # `ocnn.graphed` tells our launches from a model's by their module.
         "block": _block,
         "pack": struct.Struct(_HEADER.format + codes).pack_into,
         "cuLaunchKernelEx": driver.cuLaunchKernelEx,

@@ -3,8 +3,9 @@
 Such a matrix has as many rows as a *capacity*, and the number of its true rows is on the device.
 No two capacities are equal, so the number of rows tells which count applies.
 
-Padding holds finite values, and its gradient is zero. An op that works row by row keeps this true
-without knowing of it. One that combines rows, as a batch norm does, must ask `true_row_count`.
+Padding holds finite values, and its gradient is zero. An op that works row by row, and is finite
+everywhere, keeps this true without knowing of it. One that combines rows, as a batch norm does,
+must ask `true_row_count`.
 """
 
 import contextlib

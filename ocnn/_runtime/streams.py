@@ -18,6 +18,11 @@ _shared_capture: contextvars.ContextVar[Lane] = contextvars.ContextVar("capture"
 _counters: dict[tuple, tuple[Tensor, Lane]] = {}
 
 
+def current_stream_handle(device: int) -> int:
+    """That of GPU `device`, or 0 for any other device."""
+    return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+
+
 def current_lane(device: int) -> Lane:
     """The lane of GPU `device`. Other devices, which have the index -1, have the one lane 0."""
     stream = 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
@@ -65,9 +70,12 @@ def zeroed_counters(like: Tensor, size: int) -> tuple[Tensor, bool]:
 def join_stream(device: int, other: int) -> torch.cuda.Stream:
     """Makes the current stream wait for all that was launched on `other`, and returns it."""
     current = torch.cuda.current_stream(device)
-    # The handle 0 would make ExternalStream take a new stream from PyTorch's pool.
-    earlier = (
-        torch.cuda.ExternalStream(other, device) if other else torch.cuda.default_stream(device)
-    )
-    current.wait_stream(earlier)
+    current.wait_stream(stream_of(device, other))
     return current
+
+
+def stream_of(device: int, handle: int) -> torch.cuda.Stream:
+    # The handle 0 would make ExternalStream take a new stream from PyTorch's pool.
+    return (
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    )

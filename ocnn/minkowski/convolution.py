@@ -4,15 +4,14 @@ import enum
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ocnn._backends import ConvOptions
-from ocnn._fusion import MappedConv, fusable
+from ocnn._fusion import fusable
 from ocnn._geometry import PerAxis
-from ocnn._operands import KernelMap
-from ocnn._ops import check_operands, convolve
-from ocnn._runtime import outside_compiled_graphs
-from ocnn._support import cast_to, positive_int
+from ocnn._ops import MappedConv, check_operands, convolve_mapped
+from ocnn._runtime import outside_compiled_graphs, unwatched
+from ocnn._support import positive_int
 from ocnn.minkowski._window_layer import Target, WindowLayer
 from ocnn.minkowski.kernel import KernelGenerator
 from ocnn.minkowski.manager import CoordinateManager, CoordinateMapKey
@@ -66,32 +65,38 @@ class _Convolution(WindowLayer):
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
 
-    @outside_compiled_graphs
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         """Computes at the rows of `coordinates` if given, unless it has one tap at stride 1."""
+        return self._convolve(input, self.kernel, self.bias, coordinates)
+
+    @outside_compiled_graphs
+    @unwatched
+    def _convolve(
+        self, input: SparseTensor, kernel: Tensor, bias: Tensor | None, target: Target
+    ) -> SparseTensor:
         self._check_input(input)
         x, bias_shape = input._F, (1, self.out_channels)
-        check_operands(
-            x, self.in_channels, kernel=(self.kernel, self._shape), bias=(self.bias, bias_shape)
-        )
-        key, conv = self._mapped(input._manager, input._key, coordinates)
-        if not self.use_mm:
-            return input._with(convolve(x, *conv), key)
-        bias = None if conv.bias is None else cast_to(conv.bias, x.dtype)
-        return input._with(nn.functional.linear(x, cast_to(conv.weights, x.dtype).t(), bias))
+        check_operands(x, self.in_channels, kernel=(kernel, self._shape), bias=(bias, bias_shape))
+        key, conv = self._mapped(input._manager, input._key, kernel, bias, target)
+        return input._with(convolve_mapped(x, conv), key)
 
     def _mapped(
-        self, manager: CoordinateManager, key: CoordinateMapKey, target: Target = None
+        self,
+        manager: CoordinateManager,
+        key: CoordinateMapKey,
+        kernel: Tensor,
+        bias: Tensor | None,
+        target: Target = None,
     ) -> tuple[CoordinateMapKey, MappedConv]:
-        kernel, bias, options = self.kernel, self.bias, self._options
-        vector = None if bias is None else bias.view(-1)
         if self.use_mm:
-            identity = KernelMap.identity(len(key._voxels))
-            return key, MappedConv(kernel, vector, identity, _PLAIN)
+            return key, MappedConv(kernel, bias, None, _PLAIN)
         key, kernel_map = self._link(manager, key, target)
-        weights = kernel[:, None] if options.depthwise else kernel
-        weights = weights.mT if options.transposed else weights
-        return key, MappedConv(weights, vector, kernel_map, options)
+        return key, MappedConv(kernel, bias, kernel_map, self._options, _by_tap)
+
+
+def _by_tap(kernel: Tensor, options: ConvOptions) -> Tensor:
+    weights = kernel[:, None] if options.depthwise else kernel
+    return weights.mT if options.transposed else weights
 
 
 @fusable

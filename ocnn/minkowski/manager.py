@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ocnn._geometry import Geometry, PerAxis, per_axis
+from ocnn._runtime import unwatched
 from ocnn._support import check_tensors, is_exporting
 from ocnn._voxels import (
     Repeats,
@@ -143,6 +144,7 @@ class CoordinateManager:
         key._voxels, key._owner = voxels, self._token
         return key
 
+    @unwatched
     def _insert(
         self, coordinates: Tensor, tensor_stride: PerAxis, name: str | None, floors: bool = False
     ) -> tuple[CoordinateMapKey, Repeats | None]:

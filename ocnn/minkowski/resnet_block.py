@@ -84,7 +84,7 @@ def _stages(pairs: Any, relu: Any, x: SparseTensor) -> tuple[CoordinateMapKey, l
         plain_state(conv, MinkowskiConvolution)
         if conv._expands or conv.dimension != x.D or conv.kernel.shape != conv._shape:
             raise NotFusable("a convolution makes new voxels, or does not fit its input")
-        key, mapped = conv._mapped(x._manager, key)
+        key, mapped = conv._mapped(x._manager, key, conv.kernel, conv.bias)
         batch_norm = plain_state(norm, MinkowskiBatchNorm)["_modules"].get("bn")
         stages.append(StageLayers(mapped, batch_norm, relu))
     return key, stages

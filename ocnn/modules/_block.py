@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from ocnn._fusion import (
     ChainLayers,
-    MappedConv,
     NotFusable,
     StageLayers,
     fusable,
     fuse,
     plain_state,
 )
+from ocnn._ops import MappedConv
 from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv
 from ocnn.octree import Octree
 

@@ -1,16 +1,34 @@
 """im2col on an octree, which gathers each node's neighbours, and its transpose col2im."""
 
+import functools
+
 from torch import Tensor
 
 from ocnn._geometry import kernel_name
 from ocnn._ops import gather_rows, scatter_rows
+from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import ShapeError, check_tensors
+from ocnn.nn._rows import window_ends
 from ocnn.octree import Octree
 from ocnn.octree._core import check_rows, neighbor_table, row_count
 
 __all__ = ["col2octree", "octree2col"]
 
 
+def _rows(
+    direction: int,
+    data: Tensor,
+    octree: Octree,
+    depth: int,
+    kernel_size: str = "333",
+    stride: int = 1,
+    nempty: bool = False,
+) -> RowsOfCall:
+    read, written = window_ends(octree, depth, stride, nempty)[::direction]
+    return [(data, read)], [written]
+
+
+@deferrable(functools.partial(_rows, 1))
 def octree2col(
     data: Tensor,
     octree: Octree,
@@ -38,6 +56,7 @@ def octree2col(
     return gather_rows(data, table.flatten()).unflatten(0, table.shape)
 
 
+@deferrable(functools.partial(_rows, -1))
 def col2octree(
     data: Tensor,
     octree: Octree,

@@ -2,12 +2,15 @@
 
 from torch import Tensor, nn
 
+from ocnn._runtime import deferrable
+from ocnn.nn._rows import to_depth
 from ocnn.octree import Octree
 from ocnn.octree._core import check_rows, derived
 
 __all__ = ["Octree2Voxel", "octree2voxel"]
 
 
+@deferrable(to_depth(None))
 def octree2voxel(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
     """Converts the features of a level to a dense voxel grid.
 

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from ocnn._backends import DEFAULT_MAX_BUFFER, ConvOptions
 from ocnn._geometry import Geometry, KernelSize, along_xyz, check_stride, layer_geometry
-from ocnn._operands import KernelMap
-from ocnn._ops import check_operands, convolve
-from ocnn._runtime import expose_switch, flag
+from ocnn._ops import MappedConv, check_operands, convolve_mapped
+from ocnn._runtime import expose_switch, flag, unwatched
 from ocnn._support import check_tensors, positive_int
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_DEPTH
-from ocnn.octree._core import MapRecipe, check_parents, check_rows, octree_map
+from ocnn.octree._core import LevelMap, check_parents, check_rows
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]
@@ -79,6 +78,21 @@ class OctreeConvBase:
         pad_parents: bool,
     ) -> Tensor:
         """With `pad_parents`, the coarse side of a strided layer has rows for empty nodes too."""
+        out = convolve_mapped(data, self._checked(data, weights, bias, octree, depth, pad_parents))
+        if pad_parents and bias is not None and not self._transposed:
+            return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
+        return out
+
+    @unwatched
+    def _checked(
+        self,
+        data: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        octree: Octree,
+        depth: int,
+        pad_parents: bool,
+    ) -> MappedConv:
         upsampling = self.stride == 2 and self._transposed
         check_rows(data, octree, depth, not pad_parents if upsampling else self.nempty)
         check_operands(
@@ -87,20 +101,17 @@ class OctreeConvBase:
             weights=(weights, self.weights_shape),
             bias=(bias, (self.out_channels,)),
         )
-        out = convolve(data, weights, bias, self._map(octree, depth, pad_parents), self._options())
-        if pad_parents and bias is not None and not self._transposed:
-            return torch.where(octree.nempty_mask(depth - 1)[:, None], out, 0)
-        return out
+        return MappedConv(weights, bias, self._map(octree, depth, pad_parents), self._options())
 
     # Every route, including the fused one, reads a layer's settings only through these two methods.
 
-    def _map(self, octree: Octree, depth: int, pad_parents: bool) -> KernelMap | MapRecipe:
+    def _map(self, octree: Octree, depth: int, pad_parents: bool) -> LevelMap:
         geometry = layer_geometry(self.kernel, self.stride, self._dilation)
         if self.stride == 2 and self._transposed:
             # Use the map of the convolution that this is the transpose of, which reads depth + 1.
             depth = depth + 1
             check_parents(octree, depth)
-        return octree_map(octree, depth, geometry, self.nempty, pad_parents)
+        return LevelMap(octree, depth, geometry, self.nempty, pad_parents)
 
     def _options(self) -> ConvOptions:
         use_triton = self.method == "triton"

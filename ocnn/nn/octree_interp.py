@@ -7,8 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._ops import blend_rows, gather_rows
+from ocnn._runtime import Level, RowsOfCall, deferrable
 from ocnn._support import check_floating, sum_dtype
-from ocnn.nn._rows import as_query, check_queries, host_can_check, lost_queries, trilinear_stencil
+from ocnn.nn._rows import (
+    as_query,
+    check_queries,
+    host_can_check,
+    lost_queries,
+    to_depth,
+    trilinear_stencil,
+)
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
@@ -76,6 +84,7 @@ def octree_linear_pts(
     return _interpolate("linear", data, octree, depth, pts, CELL_UNITS, nempty, bound_check)
 
 
+@deferrable(to_depth(1))
 def octree_nearest_upsample(
     data: Tensor, octree: Octree, depth: int, nempty: bool = False
 ) -> Tensor:
@@ -185,8 +194,7 @@ class OctreeInterp(nn.Module):
 
     def _with_nan_filled(self, result: Tensor, pts: Tensor, depth: int) -> Tensor:
         """Does to a model's result what `forward` has left undone."""
-        pts = as_query(pts, result.device, depth)
-        return result if host_can_check(pts) else torch.where(lost_queries(pts), torch.nan, result)
+        return _fill_nan(result, pts, depth)
 
     def extra_repr(self) -> str:
         return (
@@ -234,22 +242,50 @@ class OctreeUpsample(nn.Module):
             for level in range(depth, target):
                 data = octree_nearest_upsample(data, octree, level, self.nempty)
             return data
-
-        check_floating(data, "Linear interpolation")
-        dtype = sum_dtype(data.dtype)
-
-        def stencil() -> tuple[Tensor, Tensor]:
-            *cell, sample = octree.xyzb(target, self.nempty)
-            centres = (torch.stack(cell, dim=1).to(dtype) + 0.5) * 2.0 ** (depth - target)
-            return trilinear_stencil(octree, depth, centres, sample, self.nempty, dtype)
-
-        key = ("upsampling", level_record(octree, depth).token, self.nempty, dtype)
-        return blend_rows(data, *derived(octree, target, key, stencil))
+        return _upsample(data, octree, depth, target, self.nempty)
 
     def extra_repr(self) -> str:
         return f"method={self.method}, nempty={self.nempty}"
 
 
+@deferrable(
+    lambda data, octree, depth, target, nempty: to_depth(target - depth)(
+        data, octree, depth, nempty
+    )
+)
+def _upsample(data: Tensor, octree: Octree, depth: int, target: int, nempty: bool) -> Tensor:
+    check_floating(data, "Linear interpolation")
+    dtype = sum_dtype(data.dtype)
+
+    def stencil() -> tuple[Tensor, Tensor]:
+        *cell, sample = octree.xyzb(target, nempty)
+        centres = (torch.stack(cell, dim=1).to(dtype) + 0.5) * 2.0 ** (depth - target)
+        return trilinear_stencil(octree, depth, centres, sample, nempty, dtype)
+
+    key = ("upsampling", level_record(octree, depth).token, nempty, dtype)
+    return blend_rows(data, *derived(octree, target, key, stencil))
+
+
+@deferrable(lambda result, pts, depth: ([(result, len(pts)), (pts, len(pts))], [len(pts)]))
+def _fill_nan(result: Tensor, pts: Tensor, depth: int) -> Tensor:
+    pts = as_query(pts, result.device, depth)
+    return result if host_can_check(pts) else torch.where(lost_queries(pts), torch.nan, result)
+
+
+def _rows_at_points(
+    method: str,
+    data: Tensor,
+    octree: Octree,
+    depth: int,
+    pts: Tensor,
+    grid: Grid,
+    nempty: bool,
+    *_: bool,
+) -> RowsOfCall:
+    return [(data, Level(octree, depth, nempty)), (pts, len(pts))], [len(pts)]
+
+
+@deferrable(_rows_at_points)
 def _interpolate(
     method: str,
     data: Tensor,

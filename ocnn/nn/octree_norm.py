@@ -1,15 +1,62 @@
 """Normalisation over a batch, or over each sample's groups of channels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import ShapeError, check_floating, sum_dtype
-from ocnn.nn._rows import samples_of
+from ocnn.nn._rows import samples_of, to_depth
 from ocnn.octree import Octree
+from ocnn.octree._core import row_count
 
 __all__ = ["OctreeBatchNorm", "OctreeGroupNorm", "OctreeInstanceNorm", "OctreeNorm"]
 
 OctreeBatchNorm = nn.BatchNorm1d
+
+
+def _rows(data: Tensor, octree: Octree, depth: int, nempty: bool | None, *_: Any) -> RowsOfCall:
+    if nempty is None:
+        nempty = data.shape[0] == row_count(octree, depth, True)
+    return to_depth(0)(data, octree, depth, nempty)
+
+
+@deferrable(_rows)
+def _group_norm(
+    data: Tensor,
+    octree: Octree,
+    depth: int,
+    nempty: bool | None,
+    channels: int,
+    per_group: int,
+    weights: Tensor,
+    bias: Tensor,
+    eps: float,
+) -> Tensor:
+    samples = samples_of(data, octree, depth, nempty)
+    check_floating(data, "Group norm")
+    if data.shape[1] != channels:
+        raise ShapeError(
+            f"The features have {data.shape[1]} channels, but this norm was made with "
+            f"in_channels={channels}."
+        )
+    wide = data.to(sum_dtype(data.dtype))
+    count = samples.sizes.to(wide.dtype) * per_group + eps
+
+    # Subtract the mean first, since E[x^2] - E[x]^2 loses precision when the mean is large.
+    centred = wide - samples.spread(_group_total(samples.sum(wide), per_group) / count)
+    variance = _group_total(samples.sum(centred * centred), per_group) / count
+    scale = torch.rsqrt(variance + eps) * weights
+    return torch.addcmul(bias, centred, samples.spread(scale)).to(data.dtype)
+
+
+def _group_total(totals: Tensor, per_group: int) -> Tensor:
+    """(B, C) -> (B, C): each channel gets the sum over its group."""
+    if per_group == 1:
+        return totals
+    groups = totals.unflatten(1, (-1, per_group))
+    return groups.sum(2, keepdim=True).expand_as(groups).flatten(1)
 
 
 class OctreeGroupNorm(nn.Module):
@@ -69,28 +116,9 @@ class OctreeGroupNorm(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, data: Tensor, octree: Octree, depth: int) -> Tensor:
-        samples = samples_of(data, octree, depth, self.nempty)
-        check_floating(data, "Group norm")
-        if data.shape[1] != self.in_channels:
-            raise ShapeError(
-                f"The features have {data.shape[1]} channels, but this norm was made with "
-                f"in_channels={self.in_channels}."
-            )
-        wide = data.to(sum_dtype(data.dtype))
-        count = samples.sizes.to(wide.dtype) * self.channels_per_group + self.eps
-
-        # Subtract the mean first, since E[x^2] - E[x]^2 loses precision when the mean is large.
-        centred = wide - samples.spread(self._group_total(samples.sum(wide)) / count)
-        variance = self._group_total(samples.sum(centred * centred)) / count
-        scale = torch.rsqrt(variance + self.eps) * self.weights
-        return torch.addcmul(self.bias, centred, samples.spread(scale)).to(data.dtype)
-
-    def _group_total(self, totals: Tensor) -> Tensor:
-        """(B, C) -> (B, C): each channel gets the sum over its group."""
-        if self.channels_per_group == 1:
-            return totals
-        groups = totals.unflatten(1, (self.group, self.channels_per_group))
-        return groups.sum(2, keepdim=True).expand_as(groups).flatten(1)
+        channels = self.in_channels, self.channels_per_group
+        affine = self.weights, self.bias
+        return _group_norm(data, octree, depth, self.nempty, *channels, *affine, self.eps)
 
     def extra_repr(self) -> str:
         return (

@@ -2,12 +2,15 @@
 
 from torch import Tensor
 
+from ocnn._runtime import deferrable
+from ocnn.nn._rows import between_modes
 from ocnn.octree import Octree
 from ocnn.octree._core import check_rows, row_count
 
 __all__ = ["octree_depad", "octree_pad"]
 
 
+@deferrable(between_modes(nempty=True))
 def octree_pad(data: Tensor, octree: Octree, depth: int, val: float = 0.0) -> Tensor:
     """Inserts a row for each empty node, so that every node of the level has one.
 
@@ -25,6 +28,7 @@ def octree_pad(data: Tensor, octree: Octree, depth: int, val: float = 0.0) -> Te
     return out.index_copy_(0, octree.nempty_index(depth), data)
 
 
+@deferrable(between_modes(nempty=False))
 def octree_depad(data: Tensor, octree: Octree, depth: int) -> Tensor:
     """Drops the rows of empty nodes. This undoes `octree_pad`.
 

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from ocnn._geometry import KernelSize, check_stride, kernel_name
 from ocnn._ops import TritonMaxPool, TritonRunMeans, blend_rows, suits_row_kernels
-from ocnn._runtime import savable
+from ocnn._runtime import Level, RowsOfCall, deferrable, savable
 from ocnn._support import ShapeError, check_floating, check_tensors, float_dtype, sum_dtype
-from ocnn.nn._rows import samples_of, sorted_keys
+from ocnn.nn._rows import samples_of, sorted_keys, to_depth, window_ends
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
 from ocnn.octree._cells import BATCH_SHIFT
@@ -32,6 +32,14 @@ __all__ = [
 ]
 
 
+def _max_pool_rows(
+    data: Tensor, octree: Octree, depth: int, nempty: bool = False, return_indices: bool = False
+) -> RowsOfCall:
+    written = Level(octree, depth - 1, nempty), Level(octree, depth - 1, True)
+    return [(data, Level(octree, depth, nempty))], written[: 1 + return_indices]
+
+
+@deferrable(_max_pool_rows)
 def octree_max_pool(
     data: Tensor, octree: Octree, depth: int, nempty: bool = False, return_indices: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -79,6 +87,14 @@ def _max_pool(data: Tensor, octree: Octree, depth: int, nempty: bool) -> tuple[T
     return out.masked_fill(childless, 0), indices
 
 
+def _max_unpool_rows(
+    data: Tensor, indices: Tensor, octree: Octree, depth: int, nempty: bool = False
+) -> RowsOfCall:
+    read = (data, Level(octree, depth, nempty)), (indices, Level(octree, depth, True))
+    return read, [Level(octree, depth + 1, nempty)]
+
+
+@deferrable(_max_unpool_rows)
 def octree_max_unpool(
     data: Tensor, indices: Tensor, octree: Octree, depth: int, nempty: bool = False
 ) -> Tensor:
@@ -118,6 +134,14 @@ def _check_children(octree: Octree, depth: int) -> None:
         )
 
 
+def _avg_pool_rows(
+    data: Tensor, octree: Octree, depth: int, kernel: str, stride: int = 2, nempty: bool = False
+) -> RowsOfCall:
+    read, written = window_ends(octree, depth, stride, nempty)
+    return [(data, read)], [written]
+
+
+@deferrable(_avg_pool_rows)
 def octree_avg_pool(
     data: Tensor, octree: Octree, depth: int, kernel: str, stride: int = 2, nempty: bool = False
 ) -> Tensor:
@@ -142,6 +166,7 @@ def octree_avg_pool(
     return blend_rows(data, table, count.clamp_(min=1).reciprocal_().expand(table.shape))
 
 
+@deferrable(to_depth(None))
 def octree_global_pool(data: Tensor, octree: Octree, depth: int, nempty: bool = False) -> Tensor:
     """Averages the features of each sample.
 

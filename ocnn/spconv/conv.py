@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ocnn._backends import ConvOptions
 from ocnn._fusion import (
     ChainLayers,
-    MappedConv,
     NotFusable,
     StageLayers,
     check_no_global_hooks,
@@ -19,9 +18,9 @@ from ocnn._fusion import (
     plain_state,
 )
 from ocnn._geometry import PerAxis, per_axis
-from ocnn._ops import check_operands, convolve
-from ocnn._runtime import outside_compiled_graphs
-from ocnn._support import cast_to, positive_int
+from ocnn._ops import MappedConv, check_operands, convolve_mapped
+from ocnn._runtime import outside_compiled_graphs, unwatched
+from ocnn._support import positive_int
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
 
@@ -44,6 +43,8 @@ __all__ = [
     "SubMConv3d",
     "SubMConv4d",
 ]
+
+_OPTIONS = ConvOptions(transposed=False), ConvOptions(transposed=True)
 
 
 class SparseConvolution(WindowLayer):
@@ -151,7 +152,7 @@ class SparseConvolution(WindowLayer):
             input: A tensor with `in_channels`.
             add_input: A tensor with the result's indices and channels, which is added to it.
         """
-        out, _ = self._convolve(input, [])
+        out, _ = self._convolve(input, self.weight, self.bias, [])
         return out if add_input is None else out + add_input
 
     def _run_before(self, input: Any, following: Sequence[nn.Module]) -> tuple[Any, int]:
@@ -163,35 +164,40 @@ class SparseConvolution(WindowLayer):
         except NotFusable:
             return self(input), 0
         has_relu = len(following) > 1 and type(following[1]) is nn.ReLU
-        return self._convolve(input, following[: 1 + has_relu])
+        return self._convolve(input, self.weight, self.bias, following[: 1 + has_relu])
 
     @outside_compiled_graphs
+    @unwatched
     def _convolve(
-        self, input: SparseConvTensor, to_fuse: Sequence[nn.Module]
+        self,
+        input: SparseConvTensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        to_fuse: Sequence[nn.Module],
     ) -> tuple[SparseConvTensor, int]:
         """The result, and how many of the layers `to_fuse` it includes: all or none."""
         self._check_input(input)
-        key = self.indice_key
+        key, shape = self.indice_key, (self.out_channels, *self.kernel_size, self.in_channels)
+        operands = {"weight": (weight, shape), "bias": (bias, shape[:1])}
+        check_operands(input.features, self.in_channels, **operands)
         if self.conv1x1 and (
             not self.inverse or key in input._pointwise_keys - input.indice_dict.keys()
         ):
-            x = input.features
-            bias = None if self.bias is None else cast_to(self.bias, x.dtype)
-            weight = cast_to(self._matrix().t(), x.dtype)
-            result = input.replace_feature(nn.functional.linear(x, weight, bias))
+            conv = MappedConv(weight, bias, None, _OPTIONS[False], _as_matrix)
+            result = input.replace_feature(convolve_mapped(input.features, conv))
             if key is not None and not self.subm:
                 result._pointwise_keys = input._pointwise_keys | {key}
             return result, 0
 
         link, key = self._link(input), None if self.inverse else key
-        x, weights = link.inputs.merge(input.features), self._by_tap(link.transposed)
-        conv = MappedConv(weights, self.bias, link.kernel_map(), ConvOptions(link.transposed))
+        x, arrange = link.inputs.merge(input.features), _as_one_tap if self.conv1x1 else _by_tap
+        conv = MappedConv(weight, bias, link.kernel_map(), _OPTIONS[link.transposed], arrange)
         # A norm counts rows, and the fused op has only the voxels.
         if to_fuse and link.outputs.duplicates is None:
             fused = fuse(x, lambda: [ChainLayers([StageLayers(conv, *to_fuse)])])
             if fused is not None:
                 return input._following(link, key, fused), len(to_fuse)
-        return input._following(link, key, convolve(x, *conv)), 0
+        return input._following(link, key, convolve_mapped(x, conv)), 0
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
@@ -208,24 +214,19 @@ class SparseConvolution(WindowLayer):
     def _shape_in_spconv1(self) -> tuple[int, ...]:
         return *self.kernel_size, self.in_channels, self.out_channels
 
-    def _by_tap(self, transposed: bool) -> Tensor:
-        """A view of the weight as (taps, in, out), or as (taps, out, in) if `transposed`."""
-        if self.conv1x1:
-            return (self._matrix().t() if transposed else self._matrix())[None]
-        return self.weight.flatten(1, -2).permute((1, 0, 2) if transposed else (1, 2, 0))
 
-    def _matrix(self) -> Tensor:
-        return self.weight.reshape(self.in_channels, self.out_channels)
+def _by_tap(weight: Tensor, options: ConvOptions) -> Tensor:
+    """A view of the weight as (taps, in, out), or as (taps, out, in) if transposed."""
+    return weight.flatten(1, -2).permute((1, 0, 2) if options.transposed else (1, 2, 0))
 
-    def _check_input(self, input: SparseConvTensor) -> None:
-        super()._check_input(input)
-        shape = self.out_channels, *self.kernel_size, self.in_channels
-        check_operands(
-            input.features,
-            self.in_channels,
-            weight=(self.weight, shape),
-            bias=(self.bias, shape[:1]),
-        )
+
+def _as_matrix(weight: Tensor, options: ConvOptions) -> Tensor:
+    matrix = weight.reshape(weight.shape[-1], weight.shape[0])
+    return matrix.t() if options.transposed else matrix
+
+
+def _as_one_tap(weight: Tensor, options: ConvOptions) -> Tensor:
+    return _as_matrix(weight, options)[None]
 
 
 class _OfOneKind(SparseConvolution):

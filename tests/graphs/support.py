@@ -1,4 +1,5 @@
 import copy
+import random
 
 import torch
 from torch import nn as tnn
@@ -31,9 +32,9 @@ def scene(points, nempty=True, samples=3, depth=DEPTH, channels=C, seed=None):
     return data, octree, depth, octree.query_points
 
 
-def twins(model):
+def twins(model, dtype=DTYPE):
     """The model graphed, and an eager copy."""
-    model = model.to(DEVICE, DTYPE)
+    model = model.to(DEVICE, dtype)
     eager = copy.deepcopy(model)
     return ocnn.graphed(model), eager
 
@@ -41,9 +42,12 @@ def twins(model):
 def step(model, data, *rest):
     """The output, and the gradients of the features and of each parameter."""
     data = data.detach().requires_grad_()
+    random.seed(len(data))
+    torch.manual_seed(len(data))
     out = model(data, *rest)
     weights = torch.arange(out.numel(), device=out.device).view(out.shape).sin()
-    grads = torch.autograd.grad((out * weights).sum(), [data, *model.parameters()])
+    sources = [data, *model.parameters()]
+    grads = torch.autograd.grad((out * weights).sum(), sources, allow_unused=True)
     return out, grads
 
 
@@ -53,9 +57,25 @@ def is_replayed(out):
 
 def assert_same_step(graphed, eager, *inputs, replayed=True):
     (got, got_grads), (want, want_grads) = step(graphed, *inputs), step(eager, *inputs)
-    assert is_replayed(got) == replayed
+    assert replayed in (None, is_replayed(got))
     assert_each_close([got, *graphed.buffers()], [want, *eager.buffers()], VALUES)
-    assert_each_close(got_grads, want_grads, GRADIENTS)
+    assert [grad is None for grad in got_grads] == [grad is None for grad in want_grads]
+    given = ([grad for grad in grads if grad is not None] for grads in (got_grads, want_grads))
+    assert_each_close(*given, GRADIENTS)
+
+
+def assert_same_steps(graphed, eager, scenes, replayed=True):
+    """The first step is the one that the model is learnt in. `replayed` is for the others."""
+    for number, inputs in enumerate(scenes):
+        assert_same_step(graphed, eager, *inputs, replayed=replayed if number else None)
+
+
+def warm_twins(model):
+    """As `twins`, after a call, so that the next is replayed."""
+    pair = twins(model)
+    for one in pair:
+        one(*scene(10))
+    return pair
 
 
 class Around(tnn.Module):

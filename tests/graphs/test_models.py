@@ -1,22 +1,22 @@
 """Graphed models equal eager ones in outputs, each gradient and running statistics."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn as tnn
 from torch.nn import functional
 
 from ocnn import models, modules, nn
-from ocnn._graphs.checks import watcher
 from tests.conftest import INTERPRETED
 from tests.graphs.conftest import DEVICE, ON_GPU
-from tests.graphs.support import DEPTH, VALUES, C, assert_same_step, is_replayed, scene, step, twins
+from tests.graphs.support import DEPTH, GRADIENTS, VALUES, C, assert_same_steps, scene, step, twins
 from tests.layers.catalogue import CHANNELS, OPERATORS
 from tests.layers.support import both_modes
 from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+
+# A norm subtracts these again.
+IDLE_BIASES = "conv1.bias", "skip.bias"
 
 
 class SmallUNet(models.UNet):
@@ -79,13 +79,6 @@ class GroupNormClassifier(tnn.Module):
         return self.head(nn.octree_global_pool(x, octree, depth - 2, self.nempty))
 
 
-def without_dropout(model):
-    for layer in model.modules():
-        if isinstance(layer, tnn.Dropout):
-            layer.p = 0.0
-    return model
-
-
 def small_hrnet(nempty):
     model = models.HRNet(C, 5, 2, nempty=nempty)
     for branches in model.branches:
@@ -111,28 +104,31 @@ CLASSIFIERS = {
 
 @both_modes
 @pytest.mark.parametrize("name", SEGMENTERS | CLASSIFIERS)
-def test_steps_of_changing_size(name, nempty):
-    graphed, eager = twins(without_dropout((SEGMENTERS | CLASSIFIERS)[name](nempty)))
+def test_steps_of_changing_size(name, nempty, replayed):
+    graphed, eager = twins((SEGMENTERS | CLASSIFIERS)[name](nempty))
     arguments, samples = (3, 8) if name in CLASSIFIERS else (4, 3)
-    for points in (60, 20, 300, 90) if ON_GPU else (30, 8):
-        assert_same_step(graphed, eager, *scene(points, nempty, samples)[:arguments])
+    sizes = (60, 20, 300, 90) if ON_GPU else (8, 30, 12)
+    scenes = (scene(points, nempty, samples)[:arguments] for points in sizes)
+    assert_same_steps(graphed, eager, scenes)
     with torch.inference_mode():
         for points in 30, 12:
             inputs = scene(points, nempty, samples)[:arguments]
             assert_close(graphed.eval()(*inputs), eager.eval()(*inputs), VALUES)
+    assert len(replayed) == len(sizes)
 
 
 class OneOperator(tnn.Module):
     def __init__(self, operator, nempty):
         super().__init__()
         self.scale = tnn.Parameter(torch.rand(CHANNELS))
+        self.gain = tnn.Parameter(torch.rand(()))
         self.operator, self.nempty = operator, nempty
 
     def forward(self, data, octree, depth, points):
         # The shift makes the padding differ from zero, so that it shows if it leaks.
         x = nn.octree_max_pool(data, octree, depth, self.nempty) * self.scale + 3
         mode = () if isinstance(self.operator, tnn.Module) else (self.nempty,)
-        return self.operator(x, octree, depth - 1, *mode)
+        return self.operator(x, octree, depth - 1, *mode) * self.gain
 
 
 WITH_PARAMETERS = {
@@ -146,14 +142,12 @@ WITH_PARAMETERS = {
 
 
 @both_modes
-@pytest.mark.parametrize(
-    "name", [n for n in OPERATORS | WITH_PARAMETERS if "interp" not in n and n != "align"]
-)
+@pytest.mark.parametrize("name", [n for n in OPERATORS | WITH_PARAMETERS if n != "align"])
 def test_each_layer_keeps_padding_out(name, nempty):
     operator = WITH_PARAMETERS[name](nempty) if name in WITH_PARAMETERS else OPERATORS[name]
     graphed, eager = twins(OneOperator(operator, nempty))
-    for points in 40, 15:
-        assert_same_step(graphed, eager, *scene(points, nempty, channels=CHANNELS))
+    scenes = (scene(points, nempty, channels=CHANNELS) for points in (9, 40, 15))
+    assert_same_steps(graphed, eager, scenes)
 
 
 @pytest.mark.triton
@@ -179,36 +173,50 @@ def test_the_kernels_keep_padding_out(nempty, monkeypatch):
             return self.norm(self.up(data, octree, depth - 1))
 
     graphed, eager = twins(Net())
-    for points in 9, 4:
-        assert_same_step(graphed, eager, *scene(points, nempty, 2, depth=DEPTH - 1))
+    assert_same_steps(graphed, eager, (scene(n, nempty, 2, depth=DEPTH - 1) for n in (3, 9, 4)))
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("classes, bias", [(1, True), (13, False), (20, True), (100, True)])
-def test_a_narrow_head_runs_on_the_kernels(classes, bias, monkeypatch):
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_a_block_that_is_written_by_hand_is_one_fused_step(training, replayed, caplog, monkeypatch):
     monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
-    spy = mock.Mock(wraps=watcher.convolve_rows)
-    monkeypatch.setattr(watcher, "convolve_rows", spy)
+    caplog.set_level("DEBUG", "ocnn.fusion")
 
-    class Head(tnn.Linear):
-        def forward(self, data, octree, depth, points):
-            return super().forward(data)
+    class Block(tnn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv1 = nn.OctreeConv(C, C, "311", nempty=True, use_bias=True)
+            self.conv2, self.skip = nn.OctreeConv(C, C, "131", nempty=True), tnn.Linear(C, C)
+            self.norms = tnn.ModuleList(tnn.BatchNorm1d(C) for _ in range(4))
+            for bias in self.conv1.bias, self.skip.bias:
+                bias.detach().normal_()
 
-    graphed, exact = twins(Head(24, classes, bias))
-    for points in 90, 50:
-        data, *rest = scene(points, channels=24)
-        with torch.autocast(DEVICE.type, torch.float16):
-            got, got_grads = step(graphed, data, *rest)
-        want, want_grads = step(exact.double(), data.double(), *rest)
-        assert spy.called and is_replayed(got) and got.dtype == torch.float16
-        assert_each_close([got, *got_grads], [want, *want_grads], torch.float16)
+        def forward(self, x, octree, depth, points):
+            y = self.norms[0](self.conv1(x, octree, depth)).relu_()
+            y = self.norms[1](self.conv2(y, octree, depth))
+            y += self.norms[2](self.skip(x))
+            return functional.relu(self.norms[3](torch.relu(y)))
+
+    graphed, eager = twins(Block().train(training))
+    for points in 9, 4, 6:
+        inputs, found = scene(points, True, 2, depth=DEPTH - 1), []
+        for model in graphed, eager:
+            with torch.set_grad_enabled(training):
+                out, grads = step(model, *inputs) if training else (model(*inputs), ())
+            names = ["x", *dict(model.named_parameters())]
+            read = [g for g, n in zip(grads, names, strict=False) if n not in IDLE_BIASES]
+            found.append([out, *model.buffers(), *read])
+        assert_each_close(*found, GRADIENTS)
+    steps = [step for step in replayed[-1].steps if step.op.role != "count"]
+    assert [len(step.members) for step in steps] == [9 + 3 * training, 2]
+    assert "not fused" not in caplog.text
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast_follows_the_weights_as_they_change(dtype):
     graphed, eager = twins(PlainUNet(True))
-    for points in 300, 200:
+    for points in 300, 200, 250:
         with torch.autocast(DEVICE.type, dtype):
             got, want = graphed(*scene(points)), eager(*scene(points))
         assert got.dtype == want.dtype

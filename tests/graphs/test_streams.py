@@ -48,7 +48,7 @@ def delayed(function):
 def results(nempty, delay=lambda: None):
     torch.manual_seed(0)
     model = twins(ManyTables(nempty, delay))[0]
-    steps = [step(model, *scene(size, nempty, depth=DEPTH)) for size in (30_000, 20_000) * 2]
+    steps = [step(model, *scene(size, nempty, depth=DEPTH)) for size in (20_000, 30_000) * 2]
     return [tensor for out, grads in steps for tensor in (out, *grads)]
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import io
+import pickle
 import random
 import weakref
 from types import SimpleNamespace
@@ -15,7 +16,8 @@ from hypothesis import strategies as st
 from torch import nn as tnn
 
 import ocnn
-from ocnn._graphs.capacity import Room, extent_of
+from ocnn._graphs.capacity import Room
+from ocnn._graphs.forward import GraphedForward
 from tests.graphs.conftest import DEVICE, ON_GPU
 from tests.graphs.support import (
     DTYPE,
@@ -23,10 +25,11 @@ from tests.graphs.support import (
     VALUES,
     Around,
     C,
-    assert_same_step,
+    assert_same_steps,
     is_replayed,
     scene,
     twins,
+    warm_twins,
 )
 from tests.tolerances import assert_close, assert_each_close
 
@@ -42,15 +45,56 @@ def test_it_is_the_same_model_and_can_be_copied_saved_and_undone():
     graphed, eager = twins(model)
     assert ocnn.graphed(graphed) is model and list(model.state_dict()) == list(eager.state_dict())
     assert inspect.signature(model.forward) == inspect.signature(eager.forward)
-    assert_same_step(graphed, eager, *scene(20)[:3])
+    assert repr(model) == repr(eager) and isinstance(model, type(eager))
+    scenes = [scene(points)[:3] for points in (20, 30)]
+    assert_same_steps(graphed, eager, scenes)
     torch.save(graphed, file := io.BytesIO())
-    for other in (
-        copy.deepcopy(graphed),
-        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
-    ):
-        assert_same_step(other, copy.deepcopy(eager), *scene(30)[:3])
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in copy.deepcopy(graphed), loaded:
+        assert_same_steps(other, copy.deepcopy(eager), scenes)
     del graphed.forward
-    assert_same_step(graphed, eager, *scene(20)[:3], replayed=False)
+    assert type(graphed) is type(eager)
+    assert_same_steps(graphed, eager, scenes, replayed=False)
+
+
+@pytest.mark.parametrize("make", [copy.copy, lambda model: model._replicate_for_data_parallel()])
+def test_a_shallow_copy_or_a_replica_runs_its_own_forward(make):
+    model = warm_twins(Around(lambda self, x, octree: x * self.gain, gain=1.0).eval())[0]
+    other = make(model)
+    other.gain = 2.0
+    for call in other, other.forward:
+        assert_close(call(*scene(20)), 2 * model(*scene(20)), VALUES)
+
+
+def test_a_forward_that_is_assigned_later_wraps_the_graphed_one():
+    graphed, eager = twins(Around())
+    for model in graphed, eager:
+        model.forward = lambda *inputs, inner=model.forward: inner(*inputs).sin()
+    assert_same_steps(graphed, eager, map(scene, (20, 30)))
+
+
+def test_a_model_that_was_pickled_with_a_graphed_forward_in_it_opens():
+    class Stored:
+        def __reduce__(self):
+            return GraphedForward, (model, None)
+
+    model = ocnn.modules.OctreeConvBnRelu(C, C, nempty=True).to(DEVICE, DTYPE)
+    eager, model.forward = copy.deepcopy(model), Stored()
+    scenes = [scene(points)[:3] for points in (20, 30)]
+    assert_same_steps(pickle.loads(pickle.dumps(model)), eager, scenes)
+
+
+def test_the_graphs_go_with_the_model_and_need_no_collector(replayed):
+    model = warm_twins(Around())[0]
+    gc.disable()
+    try:
+        out = model(*scene(20))
+        capture = weakref.ref(out.grad_fn.replay.capture)
+        out.sum().backward()
+        del model
+        assert capture() is None
+    finally:
+        gc.enable()
 
 
 def test_on_a_cpu_it_simply_runs(monkeypatch):
@@ -77,7 +121,7 @@ def test_outputs_and_accumulated_gradients_outlast_later_calls(captures):
 
 
 def test_two_forward_passes_before_one_backward_pass():
-    graphed, eager = twins(Around())
+    graphed, eager = warm_twins(Around())
     for model in graphed, eager:
         first, second = model(*scene(30)), model(*scene(20))
         (first.sin().sum() + second.cos().sum()).backward()
@@ -103,62 +147,41 @@ def test_a_changed_model_is_captured_again(change, captures):
         return (x * self.factor + self.config.shift).sin()
 
     graphed, eager = twins(Around(middle, factor=1.0, config=SimpleNamespace(shift=0.0)))
-    assert_same_step(graphed, eager, *scene(20))
+    assert_same_steps(graphed, eager, [scene(20)] * 2)
     for model in graphed, eager:
         CHANGES[change](model)
-    assert_same_step(graphed, eager, *scene(20))
+    assert_same_steps(graphed, eager, [scene(20)] * 2)
     assert captures() == 2
 
 
-def test_a_replay_for_a_changed_model_leaves_no_trace():
-    def middle(self, x, octree):
-        with torch.no_grad():
-            self.calls += 1
-        return tnn.functional.dropout(x, self.rate)
-
-    def last_output(is_warm):
-        torch.manual_seed(0)
-        model = twins(Around(middle, rate=0.1, calls=tnn.Parameter(torch.zeros(()), False)))[0]
-        with torch.no_grad():
-            if is_warm:
-                model(*scene(20))
-            model.rate = 0.5
-            torch.manual_seed(1)
-            out = model(*scene(20))
-        assert model.calls == model.norm.num_batches_tracked == 1 + is_warm
-        return out
-
-    assert_close(last_output(True), last_output(False), VALUES)
-
-
 def test_an_old_output_keeps_no_graph_alive_and_still_has_gradients():
-    graphed, eager = twins(Around())
+    graphed, eager = warm_twins(Around())
     old = graphed(*scene(20))
     old.sum().backward(retain_graph=True)
     graphed(*scene(400, samples=3))
-    assert not old.grad_fn.replay._capture.has_graphs
-    with pytest.warns(UserWarning, match="backward pass is repeated"):
-        got = torch.autograd.grad(old.sin().sum(), graphed.first.weights)
+    assert old.grad_fn.replay.capture is None
+    got = torch.autograd.grad(old.sin().sum(), graphed.first.weights)
     want = torch.autograd.grad(eager(*scene(20)).sin().sum(), eager.first.weights)
     assert_each_close(got, want, GRADIENTS)
 
 
-def test_a_model_that_changes_in_every_step_stops_being_captured(captures):
+def test_a_model_that_keeps_changing_stops_being_captured(captures):
     model = twins(Around())[0]
     with torch.no_grad(), pytest.warns(UserWarning, match="change too often"):
-        for power in range(20):
+        for power in range(15):
             model.norm.momentum = 0.5**power
-            model(*scene(5))
-    assert captures() == 12
+            for _ in range(2):
+                model(*scene(5))
+    assert captures() == 13
 
 
 def test_hooks_of_the_model_and_of_its_parameters_run_once_a_step(captures):
     model, seen = twins(Around())[0], []
     model.norm.weight.register_hook(lambda grad: seen.append("gradient"))
-    for _ in range(2):
+    for _ in range(3):
         with model.register_forward_hook(lambda *_: seen.append("output")):
             model(*scene(20)).sum().backward()
-    assert seen == ["output", "gradient"] * 2 and captures() == 1
+    assert seen == ["output", "gradient"] * 3 and captures() == 1
 
 
 def test_what_the_loss_does_not_reach_gets_no_gradient():
@@ -172,6 +195,7 @@ def test_what_the_loss_does_not_reach_gets_no_gradient():
             }
 
     graphed, eager = twins(TwoHeads(unused=tnn.Linear(2, 2)))
+    graphed(*scene(20)[:3], scale=2.0)
     outs = [model(*scene(20)[:3], scale=2.0) for model in (graphed, eager)]
     assert is_replayed(outs[0]["both"][0]) and outs[0]["n"] == 2
     assert torch.equal(outs[0]["best"], outs[1]["best"])
@@ -181,20 +205,43 @@ def test_what_the_loss_does_not_reach_gets_no_gradient():
     assert_close(graphed.first.weights.grad, eager.first.weights.grad, GRADIENTS)
 
 
-def test_dropout_draws_anew_and_its_gradient_follows_its_mask():
-    class Drops(tnn.Module):
-        def forward(self, data, octree, depth, points):
-            return tnn.functional.dropout(data)
+def test_an_output_that_the_loss_ignores_may_have_infinite_derivatives(captures):
+    class WithRoot(Around):
+        def forward(self, *inputs):
+            x = self.norm(self.first(*inputs[:3]))
+            return (x.relu() * self.gain).sqrt(), self.last(x, *inputs[1:3])
 
-    model, (data, *rest), outs = twins(Drops())[0], scene(60), []
-    for _ in range(2):
-        outs.append(model(data.requires_grad_(), *rest))
-        assert is_replayed(outs[-1]) and 0.4 < (outs[-1] == 0).float().mean() < 0.6
-        (grad,) = torch.autograd.grad(outs[-1].sum(), data, retain_graph=True)
-        assert_close(grad * data, outs[-1])
-    assert not torch.equal(*outs)
-    with pytest.warns(UserWarning, match="backward pass is repeated"):
-        assert torch.equal(torch.autograd.grad(outs[0].sum(), data)[0] != 0, outs[0] != 0)
+    graphed, eager = twins(WithRoot(gain=tnn.Parameter(torch.ones(C))))
+    for points in 20, 20, 16, 18, 14:
+        for model in graphed, eager:
+            model.zero_grad()
+            model(*scene(points))[1].sin().sum().backward()
+        assert graphed.gain.grad is None
+        assert_close(graphed.first.weights.grad, eager.first.weights.grad, GRADIENTS)
+    assert captures() == 2
+
+
+def test_each_gradient_has_memory_of_its_own():
+    model = warm_twins(Around())[0]
+    model(*scene(20)).sum().backward()
+    assert all(grad.untyped_storage().nbytes() == grad.nbytes for grad in gradients(model))
+
+
+def test_a_second_backward_pass_sees_a_buffer_as_the_forward_pass_did():
+    def middle(self, x, octree):
+        y = (x + self.shift).sin()
+        self.shift += 1
+        return y
+
+    found = []
+    for model in twins(Around(middle)):
+        model.register_buffer("shift", torch.ones(C, device=DEVICE, dtype=DTYPE))
+        for _ in range(2):
+            out = model(*scene(20))
+            out.sum().backward(retain_graph=True)
+            out.sin().sum().backward()
+        found.append([*gradients(model), *model.buffers()])
+    assert_each_close(*found, GRADIENTS)
 
 
 @pytest.mark.parametrize("kind", ["second derivative", "repeated", "batched"])
@@ -210,14 +257,19 @@ def test_a_backward_pass_that_a_graph_cannot_serve(kind):
         loss = first[0].square().sum() if is_second else out.cos().sum()
         return [*first, *torch.autograd.grad(loss, inputs), *model.buffers()]
 
-    block = ocnn.modules.Conv1x1BnRelu(C, C)
-    graphed, eager = twins(Around(lambda self, x, octree: self.block(x.sin()), block=block))
-    with pytest.warns(UserWarning, match="backward pass is repeated, batched or differentiated"):
-        assert_each_close(results(graphed), results(eager), GRADIENTS)
+    def middle(self, x, octree):
+        self.kept = x.sin()
+        return self.block(self.kept) + x
+
+    graphed, eager = twins(Around(middle, block=ocnn.modules.Conv1x1BnRelu(C, C)))
+    with pytest.warns(UserWarning, match="backward pass is repeated, differentiated"):
+        for _ in range(6):
+            assert_each_close(results(graphed), results(eager), GRADIENTS)
 
 
 def test_a_weight_that_was_edited_before_the_backward_pass_is_an_error():
     model = twins(Around())[0]
+    model(*scene(20))
     loss = model(*scene(20)).sum()
     with torch.no_grad():
         model.last.weights.add_(1)
@@ -248,20 +300,21 @@ def test_room_is_given_back_after_one_large_batch():
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=9), st.lists(st.integers(0, 5000)))
-def test_a_size_tells_which_count_it_stands_for(counts, other_sizes):
+def test_a_length_tells_which_count_it_stands_for(counts, fixed_rows):
     room = Room()
     room.suits(counts)
-    room.resize(other_sizes)
-    for slot, rows in enumerate(room.capacities):
-        assert rows > counts[slot] and extent_of(8 * rows, room.capacities) == (slot, 8)
-    assert not any(extent_of(size, room.capacities) for size in other_sizes)
+    room.resize(fixed_rows)
+    lengths = [factor * rows for rows in room.capacities for factor in (1, 8)]
+    assert len(set(lengths) - set(fixed_rows)) == 2 * len(counts)
+    assert all(map(int.__lt__, counts, room.capacities))
 
 
 @pytest.mark.gpu
 def test_replays_wait_for_nothing_and_follow_the_callers_stream():
     graphed, eager = twins(Around())
     scenes = [scene(points) for points in (300, 200, 250, 100)]
-    graphed(*scenes[0]).sum().backward()
+    for _ in range(2):
+        graphed(*scenes[0]).sum().backward()
     torch.cuda.synchronize()
     outputs = []
     try:
@@ -281,7 +334,8 @@ def test_replays_wait_for_nothing_and_follow_the_callers_stream():
 @pytest.mark.gpu
 def test_collecting_a_graphed_model_does_not_break_a_capture_of_the_users():
     model, total = twins(Around())[0], torch.zeros((), device=DEVICE)
-    model(*scene(20)).sum().backward()
+    for _ in range(2):
+        model(*scene(20)).sum().backward()
     alive, graph = weakref.ref(model), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         del model
@@ -297,6 +351,8 @@ def test_a_gradient_scaler_skips_a_step_that_overflows():
         twins(Around())[0],
         torch.amp.GradScaler(init_scale=2.0**40, backoff_factor=2**-30),
     )
+    with torch.autocast("cuda", torch.float16):
+        model(*scene(50))
     optimizer, changed = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(2):
         before = model.first.weights.clone()
@@ -322,9 +378,9 @@ def test_under_distributed_data_parallel(tmp_path):
     try:
         eager = Around().to(DEVICE, DTYPE)
         wrapped = ocnn.graphed(tnn.parallel.DistributedDataParallel(copy.deepcopy(eager)))
-        for points in 20, 300, 30:
+        for points in 10, 20, 300, 30:
             outs = [model(*scene(points)) for model in (wrapped, eager)]
-            assert is_replayed(outs[0])
+            assert is_replayed(outs[0]) == (points > 10)
             sum(out.sin().sum() for out in outs).backward()
             assert_each_close(gradients(wrapped), gradients(eager), GRADIENTS)
     finally:

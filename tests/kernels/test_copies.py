@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ocnn._ops import cast_together, copier_of
+from ocnn._ops import cast_together
 
 pytestmark = pytest.mark.triton
 
@@ -31,22 +31,3 @@ def test_casts_are_aligned_and_contiguous(transposed, triton_device):
     casts = cast_together(tensors, torch.float16)
     assert_equal(casts, [tensor.half() for tensor in tensors])
     assert all(cast.is_contiguous() and cast.data_ptr() % 16 == 0 for cast in casts)
-
-
-@pytest.mark.parametrize(
-    "first, others",
-    [(torch.float32,) * 2, (torch.float16,) * 2, (torch.float16, torch.float32)],
-    ids=str,
-)
-def test_copies_are_new_and_independent(first, others, triton_device):
-    tensors = [torch.ones(4, dtype=first, device=triton_device)]
-    tensors += random_tensors(triton_device, others)
-    copy, before = copier_of(tensors), [tensor.clone() for tensor in tensors]
-    earlier = copy()
-    torch._foreach_neg_(tensors)
-    assert_equal(copy(), tensors)
-    assert_equal(earlier, before)
-    versions = [tensor._version for tensor in earlier[1:]]
-    earlier[0].zero_()
-    assert [tensor._version for tensor in earlier[1:]] == versions
-    assert_equal(earlier[1:], before[1:])

@@ -182,10 +182,12 @@ def test_a_model_is_right_before_and_after_its_kernels_arrive(graphed, width, em
     exact, (x, *place) = copy.deepcopy(model).double(), inputs
     model = ocnn.graphed(model) if graphed else model
     for is_early in True, False:
+        both_modes(model, inputs)
         got = both_modes(model, inputs)
         assert shared_tuner.is_compiling == is_early
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(ocnn.nn.octree_conv, "DISABLE_TRITON", True)
+            both_modes(exact, (x.double(), *place))
             want = both_modes(exact, (x.double(), *place))
         assert_each_close(got, want, ("layers", torch.float32))
         ocnn.tuning.finish_compiling()
@@ -214,9 +216,10 @@ def test_deterministic_graphs_give_the_same_bits_from_the_first_step(empty_cache
     twin = copy.deepcopy(model)
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        first = both_modes(ocnn.graphed(model), inputs)
+        first = [t for _ in range(2) for t in both_modes(ocnn.graphed(model), inputs)]
         assert not shared_tuner.is_compiling
-        assert all(map(torch.equal, first, both_modes(ocnn.graphed(twin), inputs)))
+        again = [t for _ in range(2) for t in both_modes(ocnn.graphed(twin), inputs)]
+        assert all(map(torch.equal, first, again))
     finally:
         torch.use_deterministic_algorithms(False)
 

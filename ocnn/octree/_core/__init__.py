@@ -1,6 +1,6 @@
 """The work behind `Octree`'s methods. The names below are what layers need to know of a level."""
 
-from ocnn.octree._core.maps import MapRecipe, check_parents, map_from_recipe, octree_map
+from ocnn.octree._core.maps import LevelMap, MapRecipe, check_parents, map_from_recipe, octree_map
 from ocnn.octree._core.neighbors import level_table, neighbor_table, table_shape
 from ocnn.octree._core.padded import PaddedLevels
 from ocnn.octree._core.record import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
@@ -16,6 +16,7 @@ from ocnn.octree._core.store import (
 
 __all__ = [
     "LOOKUP_TAGS",
+    "LevelMap",
     "LevelRecord",
     "MapRecipe",
     "PaddedLevels",

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry, named_geometry
 from ocnn._operands import KernelMap, MapSpec, map_of_table
-from ocnn._runtime import device_constant
+from ocnn._runtime import Level, device_constant
 from ocnn._support import ShapeError
 from ocnn.octree._core.neighbors import level_table, table_shape
 from ocnn.octree._core.record import LevelRecord, check_traced_rows, find_record
@@ -28,6 +28,25 @@ class MapRecipe(NamedTuple):
     tensors: list[Tensor]
     settings: list[int] | None
     spec: MapSpec
+
+
+class LevelMap(NamedTuple):
+    """The arguments of `octree_map`. A CUDA graph holds these, and builds the map itself."""
+
+    octree: LevelStore
+    depth: int
+    geometry: Geometry
+    nempty: bool
+    padded: bool
+
+    def built(self) -> KernelMap | MapRecipe:
+        return octree_map(*self)
+
+    def ends(self) -> tuple[Level, Level]:
+        """The rows that the map reads, and those that it writes."""
+        read = Level(self.octree, self.depth, self.nempty)
+        is_strided = self.geometry.is_strided
+        return read, Level(self.octree, self.depth - 1, not self.padded) if is_strided else read
 
 
 def octree_map(

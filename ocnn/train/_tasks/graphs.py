@@ -1,12 +1,9 @@
 """Running the network of a built-in task as CUDA graphs."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 
-import torch
-
-from ocnn._graphs import graphed
+from ocnn._graphs import graphed, is_graphed
 from ocnn.train._tasks.classification import Classification
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
@@ -18,14 +15,13 @@ def graphed_network(task: Task, enabled: bool) -> Iterator[None]:
 
     Other tasks, and networks whose `forward` was already replaced, are left as they are.
     """
-    is_built_in = isinstance(task, Classification | Segmentation)
-    if not (enabled and is_built_in) or "forward" in vars(task.model):
+    is_wanted = enabled and isinstance(task, Classification | Segmentation)
+    model = task.get_submodule("model") if is_wanted else None
+    if model is None or is_graphed(model) or "forward" in vars(model):
         yield
         return
-    model = graphed(task.get_submodule("model"))
+    graphed(model)
     try:
         yield
     finally:
         del model.forward
-        if torch.cuda.is_initialized():
-            gc.collect()  # A capture's snapshot of the model refers to the `forward` that holds it.

@@ -1,0 +1,79 @@
+"""From a block's layers to their operands, if each would do just what its class was written to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ocnn._fusion.matching import AS_LINEAR, ChainOperands, StageOperands, log, run_chains
+from ocnn._fusion.norm import Norm
+from ocnn._fusion.plain import NotFusable, check_no_global_hooks, fusable, plain_state
+from ocnn._ops import MappedConv
+from ocnn._runtime import Route, choose_route, unwatched
+
+_LINEAR, _BATCH_NORM, _RELU = map(fusable, (nn.Linear, nn.BatchNorm1d, nn.ReLU))
+
+
+class StageLayers(NamedTuple):
+    """The layers of one `Stage`. Fusion checks that the modules are what they seem."""
+
+    conv: MappedConv | nn.Module  # The module is an nn.Linear.
+    norm: Any
+    activation: Any = None
+
+
+class ChainLayers(NamedTuple):
+    """The layers of one `Chain`."""
+
+    main: list[StageLayers]
+    shortcut: list[StageLayers] | None = None
+
+
+@unwatched
+def fuse(data: Tensor, layers: Callable[..., Sequence[ChainLayers]], *args: Any) -> Tensor | None:
+    """Runs a block as one op. Returns None, and logs why, if the block must call its children.
+
+    Bad input is never fused, so that it gets the layers' own errors.
+
+    Args:
+        layers: Gives the block's layers when called with `args`, or raises `NotFusable`.
+    """
+    if not isinstance(data, Tensor) or choose_route(data.device, data.dtype) is not Route.TRITON:
+        return None
+    try:
+        check_no_global_hooks()
+        chains = [
+            ChainOperands(_branch(main), None if shortcut is None else _branch(shortcut))
+            for main, shortcut in layers(*args)
+        ]
+    except NotFusable as reason:
+        log.debug("A block is not fused, because %s.", reason)
+        return None
+    return run_chains(data, chains)
+
+
+def _branch(stages: list[StageLayers]) -> list[StageOperands]:
+    found = []
+    for conv, norm, activation in stages:
+        if activation is not None:
+            plain_state(activation, _RELU)
+        mapped = conv if type(conv) is MappedConv else _mapped_linear(conv)
+        found.append(StageOperands(mapped, _norm(norm), activation is not None))
+    return found
+
+
+def _mapped_linear(layer: Any) -> MappedConv:
+    parameters = plain_state(layer, _LINEAR)["_parameters"]
+    if parameters.get("bias") is not None:
+        raise NotFusable("a linear layer has a bias")
+    return MappedConv(parameters.get("weight"), None, None, AS_LINEAR)
+
+
+def _norm(layer: Any) -> Norm:
+    state = plain_state(layer, _BATCH_NORM)
+    parameter, buffer = state["_parameters"].get, state["_buffers"].get
+    batches, momentum = buffer("num_batches_tracked"), state["momentum"]
+    if batches is None or momentum is None or not state["track_running_stats"]:
+        raise NotFusable("a norm has no running statistics or no momentum")
+    vectors = parameter("weight"), parameter("bias"), buffer("running_mean"), buffer("running_var")
+    return Norm(*vectors, batches, float(momentum), float(state["eps"]), state["training"])

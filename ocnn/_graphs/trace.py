@@ -1,0 +1,180 @@
+"""Watches one call of a model, defers what a graph may hold, and computes it when it is needed."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ocnn._backends import launch_settings
+from ocnn._graphs import recorder
+from ocnn._graphs.context import Context, state_on
+from ocnn._graphs.functions import COUNT, DROPPED, METADATA, call_of, only_reads
+from ocnn._graphs.pending import spread_nets
+from ocnn._graphs.pool import Graphs
+from ocnn._graphs.segment import Segment
+from ocnn._graphs.steps import leaves
+from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs
+
+_MULTIPLYING = ("conv", "chains", "linear", "product")
+
+
+class Trace(TorchFunctionMode):
+    """Only one of our layers begins a segment, since only they know what the rows are.
+
+    Attributes:
+        replays: The number of segments that were replayed.
+        reason: Why the first segment that ended early did so, or why none began.
+    """
+
+    def __init__(self, graphs: Graphs) -> None:
+        spread_nets()
+        self._graphs = graphs
+        self._segment: Segment | None = None
+        self._settings: Any = None
+        self._is_watching = True
+        self.replays = 0
+        self.reason: str | None = None
+
+    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        token = active_trace.set(self)
+        try:
+            with self:
+                return forward(*args, **kwargs)
+        finally:
+            active_trace.reset(token)
+            self.flush(None)
+
+    def flush(self, reason: str | None) -> None:
+        """Ends the segment, so that every tensor has its values."""
+        segment, self._segment = self._segment, None
+        self.reason = self.reason or reason
+        if segment is not None:
+            self._check_settings()
+            self.replays += self.untraced(segment.finish, (), {})
+
+    def call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The way in for our layers."""
+        if self._is_watching:
+            return self.unwatched(self.call, (op, args, kwargs), {}, op.function, args, kwargs)
+        run = functools.partial(op.function, *args, **kwargs)
+        token = active_trace.set(None)
+        try:
+            if (
+                self._segment is not None
+                and (result := self._add(op, args, kwargs, run)) is not _CUT
+            ):
+                return result
+            if (
+                self._begin(args, kwargs)
+                and (result := self._add(op, args, kwargs, run)) is not _CUT
+            ):
+                return result
+            return run()
+        finally:
+            active_trace.reset(token)
+
+    def unwatched(
+        self, function: Callable[..., Any], args: tuple, kwargs: dict, *eager: Any
+    ) -> Any:
+        if not self._is_watching:
+            return function(*args, **kwargs)
+        mode = torch._C._pop_torch_function_stack()
+        if mode is not self:
+            torch._C._push_on_torch_function_stack(mode)
+            self.flush("it watches its own calls of PyTorch")
+            return self.untraced(*(eager or (function, args, kwargs)))
+        self._is_watching = False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_watching = True
+            torch._C._push_on_torch_function_stack(self)
+
+    def untraced(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Calls a function within which our layers simply run."""
+        token = active_trace.set(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            active_trace.reset(token)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _uncompiled(self, func, types, args, kwargs)
+        if func in METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        token = active_trace.set(None)
+        try:
+            return self._intercept(func, args, kwargs or {})
+        finally:
+            active_trace.reset(token)
+
+    def _intercept(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if (segment := self._segment) is None:
+            return func(*args, **kwargs)
+        value_of = segment.operands.value_of
+        is_ours = bool(args) and value_of(args[0]) is not None
+        is_ours = is_ours or any(map(value_of, leaves((args, kwargs))))
+        call = call_of(func, args, kwargs) if is_ours or func is Tensor.add_ else None
+        if call is not None and (is_ours or call[0] is COUNT):
+            if call[0] is DROPPED:  # Its mask has been drawn.
+                func, args, kwargs = DROPPED.function, *call[1:]
+            run = functools.partial(func, *args, **kwargs)
+            result = self._add(*call, run)
+            return run() if result is _CUT else result
+        tensors = (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        if is_ours or segment.is_disturbed_by(tensors, only_reads(func, kwargs)):
+            name = getattr(func, "__name__", func)
+            name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+            self.flush(f"it calls {name}, which a graph cannot hold")
+        return func(*args, **kwargs)
+
+    def _add(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """The call's result, or `_CUT` if the segment has ended before it."""
+        segment = self._segment
+        assert segment is not None
+        try:
+            if state_on(segment.context.device) != segment.context:
+                raise NotDeferrable("it switches streams, autocast or gradients")
+            if op.role in _MULTIPLYING:
+                self._check_settings()
+            return segment.add(op, args, kwargs, run)
+        except NotDeferrable as refusal:
+            reason = str(refusal)
+        finally:
+            if segment.is_over:
+                self.flush(None)
+        self.flush(reason)
+        return _CUT
+
+    def _begin(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        operands = itertools.chain(args, kwargs.values())
+        device = next((one.device for one in operands if isinstance(one, Tensor)), None)
+        if device is None or device.type != recorder.Recorder.device_type:
+            return False
+        context = Context(*state_on(device))
+        observed = "it is checkpointed, transformed or debugged" if context.is_observed else None
+        if reason := observed or recorder.Recorder.why_not(device):
+            self.reason = self.reason or reason
+            return False
+        self._settings = launch_settings()
+        root = self._graphs.root((context[:4], self._settings))
+        self._segment = Segment(root, context, self._graphs.pool(device, self.replays), self)
+        return True
+
+    def _check_settings(self) -> None:
+        """They belong to the process, so they cannot be set back for a call that was deferred."""
+        if launch_settings() != self._settings:
+            self._graphs.lasting_refusal = "it changes PyTorch's precision settings as it runs"
+
+
+_CUT: Any = object()
+
+
+@outside_compiled_graphs
+def _uncompiled(trace: Trace, *args: Any) -> Any:
+    return trace.__torch_function__(*args)

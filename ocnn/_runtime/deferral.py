@@ -1,0 +1,88 @@
+"""How a layer lets `ocnn.graphed` put its work off, and replay it as part of a CUDA graph."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The trace of the graphed model that this thread is in, unless one of its steps is being computed.
+active_trace: contextvars.ContextVar[Any] = contextvars.ContextVar("trace", default=None)
+
+
+class NotDeferrable(Exception):
+    """A call has to run at once. The message continues "It runs eagerly, because"."""
+
+
+class Level(NamedTuple):
+    """The nodes of one depth of an octree, or its non-empty nodes."""
+
+    octree: Any
+    depth: int
+    nempty: bool
+
+
+# What the rows of a tensor are: a level, so many of no level, those of another tensor, or None for
+# a tensor whose shape is the same in every call.
+Rows = Level | int | Tensor | None
+# Each operand that has rows, with those; and the rows of each result.
+RowsOfCall = tuple[Sequence[tuple[Tensor, Rows]], Sequence[Rows]]
+
+
+@dataclass(eq=False)
+class Op:
+    """A function that a graph may hold.
+
+    Attributes:
+        rows: Takes the function's arguments, and gives a `RowsOfCall`.
+        role: Its part in a fused stage, if it has one.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    rows: Callable[..., RowsOfCall] | None = None
+    role: str = ""
+
+
+def deferrable(
+    rows: Callable[..., RowsOfCall], role: str = ""
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Declares that a function may run later, in a graph and on padded rows.
+
+    Its results must follow from its arguments alone, with no draw and no wait for the GPU, and it
+    must keep the rules of `padding.py`. It may call no module, since that could be anyone's.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        op = Op(function.__name__.strip("_"), function, rows, role)
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+            if torch.compiler.is_compiling() or (trace := active_trace.get()) is None:
+                return function(*args, **kwargs)
+            return trace.call(op, args, kwargs)
+
+        return wrapper
+
+    return decorate
+
+
+def unwatched(function: Callable[P, T]) -> Callable[P, T]:
+    """Spares a function the cost of having each of its calls of PyTorch intercepted.
+
+    It must write to no tensor that it has not made, and run no code of the user's.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling() or (trace := active_trace.get()) is None:
+            return function(*args, **kwargs)
+        return trace.unwatched(function, args, kwargs)
+
+    return wrapper
