@@ -43,7 +43,9 @@ class Step:
         with torch.autocast(self.device, torch.float16, enabled=self.dtype == torch.float16):
             logits = self.network(batch, self.dtype)
             # A classifier has a row for each cloud, and random labels serve it as well.
-            loss = cross_entropy(logits, batch.labels[: len(logits)])
+            if len(labels := batch.labels[: len(logits)]) < len(logits):
+                labels = labels.repeat(8)[: len(logits)]  # A backbone makes voxels.
+            loss = cross_entropy(logits, labels)
         loss.backward()
         self.optimizer.step()
         return loss.detach()

@@ -6,7 +6,14 @@ Fusing changes the time that a block takes, and not its result.
 from ocnn._fusion.layers import ChainLayers, StageLayers, fuse
 from ocnn._fusion.matching import AS_LINEAR, ChainOperands, StageOperands, run_chains
 from ocnn._fusion.norm import Norm, normalize
-from ocnn._fusion.plain import NotFusable, check_no_global_hooks, fusable, plain_state
+from ocnn._fusion.plain import (
+    NotFusable,
+    are_classes_unpatched,
+    check_no_global_hooks,
+    fusable,
+    hooks_of,
+    plain_state,
+)
 
 __all__ = [
     "AS_LINEAR",
@@ -16,9 +23,11 @@ __all__ = [
     "NotFusable",
     "StageLayers",
     "StageOperands",
+    "are_classes_unpatched",
     "check_no_global_hooks",
     "fusable",
     "fuse",
+    "hooks_of",
     "normalize",
     "plain_state",
     "run_chains",

@@ -4,6 +4,7 @@ These checks run for every block in every step. So they read a module's `__dict_
 going through `Module.__getattr__` would double their cost.
 """
 
+import operator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,6 +12,10 @@ from torch.nn.modules import module as torch_module
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
+_hooks_in = operator.itemgetter(*_HOOKS)
+_forward_of = operator.attrgetter("forward")
 _original_forwards: dict[type, Any] = {}
 
 
@@ -19,7 +24,10 @@ class NotFusable(Exception):
 
 
 def fusable(cls: _Class) -> _Class:
-    """Notes the `forward` of a class that fusion skips, so that a later patch of it is noticed."""
+    """Declares that a class's `forward` reads only its arguments and its module's own state.
+
+    Fusion and graphs may then skip it. It is noted, so that a later patch of it is noticed.
+    """
     _original_forwards[cls] = cls.forward
     return cls
 
@@ -32,21 +40,21 @@ def plain_state(module: Any, *classes: type) -> dict[str, Any]:
     state = module.__dict__
     if "forward" in state or cls.forward is not _original_forwards[cls]:
         raise NotFusable(f"the forward method of a {cls.__name__} was replaced")
-    if (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-    ):
+    if any(_hooks_in(state)):
         raise NotFusable(f"a {cls.__name__} has a hook")
     return state
 
 
+def are_classes_unpatched() -> bool:
+    """Whether every `fusable` class still has the `forward` that it was declared with."""
+    return list(map(_forward_of, _original_forwards)) == list(_original_forwards.values())
+
+
 def check_no_global_hooks() -> None:
-    if (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    ):
+    if any(_GLOBAL_HOOKS):
         raise NotFusable("a hook is registered for all modules")
+
+
+def hooks_of(module: nn.Module | None) -> tuple[dict, ...]:
+    """The dicts of the hooks that a call runs. None stands for all modules."""
+    return _GLOBAL_HOOKS if module is None else _hooks_in(module.__dict__)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from ocnn._graphs.capacity import Extent
 from ocnn._graphs.context import Context
@@ -31,6 +32,8 @@ class Capture:
         patterns: What its backward graphs were captured for. A gradient of zeros would not do for
             one that is missing, since zero times an infinite derivative is NaN.
         awaited_inputs: How many inputs the model must have given before `advance` can go on.
+        originals: The inputs that it reads where they lie, by index.
+        shortcuts: Along its path, by the node and the module that they start from.
         starts: How often it has been started.
     """
 
@@ -55,6 +58,11 @@ class Capture:
         self._extents = {index: loaded[index] for index in self.buffers}
         # These keep the memory from being freed, so a graph may run before its inputs are known.
         self._residents = {i: one.data for i, one in enumerate(inputs) if i not in loaded}
+        self.originals = {index: inputs[index] for index in self._residents}
+        self._addresses = list(map(Tensor.data_ptr, self.originals.values()))
+        self._layouts = list(map(_layout, self.originals.values()))
+        self._guards: Any = None
+        self.shortcuts: dict[tuple, Any] = {}
         self._written = _by_dtype([self._residents[index] for index in program.written])
         self._before = [[tensor.clone() for tensor in group] for group in self._written]
         self.resident_memory = set(map(memory_of, self._residents.values()))
@@ -90,6 +98,20 @@ class Capture:
         self.revision, self.starts = shared_tuner.revision, 0
         self.on_miss: Callable[[Patterns | None], None]
         self._launched = self._slots = self.awaited_inputs = 0
+
+    def has_same_residents(self) -> bool:
+        """Whether the tensors that it was made for are as they were. Call it in its context."""
+        tensors = self.originals.values()
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            return False
+        if self._guards is None:
+            pairs = zip(tensors, self._layouts, strict=True)
+            if any(_layout(tensor) != layout for tensor, layout in pairs):
+                return False
+            self._guards = TensorGuards(
+                *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+        return self._guards.check(*tensors)
 
     def start(self) -> None:
         self.starts += 1
@@ -246,6 +268,10 @@ class _Gradients:
             true_part = _true_part(grad, extent, counts)
             found[position] = true_part.clone() if is_seen else true_part
         return found
+
+
+def _layout(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
 def _true_part(tensor: Tensor, extent: Extent | None, counts: Sequence[int]) -> Tensor:

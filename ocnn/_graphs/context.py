@@ -1,14 +1,16 @@
 """The state of a thread that decides what a call computes, and where."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ocnn._runtime import current_stream_handle, join_stream, stream_of
+from ocnn._runtime import join_stream, stream_of
 
 
 class Context(NamedTuple):
@@ -26,10 +28,18 @@ class Context(NamedTuple):
     stream: int
     is_observed: bool
 
+    @classmethod
+    def present(cls, device: torch.device) -> "Context":
+        answers = map(operator.call, probes_of(device))
+        with_grad, is_inference, is_autocast, dtype, stream, dual_level, *observers = answers
+        is_observed = dual_level >= 0 or any(observers)
+        autocast = dtype if is_autocast else None
+        return cls(device, with_grad, is_inference, autocast, stream, is_observed)
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Restores it for a while. The caller's stream then waits for what was launched."""
-        device, present = self.device, Context(*state_on(self.device))
+        device, present = self.device, Context.present(self.device)
         if present == self:
             yield
             return
@@ -52,20 +62,21 @@ class Context(NamedTuple):
             yield
 
 
-def state_on(device: torch.device) -> tuple:
-    """The fields of the present `Context`. Every step asks, so it makes no named tuple."""
+@functools.cache
+def probes_of(device: torch.device) -> tuple[Callable[[], Any], ...]:
+    """Their answers decide the `Context`. Every step asks, so none of them runs Python."""
     kind, index = device.type, device.index
     return (
-        device,
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
-        0 if index is None else current_stream_handle(index),
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch.is_anomaly_enabled()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None,
+        torch.is_grad_enabled,
+        torch.is_inference_mode_enabled,
+        functools.partial(torch.is_autocast_enabled, kind),
+        functools.partial(torch.get_autocast_dtype, kind),
+        int if index is None else functools.partial(torch._C._cuda_getCurrentRawStream, index),
+        functools.partial(getattr, forward_ad, "_current_level"),
+        torch._C._are_functorch_transforms_active,
+        torch._C._len_torch_dispatch_stack,
+        torch.is_anomaly_enabled,
+        functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
     )
 
 

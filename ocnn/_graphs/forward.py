@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ocnn._graphs import recorder
 from ocnn._graphs.operands import TOO_FEW_ROWS
 from ocnn._graphs.pool import Graphs
-from ocnn._graphs.trace import Trace
+from ocnn._graphs.trace import Trace, note_sealed_modules
 from ocnn._ops import noted_calls
 from ocnn._runtime import Mode, active_trace, current_mode
 
@@ -121,7 +121,9 @@ def _call(model: nn.Module, eager: Callable[..., Any], /, *args: Any, **kwargs: 
         graphs.begin_call()
         trace, lessons = Trace(graphs), graphs.lessons
         result = trace.run(eager, args, kwargs)
-        reason = _reason_to_warn(model, graphs, trace, has_learnt=graphs.lessons > lessons)
+        if has_learnt := graphs.lessons > lessons:
+            note_sealed_modules(model, graphs)
+        reason = _reason_to_warn(model, graphs, trace, has_learnt)
     finally:
         graphs.lock.release()
     if reason and reason not in graphs.reported:

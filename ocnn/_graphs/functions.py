@@ -29,12 +29,10 @@ class TorchOp(Op):
 
     Attributes:
         is_singular: As for a `Step`.
-        is_in_place: The model's call edits its first operand. `function` gives a new tensor.
     """
 
     rule: Rule = lambda *_: False
     is_singular: bool = False
-    is_in_place: bool = False
 
 
 def elementwise(args: tuple, kwargs: dict, rows: Sequence[Tensor], result: Tensor) -> bool:

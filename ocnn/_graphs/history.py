@@ -92,7 +92,7 @@ class Lesson:
         """Raises `NotDeferrable` unless the result is one that a graph can give."""
         node, op, operands = Node(self._parent), self._op, self._operands
         node.inputs, node.slots = len(operands.inputs), len(operands.counts)
-        is_in_place = isinstance(op, TorchOp) and op.is_in_place
+        is_in_place = op.is_in_place
         if result is None and op.role != "count":
             node.pack = lambda args, tensors: None
             return node

@@ -1,10 +1,11 @@
 """Puts each part of a replayed segment behind an autograd node."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ocnn._graphs.capture import Capture
 from ocnn._graphs.context import Context
@@ -17,6 +18,7 @@ _EDITED = (
     "A tensor that this backward pass needs has been modified by an inplace operation since the "
     "forward pass. Edit a clone of it, or edit it after the backward pass."
 )
+_edits = operator.attrgetter("_version")
 
 
 class Replay:
@@ -118,20 +120,25 @@ class _Graphed(torch.autograd.Function):
     def forward(
         ctx: Any, replay: Replay, index: int, outputs: list[Tensor], *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        # The graphs read the parameters where they lie. Saving them lets autograd notice an edit.
-        others = [(source, source._version) for source in sources if type(source) is Tensor]
-        ctx.save_for_backward(*(source for source in sources if type(source) is not Tensor))
-        ctx.replay, ctx.index, ctx.sources, ctx.others = replay, index, sources, others
+        ctx.replay, ctx.index, ctx.sources = replay, index, sources
+        ctx.versions = list(map(_edits, sources))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     @releases_context
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.saved_tensors  # noqa: B018 (It raises if a parameter was edited, or after a first pass.)
-        # An edit in place gives a tensor another history, which a second derivative would follow.
-        if torch.is_grad_enabled() and any(s._version != version for s, version in ctx.others):
-            raise RuntimeError(_EDITED)
+        if not hasattr(ctx, "replay"):
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Give the first backward pass "
+                "retain_graph=True."
+            )
+        # The graphs read the parameters where they lie. An edit gives any other tensor a new
+        # history, which only a second derivative would follow.
+        if (versions := list(map(_edits, ctx.sources))) != ctx.versions:
+            for source, now, before in zip(ctx.sources, versions, ctx.versions, strict=True):
+                if now != before and (isinstance(source, nn.Parameter) or torch.is_grad_enabled()):
+                    raise RuntimeError(_EDITED)
         return None, None, None, *ctx.replay.backward(ctx.index, ctx.sources, grads)
 
 

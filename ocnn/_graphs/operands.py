@@ -76,6 +76,23 @@ class Operands:
         self._new_octrees.clear()
         return found
 
+    def keys_of_plain(self, args: tuple) -> tuple | None:
+        """Those of whole numbers and of octrees that are inputs already, or None."""
+        keys = []
+        for one in args:
+            index = self._index_of.get(id(one)) if type(one) is Octree else None
+            if index is not None and _has_same_levels(one, self.inputs[index]):
+                keys.append(Input(index))
+            elif type(one) is int:
+                keys.append(one)  # type: ignore[arg-type]
+            else:
+                return None
+        return tuple(keys)
+
+    def add_residents(self, tensors: list[Tensor], index_of: dict[int, int]) -> None:
+        self.inputs += tensors
+        self._index_of.update(index_of)
+
     def track(self, tensor: Tensor, value: Value) -> None:
         self._tracked[id(tensor)] = weakref.ref(tensor), value
 
@@ -85,6 +102,10 @@ class Operands:
             return operand._value
         entry = self._tracked.get(id(operand))
         return entry[1] if entry is not None and entry[0]() is operand else None
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        """Whether it is an input that a graph pads."""
+        return isinstance(self.loaded.get(self._index_of.get(id(tensor), -1)), Extent)
 
     def reference(self, leaf: Any) -> Any:
         """What stands for an operand in a `Step`."""

@@ -6,6 +6,7 @@ the calls that take a tensor's history before either could see them are wrapped.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ocnn._runtime import active_trace
 
 # PyTorch reserves it for tensors that get their values later, and asks it before autograd.
 _DISPATCH_KEY = "DeferredInit"
+_installing = threading.Lock()
 
 
 class Pending(Tensor):
@@ -109,10 +111,14 @@ def _template(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
         return hollow.data
 
 
-@functools.cache
-def spread_nets() -> torch.library.Library:
+def spread_nets() -> None:
     """Installs the second and the third net, which do nothing outside a graphed model."""
+    with _installing:
+        _nets()
 
+
+@functools.cache
+def _nets() -> torch.library.Library:
     def dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
         for operand in leaves((args, kwargs)):
             _computed(operand)

@@ -43,6 +43,7 @@ class Graphs:
         lock: Held during a call. Other threads run the model eagerly meanwhile.
         refusal: Why the present call, or the backward pass before it, could not use a graph.
         lasting_refusal: Why no call can.
+        sealed: The attributes of each module that has shortcuts, and what calls it by those.
         lessons: The number of nodes in the history.
     """
 
@@ -50,6 +51,7 @@ class Graphs:
         self.name, self.lock = name, threading.Lock()
         self.refusal: str | None = None
         self.lasting_refusal: str | None = None
+        self.sealed: list[tuple[dict[str, Any], Callable[..., Any]]] = []
         self.reported: set[str] = set()
         self.calls = self.lessons = self.eager_calls = self._attempts = self._last_attempt = 0
         self._roots: dict[Hashable, Node] = {}

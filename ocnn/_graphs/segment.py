@@ -1,5 +1,6 @@
 """A run of deferred calls, from a sparse layer to whatever first needs a value."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ocnn._backends import launch_settings
+from ocnn._fusion import are_classes_unpatched
 from ocnn._graphs.capture import Capture
-from ocnn._graphs.context import Context
+from ocnn._graphs.context import Context, probes_of
 from ocnn._graphs.history import Lesson, Node, memory_of
 from ocnn._graphs.node import Replay
 from ocnn._graphs.operands import TOO_FEW_ROWS, Operands
@@ -28,6 +31,7 @@ class Segment:
     While it follows, the graph that took this way last time is launched ahead of the model.
 
     Attributes:
+        shortcuts: Those of the graph that runs ahead, while they may be taken.
         is_over: Whether a call has run that the segment cannot go on from.
     """
 
@@ -37,9 +41,15 @@ class Segment:
         self.is_learning = self.is_over = False
         self._placeholders: list[weakref.ref] = []
         self._ahead: Capture | None = None
+        self.shortcuts: dict[tuple, Any] | None = None
+        self._probes = probes_of(context.device)
+        self._answers = list(map(operator.call, self._probes))
+        self.settings = launch_settings()
 
     def add(self, op: Op, args: tuple, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         """The call's result. Raises `NotDeferrable` before calling `run`, if it must end here."""
+        if not self.has_same_context():
+            raise NotDeferrable("it switches streams, autocast or gradients")
         operands, known = self.operands, len(self.operands.loaded)
         key = _checked(operands.key_of_call, op, args, kwargs)
         if len(operands.loaded) > known and self.node.written:
@@ -53,19 +63,31 @@ class Segment:
         if isinstance(node, str):
             raise NotDeferrable(node)
 
-        counts, tensors = operands.counts, []
+        tensors = []
         for value in node.results:
-            shape = value.shape(counts)
-            if value.extent is not None and shape[0] < 2:
+            if value.extent is not None and value.extent.rows(operands.counts) < 2:
                 raise NotDeferrable(TOO_FEW_ROWS)
-            if getattr(op, "is_in_place", False):
-                args[0]._value = value
-                tensors.append(args[0])
-            else:
-                tensors.append(placeholder(value, shape, operands.device, self._owner))
-                self._placeholders.append(weakref.ref(tensors[-1]))
+            tensors.append(self.result(value, args[0] if op.is_in_place else None))
         self._move_to(node)
         return tensors[0] if node.pack is None else node.pack(args, tensors)
+
+    def result(self, value: Value, edited: Any) -> Tensor:
+        """A new placeholder, or the one that a step has `edited` in place."""
+        if edited is not None:
+            edited._value = value
+            return edited
+        operands = self.operands
+        pending = placeholder(value, value.shape(operands.counts), operands.device, self._owner)
+        self._placeholders.append(weakref.ref(pending))
+        return pending
+
+    def has_same_context(self) -> bool:
+        return list(map(operator.call, self._probes)) == self._answers
+
+    def is_resident_of_graph(self, index: int) -> bool:
+        """Whether an input is the very tensor that the graph which runs ahead was made for."""
+        originals = self._ahead.originals if self._ahead else {}
+        return originals.get(index) is self.operands.inputs[index]
 
     def is_disturbed_by(self, tensors: Iterable[Tensor], only_reads: bool) -> bool:
         """Whether a call on these would see, or change, what the deferred ones have yet to do."""
@@ -86,6 +108,7 @@ class Segment:
 
     def finish(self) -> bool:
         """Turns each placeholder that is still alive into its result. True if a graph did that."""
+        self.shortcuts = None
         if self.is_learning or self.node.parent is None:
             return False
         operands, node, alive = self.operands, self.node, self._alive()
@@ -140,11 +163,13 @@ class Segment:
             or (node.inputs >= ahead.awaited_inputs and not ahead.advance(self.operands))
         ):
             self._retreat()
+        elif node.depth == 1 and ahead.has_same_residents() and are_classes_unpatched():
+            self.shortcuts = ahead.shortcuts
 
     def _retreat(self) -> None:
         if self._ahead is not None:
             self._ahead.undo()
-            self._ahead = None
+            self._ahead = self.shortcuts = None
 
     def _learn(self, key: Any, op: Op, args: tuple, kwargs: dict, run: Callable[[], Any]) -> Any:
         parent, operands = self.node, self.operands

@@ -6,20 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ocnn._backends import launch_settings
 from ocnn._graphs import recorder
-from ocnn._graphs.context import Context, state_on
+from ocnn._graphs.context import Context
 from ocnn._graphs.functions import COUNT, DROPPED, METADATA, call_of, only_reads
 from ocnn._graphs.pending import spread_nets
 from ocnn._graphs.pool import Graphs
+from ocnn._graphs.sealed import sealed_within
 from ocnn._graphs.segment import Segment
+from ocnn._graphs.shortcuts import call_sealed
 from ocnn._graphs.steps import leaves
 from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs
 
 _MULTIPLYING = ("conv", "chains", "linear", "product")
+_CALL = "_compiled_call_impl"
 
 
 class Trace(TorchFunctionMode):
@@ -34,17 +38,24 @@ class Trace(TorchFunctionMode):
         spread_nets()
         self._graphs = graphs
         self._segment: Segment | None = None
-        self._settings: Any = None
+        self._modes = 0
         self._is_watching = True
         self.replays = 0
         self.reason: str | None = None
 
     def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         token = active_trace.set(self)
+        # A module calls this attribute if it has one. It is ours only for now, so no copy gets it.
+        taken = [
+            state for state, call in self._graphs.sealed if state.setdefault(_CALL, call) is call
+        ]
         try:
             with self:
+                self._modes = torch._C._len_torch_function_stack()
                 return forward(*args, **kwargs)
         finally:
+            for state in taken:
+                state.pop(_CALL, None)
             active_trace.reset(token)
             self.flush(None)
 
@@ -53,7 +64,7 @@ class Trace(TorchFunctionMode):
         segment, self._segment = self._segment, None
         self.reason = self.reason or reason
         if segment is not None:
-            self._check_settings()
+            self._check_settings(segment)
             self.replays += self.untraced(segment.finish, (), {})
 
     def call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -119,8 +130,12 @@ class Trace(TorchFunctionMode):
         value_of = segment.operands.value_of
         is_ours = bool(args) and value_of(args[0]) is not None
         is_ours = is_ours or any(map(value_of, leaves((args, kwargs))))
-        call = call_of(func, args, kwargs) if is_ours or func is Tensor.add_ else None
-        if call is not None and (is_ours or call[0] is COUNT):
+        # A shortcut's linear layer may read the segment's input.
+        is_wanted = is_ours or (
+            func is linear and bool(args) and segment.operands.has_rows(args[0])
+        )
+        call = call_of(func, args, kwargs) if is_wanted or func is Tensor.add_ else None
+        if call is not None and (is_wanted or call[0] is COUNT):
             if call[0] is DROPPED:  # Its mask has been drawn.
                 func, args, kwargs = DROPPED.function, *call[1:]
             run = functools.partial(func, *args, **kwargs)
@@ -138,10 +153,8 @@ class Trace(TorchFunctionMode):
         segment = self._segment
         assert segment is not None
         try:
-            if state_on(segment.context.device) != segment.context:
-                raise NotDeferrable("it switches streams, autocast or gradients")
             if op.role in _MULTIPLYING:
-                self._check_settings()
+                self._check_settings(segment)
             return segment.add(op, args, kwargs, run)
         except NotDeferrable as refusal:
             reason = str(refusal)
@@ -156,23 +169,36 @@ class Trace(TorchFunctionMode):
         device = next((one.device for one in operands if isinstance(one, Tensor)), None)
         if device is None or device.type != recorder.Recorder.device_type:
             return False
-        context = Context(*state_on(device))
+        context = Context.present(device)
         observed = "it is checkpointed, transformed or debugged" if context.is_observed else None
         if reason := observed or recorder.Recorder.why_not(device):
             self.reason = self.reason or reason
             return False
-        self._settings = launch_settings()
-        root = self._graphs.root((context[:4], self._settings))
+        root = self._graphs.root((context[:4], launch_settings()))
         self._segment = Segment(root, context, self._graphs.pool(device, self.replays), self)
         return True
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, segment: Segment) -> None:
         """They belong to the process, so they cannot be set back for a call that was deferred."""
-        if launch_settings() != self._settings:
+        if launch_settings() != segment.settings:
             self._graphs.lasting_refusal = "it changes PyTorch's precision settings as it runs"
 
 
 _CUT: Any = object()
+
+
+def note_sealed_modules(model: nn.Module, graphs: Graphs) -> None:
+    modules = dict.fromkeys(sealed_within(model))
+    graphs.sealed = [(vars(one), functools.partial(_call_sealed, one)) for one in modules]
+
+
+def _call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    trace = None if torch.compiler.is_compiling() else active_trace.get()
+    if trace is None or (segment := trace._segment) is None or kwargs or not args:
+        return module._call_impl(*args, **kwargs)
+    if torch._C._len_torch_function_stack() != trace._modes:
+        return module._call_impl(*args)
+    return call_sealed(segment, module, args[0], args[1:])
 
 
 @outside_compiled_graphs

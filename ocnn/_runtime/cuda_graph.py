@@ -4,8 +4,10 @@
 thread raises. Our graphs draw nothing, and need only the allocator's private pools.
 """
 
+import contextlib
 import ctypes
 import functools
+import queue
 import sys
 import weakref
 from collections.abc import Callable
@@ -17,6 +19,8 @@ import torch
 _RELAXED_CAPTURE = 2
 _USE_NODE_PRIORITY = 8
 _NON_BLOCKING = 1
+
+_retired: queue.SimpleQueue[tuple] = queue.SimpleQueue()
 
 
 class CudaGraph:
@@ -31,7 +35,7 @@ class CudaGraph:
         self._executable = executable = ctypes.c_void_p()
         stream, graph = _current_stream(device), ctypes.c_void_p()
         torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-        weakref.finalize(self, _destroy, executable, device, pool).atexit = False
+        weakref.finalize(self, _retire, executable, device, pool).atexit = False
         try:
             _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:
@@ -60,10 +64,15 @@ def private_stream(device: torch.device, priority: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle.value, device)
 
 
-def _destroy(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
-    if executable:
-        _driver().cuGraphExecDestroy(executable)
-    torch._C._cuda_releasePool(device, pool)
+def _retire(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
+    """Destroying a graph would break a capture that is under way, so it then waits for the next."""
+    _retired.put((executable, device, pool))
+    with contextlib.suppress(queue.Empty):
+        while not torch.cuda.is_current_stream_capturing():
+            executable, device, pool = _retired.get_nowait()
+            if executable:
+                _driver().cuGraphExecDestroy(executable)
+            torch._C._cuda_releasePool(device, pool)
 
 
 def _current_stream(device: int) -> ctypes.c_void_p:

@@ -42,12 +42,14 @@ class Op:
     Attributes:
         rows: Takes the function's arguments, and gives a `RowsOfCall`.
         role: Its part in a fused stage, if it has one.
+        is_in_place: The model's call edits its first operand. `function` gives a new tensor.
     """
 
     name: str
     function: Callable[..., Any]
     rows: Callable[..., RowsOfCall] | None = None
     role: str = ""
+    is_in_place: bool = False
 
 
 def deferrable(

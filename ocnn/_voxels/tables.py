@@ -22,7 +22,8 @@ def _build_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> Kern
     spec = MapSpec(
         len(sources), len(targets), geometry.taps, is_symmetric, partition=geometry.is_partition
     )
-    return KernelMap(search_table(sources, cells, geometry, order), spec)
+    origin = geometry, sources.token, targets.token
+    return KernelMap(search_table(sources, cells, geometry, order), spec, origin)
 
 
 def rows_at(voxels: VoxelSet, cells: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class VoxelSet:
         box: One that holds all the cells.
         stride: For each axis, the side of a cell in the finest units. A map is between cells, and
             does not read it.
+        token: Stands for the set, without keeping it alive.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class VoxelSet:
     ) -> None:
         self.box, self.stride, self.device = box, stride, cells.device
         self._own, self._cache = (cells, keys, voxel_of_key), TensorCache(cells.device)
-        self._token, self._birth = object(), next(_births)
+        self.token, self._birth = object(), next(_births)
         self.tensors()
 
     @classmethod
@@ -123,4 +124,4 @@ class VoxelSet:
         The older one may be an input that outlives many steps.
         """
         keeper = self if self._birth > other._birth else other
-        return keeper._cache.get((key, self._token, other._token), build, self, other, *args)
+        return keeper._cache.get((key, self.token, other.token), build, self, other, *args)

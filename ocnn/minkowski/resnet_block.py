@@ -90,12 +90,14 @@ def _stages(pairs: Any, relu: Any, x: SparseTensor) -> tuple[CoordinateMapKey, l
     return key, stages
 
 
+@fusable
 class BasicBlock(_Block):
     """Two convolutions of size 3 with their norms. `downsample` is the shortcut, if any."""
 
     expansion, _sizes = 1, (3, 3)
 
 
+@fusable
 class Bottleneck(_Block):
     """Convolutions of the sizes 1, 3 and 1, of which the last has four times `planes` channels."""
 

@@ -159,6 +159,10 @@ class SparseTensor(Features):
     def _voxels(self) -> VoxelSet:
         return self._key._voxels
 
+    def _unpacked(self, layer: object) -> tuple[Tensor, object]:
+        """For the shortcuts of graphs."""
+        return self._F, self._key._voxels.token
+
     def _coordinates(self) -> Tensor:
         return self._manager.get_coordinates(self._key)
 

@@ -111,6 +111,7 @@ class OctreeConvBnRelu(_OctreeBnBlock):
     _steps = ("conv", "bn", "relu")
 
 
+@fusable
 class OctreeDeconvBnRelu(_OctreeBnBlock):
     """An `OctreeDeconv` without bias, followed by batch norm and ReLU.
 
@@ -310,6 +311,7 @@ class Conv1x1GnRelu(_Conv1x1GnBlock):
     _steps = ("conv", "gn", "relu")
 
 
+@fusable
 class FcBnRelu(nn.Module):
     """Flattens each sample, and applies a linear layer without bias, batch norm and ReLU.
 

@@ -200,6 +200,7 @@ class OctreeResBlockGn(_ResidualBlock):
         self.relu = nn.ReLU(inplace=True)
 
 
+@fusable
 class OctreeResBlocks(nn.Module):
     """A sequence of residual blocks at one depth. The first changes the channel count.
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ocnn._fusion import fusable
 from ocnn._geometry import KernelSize, check_stride, kernel_name
 from ocnn._ops import TritonMaxPool, TritonRunMeans, blend_rows, suits_row_kernels
 from ocnn._runtime import Level, RowsOfCall, deferrable, savable
@@ -199,6 +200,7 @@ class _Pool(nn.Module):
         return f"kernel_size={self.kernel_size}, stride={self.stride}, nempty={self.nempty}"
 
 
+@fusable
 class OctreeMaxPool(_Pool):
     """Max pooling over each group of eight siblings. See `octree_max_pool`.
 
@@ -265,6 +267,7 @@ class OctreeAvgPool(_Pool):
         return octree_avg_pool(data, octree, depth, self.kernel, self.stride, self.nempty)
 
 
+@fusable
 class OctreeGlobalPool(nn.Module):
     """Averages the features of each sample. See `octree_global_pool`.
 

@@ -156,7 +156,7 @@ class SparseConvolution(WindowLayer):
         return out if add_input is None else out + add_input
 
     def _run_before(self, input: Any, following: Sequence[nn.Module]) -> tuple[Any, int]:
-        if not following or type(following[0]) is not nn.BatchNorm1d:
+        if self.conv1x1 or not following or type(following[0]) is not nn.BatchNorm1d:
             return self(input), 0
         try:  # Fusing skips `__call__`, which must therefore do nothing but run our `forward`.
             plain_state(self, *_FUSABLE)

@@ -113,7 +113,7 @@ class SparseConvTensor:
         Args:
             feature: Of shape (rows, any channels).
         """
-        result = copy.copy(self)
+        result = self.__copy__()
         result._features = feature
         return result
 
@@ -183,6 +183,26 @@ class SparseConvTensor:
             )
         return other.features
 
+    def _unpacked(self, layer: Any) -> tuple[Tensor, object] | None:
+        """For the shortcuts of graphs: if a submanifold layer would find all as it was left."""
+        rows, shape = self._rows, self.spatial_shape
+        if rows is None or rows.duplicates or type(shape) is not list:
+            return None
+        if not getattr(layer, "subm", False) or not rows.describes(
+            self.indices, (self.batch_size, *shape)
+        ):
+            return None
+        if layer.indice_key is not None and not layer.conv1x1:
+            known = self.indice_dict.get(layer.indice_key)
+            if known is None or not known.inputs is known.outputs is rows:
+                return None
+        return self._features, rows.voxels.token
+
+    def _with(self, features: Tensor) -> Self:
+        result = self.__copy__()
+        result._features, result.indice_dict = features, self.indice_dict.copy()
+        return result
+
     def _extent(self) -> tuple[int, ...]:
         """The batch size and the spatial shape, which the user may have assigned."""
         shape, rows = self.spatial_shape, self._rows
@@ -196,7 +216,7 @@ class SparseConvTensor:
             raise ValueError("the layers of ocnn.spconv have no exported form; use an octree's")
         extent, features, indices = self._extent(), self.features, self.indices
         check_indices(indices, len(extent) - 1)
-        if features.dim() != 2 or len(features) != len(indices):
+        if features.dim() != 2 or features.shape[0] != indices.shape[0]:
             raise ValueError(
                 f"features must have a row for each of the {len(indices)} rows of indices, and a "
                 f"column for each channel, but have the shape {tuple(features.shape)}."

@@ -154,6 +154,49 @@ def test_a_changed_model_is_captured_again(change, captures):
     assert captures() == 2
 
 
+def patch_relu(model):
+    model.block.relu.forward = torch.tanh
+
+
+EDITS_OF_A_BLOCK = {
+    "eps": lambda model: setattr(model.block.bn, "eps", 0.5),
+    "mode": lambda model: model.block.bn.eval(),
+    "frozen": lambda model: model.block.bn.bias.requires_grad_(False),
+    "child": lambda model: setattr(model.block, "relu", tnn.SiLU()),
+    "patched child": patch_relu,
+    "hook": lambda model: model.block.conv.register_forward_hook(lambda m, i, out: out.sin()),
+    "weights": lambda m: setattr(m.block.conv, "weights", tnn.Parameter(m.first.weights * 2)),
+    "storage": lambda m: setattr(m.block.conv.weights, "data", m.first.weights.data * 2),
+    "layout": lambda m: setattr(m.block.conv.weights, "data", m.block.conv.weights.data.mT),
+    "statistics": lambda m: setattr(m.block.bn, "running_var", m.block.bn.running_var + 1),
+}
+
+
+@pytest.mark.parametrize("is_within", [False, True], ids=["between calls", "within a call"])
+@pytest.mark.parametrize("edit", EDITS_OF_A_BLOCK)
+def test_a_stock_block_is_skipped_only_while_it_is_unchanged(edit, is_within, monkeypatch):
+    def middle(self, x, octree):
+        while self.edits:
+            self.edits.pop()(self)
+        return self.block(x, octree, 4)
+
+    block = ocnn.modules.OctreeConvBnRelu(C, C, nempty=True)
+    graphed, eager = twins(Around(middle, block=block, edits=[]))
+    for model in (graphed, eager) * 3:
+        model(*scene(20))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(block), "_run", None)
+        got = graphed(*scene(20))
+    assert_close(got, eager(*scene(20)), VALUES)
+    del got
+    found = []
+    for model in graphed, eager:
+        model.edits.append(EDITS_OF_A_BLOCK[edit]) if is_within else EDITS_OF_A_BLOCK[edit](model)
+        (out := model(*scene(20))).sin().sum().backward()
+        found.append([out, *model.buffers(), *(g for g in gradients(model) if g is not None)])
+    assert_each_close(*found, GRADIENTS)
+
+
 def test_an_old_output_keeps_no_graph_alive_and_still_has_gradients():
     graphed, eager = warm_twins(Around())
     old = graphed(*scene(20))

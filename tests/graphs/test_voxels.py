@@ -17,7 +17,7 @@ from tests.tolerances import assert_close, assert_each_close
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 
 WIDTHS = Widths([8, 8, 16], [16, 8, 8], [1, 2], [1, 1], 8)
-SIZES = (3000, 2000, 2500, 9000, 2200) if ON_GPU else (130, 100, 450, 110)
+SIZES = (3000, 2000, 2500, 2100, 9000, 2200) if ON_GPU else (130, 100, 90, 120, 450, 110)
 SIDE = 32 if ON_GPU else 12
 
 
@@ -117,6 +117,24 @@ def test_a_returned_level_gets_the_gradient_that_comes_through_later_ones():
         found.append(early)
     assert is_replayed(found[0])
     assert_close(found[0].grad, found[1].grad, GRADIENTS)
+
+
+def test_a_layer_that_is_usually_skipped_sees_edited_indices():
+    class Mirrors(tnn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = tnn.ModuleList(spconv.SubMConv3d(CHANNELS, CHANNELS, 3) for _ in "abc")
+
+        def forward(self, inputs, mirrors):
+            x = spconv.SparseConvTensor(inputs["features"], inputs["indices"], [SIDE] * 3, 2)
+            x = self.convs[1](self.convs[0](x))
+            if mirrors:
+                x.indices[:, 1] = SIDE - 1 - x.indices[:, 1]
+            return self.convs[2](x).features
+
+    graphed, eager = twins(Mirrors())
+    for mirrors in False, False, False, False, True:
+        assert_close(*(model(voxels(SIZES[0]), mirrors) for model in (graphed, eager)), VALUES)
 
 
 def test_a_batch_with_repeated_or_no_voxels():

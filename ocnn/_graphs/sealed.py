@@ -1,0 +1,67 @@
+"""Modules whose Python may be skipped, and how to tell that one is as it was.
+
+A module is *sealed* if it and all within it are of `fusable` classes, by exact type, with no hook.
+What it does then follows from its attributes and its arguments.
+"""
+
+import enum
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ocnn._fusion import NotFusable, fusable, hooks_of, plain_state
+
+for _class in nn.Identity, nn.ModuleList, nn.Sequential, nn.Flatten, nn.LeakyReLU, nn.GELU, nn.SiLU:
+    fusable(_class)
+
+
+class Snapshot:
+    """The state of a sealed module, laid out for comparisons that run inside the interpreter."""
+
+    __slots__ = ("_copies", "_held", "_hooks", "_state", "_tensors")
+
+    def __init__(self, module: nn.Module) -> None:
+        modules = list(module.modules())
+        self._hooks = [hooks for one in (None, *modules) for hooks in hooks_of(one)]
+        holders = [held for one in modules for held in (one._parameters, one._buffers)]
+        # Tensors are compared by identity, since `==` would compare their values.
+        self._held = [held.values() for held in holders if held]
+        self._tensors = list(itertools.chain.from_iterable(self._held))
+        self._state = [part for one in modules for part in (one._modules, *_containers(one))]
+        self._copies = [part.copy() for part in self._state]
+
+    def holds(self) -> bool:
+        if self._state != self._copies or any(self._hooks):
+            return False
+        return not self._held or all(map(operator.is_, itertools.chain(*self._held), self._tensors))
+
+
+def is_sealed(module: nn.Module) -> bool:
+    try:
+        states = [plain_state(one, type(one)) for one in module.modules()]
+    except (NotFusable, KeyError):
+        return False
+    return not any(isinstance(value, Tensor) for state in states for value in state.values())
+
+
+def sealed_within(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones that can be called."""
+    for child in () if isinstance(module, nn.DataParallel) else module.children():
+        if is_sealed(child) and not isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from sealed_within(child)
+
+
+def _containers(owner: object) -> Iterator[Any]:
+    """Its attributes, and what may change within those: a list of sizes, or a kernel generator."""
+    yield vars(owner)
+    for value in vars(owner).values():
+        is_opaque = callable(value) or isinstance(value, dict | enum.Enum)
+        if isinstance(value, list):
+            yield value
+        elif hasattr(value, "__dict__") and not is_opaque:
+            yield from _containers(value)

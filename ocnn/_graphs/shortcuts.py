@@ -1,0 +1,114 @@
+"""Takes a segment past a sealed module without running that module's Python.
+
+Once a call has been seen to lead from one node of a program to another, the next such call goes
+straight there. Most of a model's Python is within such calls.
+
+A sparse tensor takes part through two methods. `_unpacked(layer)` gives its features and the token
+of its voxels, or None if the layer has to look closer. `_with(features)` gives a result.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ocnn._graphs.history import Node
+from ocnn._graphs.pending import Pending
+from ocnn._graphs.sealed import Snapshot, is_sealed
+from ocnn._graphs.segment import Segment
+from ocnn._graphs.steps import Input, Value
+from ocnn._operands import KernelMap
+
+_UNSEEN: Any = object()
+
+
+class _Shortcut(NamedTuple):
+    """One call of a sealed module, on one program's path.
+
+    Attributes:
+        given: The features that it was given, and the keys of its other arguments.
+        maps: The index and the geometry of each kernel map that it read.
+        slots: Those of the counts of its steps' results.
+        residents: The tensors that it added to the inputs, and their indices by id.
+    """
+
+    given: tuple[Value, tuple]
+    maps: list[tuple[int, Any]]
+    slots: set[int]
+    snapshot: Snapshot
+    residents: tuple[list[Tensor], dict[int, int]]
+    end: Node
+    result: Value
+    is_in_place: bool
+
+
+def call_sealed(segment: Segment, module: nn.Module, x: Any, others: tuple) -> Any:
+    """`module(x, *others)`, by a shortcut if the graph that runs ahead has one."""
+    start, shortcuts, operands = segment.node, segment.shortcuts, segment.operands
+    if shortcuts is None or (shortcut := shortcuts.get((start, module), _UNSEEN)) is None:
+        return module._call_impl(x, *others)
+    with torch._C.DisableTorchFunction():
+        features, voxels = (x, None) if type(x) is Pending else _unpacked(x, module)
+        keys = others and operands.keys_of_plain(others)
+        is_usual = type(features) is Pending and keys is not None and segment.has_same_context()
+        given: Any = (features._value, keys) if is_usual else None
+        if shortcut is not _UNSEEN and given == shortcut.given and _fits(shortcut, segment, voxels):
+            operands.add_residents(*shortcut.residents)
+            segment.node = shortcut.end
+            result = segment.result(shortcut.result, features if shortcut.is_in_place else None)
+            return result if x is features else x._with(result)
+    result = module._call_impl(x, *others)
+    if given is not None and segment.shortcuts is shortcuts:
+        with torch._C.DisableTorchFunction():
+            out, out_voxels = (
+                (result, None) if type(result) is Pending else _unpacked(result, module)
+            )
+            is_like = type(out) is Pending and out_voxels is voxels and is_sealed(module)
+            call = start, given, features, voxels, out
+            shortcuts[start, module] = _shortcut(segment, module, *call) if is_like else None
+    return result
+
+
+def _fits(shortcut: _Shortcut, segment: Segment, voxels: object) -> bool:
+    operands = segment.operands
+    for index, geometry in shortcut.maps:
+        if operands.inputs[index].origin != (geometry, voxels, voxels):
+            return False
+    for slot in shortcut.slots:
+        if operands.counts[slot] < 2:
+            return False
+    return shortcut.snapshot.holds()
+
+
+def _shortcut(
+    segment: Segment,
+    module: nn.Module,
+    start: Node,
+    given: tuple[Value, tuple],
+    features: Pending,
+    voxels: object,
+    out: Pending,
+) -> _Shortcut | None:
+    """None unless the call that led here from `start` did no more than take those steps."""
+    inputs, end = segment.operands.inputs, segment.node
+    added, steps = range(start.inputs, end.inputs), end.steps()[len(start.steps()) :]
+    results = [value for step in steps for value in step.results]
+    read = {one.index for step in steps for one in step.reads if isinstance(one, Input)}
+    origins = {index: inputs[index].origin for index in read if type(inputs[index]) is KernelMap}
+    if (
+        not (out is features or (features._value is given[0] and out._value in results))
+        or any(value.base for value in results)
+        or not all(map(segment.is_resident_of_graph, added))
+        or any(origin is None or origin[1:] != (voxels, voxels) for origin in origins.values())
+    ):
+        return None
+    maps = [(index, origin[0]) for index, origin in origins.items()]
+    slots = {value.extent.slot for value in results if value.extent}
+    residents = [inputs[index] for index in added], {id(inputs[index]): index for index in added}
+    snapshot = Snapshot(module)
+    return _Shortcut(given, maps, slots, snapshot, residents, end, out._value, out is features)
+
+
+def _unpacked(x: Any, module: nn.Module) -> tuple[Any, object]:
+    # A subclass may do more with a result than `_with` does.
+    return ("_unpacked" in vars(type(x)) and x._unpacked(module)) or (None, None)
