@@ -24,7 +24,7 @@ def record_relus():
 
     def recorded_norm(norm, y, residual, activation, tape):
         out = fused_norm(norm, y, residual, activation, tape)
-        if activation is stages.RELU_ACTIVATION:
+        if activation is stages.ACTIVATIONS[True]:
             masks.append(out > 0)
         return out
 

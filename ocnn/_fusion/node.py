@@ -21,7 +21,13 @@ from ocnn._fusion.stages import (
     summed,
 )
 from ocnn._ops import cast_together, releases_context
-from ocnn._runtime import aligned_contiguous, is_batched, join_side_stream
+from ocnn._runtime import (
+    aligned_contiguous,
+    is_batched,
+    is_padding_active,
+    join_side_stream,
+    on_lead_stream,
+)
 
 _version = operator.attrgetter("_version")
 
@@ -88,8 +94,17 @@ class FusedOp:
 
     def _cast_weights(self, dtype: torch.dtype) -> dict[Convolution, Tensor]:
         convs = [stage.conv for stage in self.stages]
-        casts = cast_together([conv.weights for conv in convs], dtype)
+        weights = [conv.weights for conv in convs]
+        # A graph does not compute its parameters, so their casts may run ahead.
+        if is_padding_active() and all(map(_is_parameter, weights)):
+            casts = on_lead_stream(cast_together, weights, dtype)
+        else:
+            casts = cast_together(weights, dtype)
         return dict(zip(convs, casts, strict=True))
+
+
+def _is_parameter(weights: Tensor) -> bool:
+    return isinstance(weights if weights._base is None else weights._base, torch.nn.Parameter)
 
 
 class _Fused(torch.autograd.Function):

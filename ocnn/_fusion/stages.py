@@ -59,11 +59,18 @@ class Convolution:
     def backward(self, grad: Tensor, needs_x: bool, tape: ByPart, grads: ByPart) -> Any:
         x, cast = tape.pop(self)
         operator = self.backend, self.kernel_map, self.transposed
-        grads[self] = (None if x is None else on_side_stream(weight_gradient, *operator, grad, x),)
+        grads[self] = (None if x is None else on_side_stream(self._weight_gradient, grad, x),)
         if self.bias is not None:  # The norm that follows subtracts it again, with the mean.
             grads[self] += (torch.zeros_like(self.bias),)
         del x  # Its memory can now hold the input's gradient.
         return input_gradient(*operator, grad, cast) if needs_x else None
+
+    def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        """In the layout of the weights, into which autograd would copy it later."""
+        found = weight_gradient(self.backend, self.kernel_map, self.transposed, grad, x)
+        if self.weights.is_contiguous():
+            return found
+        return torch.empty_like(self.weights, dtype=found.dtype).copy_(found)
 
     def infer(self, x: Tensor, cast: Tensor, *epilogue: Epilogue) -> Tensor:
         bias = None if self.bias is None else aligned_contiguous(self.bias.float())

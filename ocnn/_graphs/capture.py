@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
 from ocnn._graphs.capacity import Extent
@@ -165,7 +165,7 @@ class Capture:
         program = self.program
         # Aliases keep the model's own tensors, and the hooks on them, out of autograd.
         values: dict[Reference, Any] = {
-            Input(index): tensor.detach().requires_grad_(inputs[index].requires_grad)
+            Input(index): nn.Parameter(tensor, inputs[index].requires_grad)
             for index, tensor in residents.items()
         }
         values |= {Input(i): buffer.stand_in(inputs[i]) for i, buffer in self.buffers.items()}

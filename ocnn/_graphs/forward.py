@@ -2,7 +2,6 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,16 +11,12 @@ from torch.utils._device import DeviceContext
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ocnn._graphs import recorder
-from ocnn._graphs.operands import TOO_FEW_ROWS
 from ocnn._graphs.pool import Graphs
 from ocnn._graphs.trace import Trace, note_sealed_modules
 from ocnn._ops import noted_calls
 from ocnn._runtime import Mode, active_trace, current_mode
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-# A model that makes new calls for so long will hardly settle.
-_MAX_LEARNING_CALLS = 12
 
 # By model. A copy is another model, and starts without graphs.
 _graphs = WeakIdKeyDictionary()
@@ -115,7 +110,8 @@ def _call(model: nn.Module, eager: Callable[..., Any], /, *args: Any, **kwargs: 
     if current_mode() is not Mode.EAGER or not recorder.Recorder.may_be_needed() or _is_watched():
         return eager(*args, **kwargs)
     graphs = _graphs.get(model) or _graphs.setdefault(model, Graphs(type(model).__name__))
-    if graphs.lasting_refusal or not graphs.lock.acquire(blocking=False):
+    verdict = graphs.verdict(model.training, torch.is_grad_enabled())
+    if graphs.lasting_refusal or verdict.is_resting() or not graphs.lock.acquire(blocking=False):
         return eager(*args, **kwargs)
     try:
         graphs.begin_call()
@@ -123,14 +119,17 @@ def _call(model: nn.Module, eager: Callable[..., Any], /, *args: Any, **kwargs: 
         result = trace.run(eager, args, kwargs)
         if has_learnt := graphs.lessons > lessons:
             note_sealed_modules(model, graphs)
-        reason = _reason_to_warn(model, graphs, trace, has_learnt)
+        if graphs.lasting_refusal:
+            graphs.drop_captures()
+        if refusal := graphs.lasting_refusal or graphs.refusal:
+            verdict.report(refusal)
+        if trace.replays:
+            verdict.note_replay()
+        elif not graphs.was_busy:
+            verdict.note_eager_call(refusal or trace.reason or _too_small(model), has_learnt)
+        return result
     finally:
         graphs.lock.release()
-    if reason and reason not in graphs.reported:
-        graphs.reported.add(reason)
-        message = f"{graphs.name} runs eagerly and not as a CUDA graph, because {reason}."
-        warnings.warn(message, stacklevel=2)
-    return result
 
 
 def _is_watched() -> bool:
@@ -141,13 +140,8 @@ def _is_watched() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in modes)
 
 
-def _reason_to_warn(model: nn.Module, graphs: Graphs, trace: Trace, has_learnt: bool) -> str | None:
-    refusal, graphs.refusal = graphs.lasting_refusal or graphs.refusal, None
-    graphs.eager_calls = 0 if trace.replays else graphs.eager_calls + 1
-    if refusal or not graphs.eager_calls or trace.reason == TOO_FEW_ROWS:
-        return refusal
-    if has_learnt:
-        return "it keeps making new calls" if graphs.eager_calls > _MAX_LEARNING_CALLS else None
-    devices = (parameter.device.type for parameter in model.parameters())
-    is_on_gpu = trace.reason or next(devices, None) == recorder.Recorder.device_type
-    return (trace.reason or "it has too few sparse layers to gain") if is_on_gpu else None
+def _too_small(model: nn.Module) -> str | None:
+    """The reason that is left if nothing was in the way. A model on a CPU needs none."""
+    kinds = (parameter.device.type for parameter in model.parameters())
+    is_on_gpu = next(kinds, None) == recorder.Recorder.device_type
+    return "it has too few sparse layers to gain" if is_on_gpu else None

@@ -18,6 +18,7 @@ from ocnn._graphs.node import Replay
 from ocnn._graphs.operands import Operands
 from ocnn._graphs.program import Program
 from ocnn._graphs.steps import Value
+from ocnn._graphs.verdict import Verdict
 from ocnn._runtime import current_stream_handle, join_stream
 from ocnn._tuner import shared_tuner
 
@@ -41,7 +42,8 @@ class Graphs:
 
     Attributes:
         lock: Held during a call. Other threads run the model eagerly meanwhile.
-        refusal: Why the present call, or the backward pass before it, could not use a graph.
+        refusal: Why a segment of the present call could not use a graph.
+        was_busy: Whether one could not since an earlier call still awaits its backward pass.
         lasting_refusal: Why no call can.
         sealed: The attributes of each module that has shortcuts, and what calls it by those.
         lessons: The number of nodes in the history.
@@ -52,14 +54,17 @@ class Graphs:
         self.refusal: str | None = None
         self.lasting_refusal: str | None = None
         self.sealed: list[tuple[dict[str, Any], Callable[..., Any]]] = []
-        self.reported: set[str] = set()
-        self.calls = self.lessons = self.eager_calls = self._attempts = self._last_attempt = 0
+        self.was_busy = False
+        reported: set[str] = set()
+        self.verdict = functools.cache(lambda is_training, with_grad: Verdict(name, reported))
+        self.calls = self.lessons = self._attempts = self._last_attempt = 0
         self._roots: dict[Hashable, Node] = {}
         self._pools: dict[tuple[torch.device, int], Pool] = {}
         self.recorder_on = functools.cache(lambda device: recorder.Recorder(device))
 
     def begin_call(self) -> None:
         self.calls += 1
+        self.refusal, self.was_busy = None, False
         if self.lessons > _MAX_LESSONS:
             self._roots, self._pools, self.lessons = {}, {}, 0
 
@@ -157,7 +162,7 @@ class Pool:
     def track_of(self, end: Node, exposed: frozenset[Value], counts: list[int]) -> Track | None:
         """Notes a finished segment. None if it has to run eagerly."""
         if not self.is_free:
-            self.graphs.eager_calls = -1  # Nothing is wrong with the model.
+            self.graphs.was_busy = True
             return None
         if (track := self._tracks.get((end, exposed))) is None:
             if len(self._tracks) >= _MAX_TRACKS:

@@ -24,6 +24,10 @@ from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_grap
 
 _MULTIPLYING = ("conv", "chains", "linear", "product")
 _CALL = "_compiled_call_impl"
+_READ_TOO_EARLY = (
+    "ocnn.graphed had put off computing a tensor that went straight to compiled code. Pass "
+    "tensor.contiguous(), which computes it. Until then, later calls of this model run eagerly."
+)
 
 
 class Trace(TorchFunctionMode):
@@ -53,6 +57,11 @@ class Trace(TorchFunctionMode):
             with self:
                 self._modes = torch._C._len_torch_function_stack()
                 return forward(*args, **kwargs)
+        except RuntimeError as error:
+            if self._segment is not None and "data pointer" in str(error):
+                self._graphs.lasting_refusal = "compiled code reads its features directly"
+                error.add_note(_READ_TOO_EARLY)
+            raise
         finally:
             for state in taken:
                 state.pop(_CALL, None)
@@ -69,35 +78,16 @@ class Trace(TorchFunctionMode):
 
     def call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The way in for our layers."""
-        if self._is_watching:
-            return self.unwatched(self.call, (op, args, kwargs), {}, op.function, args, kwargs)
-        run = functools.partial(op.function, *args, **kwargs)
-        token = active_trace.set(None)
-        try:
-            if (
-                self._segment is not None
-                and (result := self._add(op, args, kwargs, run)) is not _CUT
-            ):
-                return result
-            if (
-                self._begin(args, kwargs)
-                and (result := self._add(op, args, kwargs, run)) is not _CUT
-            ):
-                return result
-            return run()
-        finally:
-            active_trace.reset(token)
+        return self.unwatched(self._call, (op, args, kwargs), {})
 
-    def unwatched(
-        self, function: Callable[..., Any], args: tuple, kwargs: dict, *eager: Any
-    ) -> Any:
+    def unwatched(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not self._is_watching:
             return function(*args, **kwargs)
         mode = torch._C._pop_torch_function_stack()
         if mode is not self:
             torch._C._push_on_torch_function_stack(mode)
             self.flush("it watches its own calls of PyTorch")
-            return self.untraced(*(eager or (function, args, kwargs)))
+            return self.untraced(function, args, kwargs)
         self._is_watching = False
         try:
             return function(*args, **kwargs)
@@ -121,6 +111,19 @@ class Trace(TorchFunctionMode):
         token = active_trace.set(None)
         try:
             return self._intercept(func, args, kwargs or {})
+        finally:
+            active_trace.reset(token)
+
+    def _call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        run = functools.partial(op.function, *args, **kwargs)
+        if active_trace.get() is not self:
+            return run()
+        token = active_trace.set(None)
+        try:
+            result = _CUT if self._segment is None else self._add(op, args, kwargs, run)
+            if result is _CUT and self._begin(args, kwargs):
+                result = self._add(op, args, kwargs, run)
+            return run() if result is _CUT else result
         finally:
             active_trace.reset(token)
 

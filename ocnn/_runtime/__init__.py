@@ -12,6 +12,7 @@ from ocnn._runtime.deferral import (
     Rows,
     RowsOfCall,
     active_trace,
+    beside_graphs,
     deferrable,
     unwatched,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "aligned_contiguous",
     "allocate",
     "autotune_mode",
+    "beside_graphs",
     "cache_path",
     "candidates_path",
     "ceil_div",

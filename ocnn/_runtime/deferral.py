@@ -1,5 +1,6 @@
 """How a layer lets `ocnn.graphed` put its work off, and replay it as part of a CUDA graph."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -73,6 +74,20 @@ def deferrable(
         return wrapper
 
     return decorate
+
+
+def beside_graphs(device: torch.device) -> contextlib.AbstractContextManager:
+    """Within a graphed model, another stream, on which a wait is not one for all earlier layers.
+
+    Its work must get its tensors from a `TensorCache`, and leave its results in one.
+    """
+    is_traced = device.type == "cuda" and active_trace.get() is not None
+    return torch.cuda.stream(_second_stream(device)) if is_traced else contextlib.nullcontext()
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry
-from ocnn._runtime import Route, choose_route, outside_inference_mode
+from ocnn._runtime import Route, beside_graphs, choose_route, outside_inference_mode
 from ocnn._voxels.box import Box
 from ocnn._voxels.tables import cells_read
 from ocnn._voxels.voxel_set import VoxelSet
@@ -37,17 +37,22 @@ def reached(
         1 if transposed else min(size, step // math.gcd(step, dilation))
         for size, step, _, dilation in geometry.axes
     ]
-    if len(inputs) and choose_route(inputs.device) is Route.TRITON:
+    with beside_graphs(inputs.device):
+        keys = _candidates(inputs.cells, box, geometry, periods, transposed)
+        # On a GPU, the result of `unique` keeps as much memory as its input.
+        return VoxelSet.of_keys(keys.unique()[1:].clone(), box, stride)
+
+
+def _candidates(
+    cells: Tensor, box: Box, geometry: Geometry, periods: list[int], transposed: bool
+) -> Tensor:
+    """Keys in the box, with repeats, and at least one -1, which stands for no cell."""
+    if len(cells) and choose_route(cells.device) is Route.TRITON:
         from ocnn._voxels._triton import reached_keys
 
-        keys = reached_keys(inputs.cells, box, geometry, periods, transposed)
-    else:
-        cells = inputs.cells
-        values = cells_read(cells, geometry) if transposed else _readers(cells, geometry, periods)
-        keys = pad(box.keys_of_product(values).flatten(), (1, 0), value=-1)
-    # There is always a -1, which stands for no cell. On a GPU, the result of `unique` keeps as much
-    # memory as its input.
-    return VoxelSet.of_keys(keys.unique()[1:].clone(), box, stride)
+        return reached_keys(cells, box, geometry, periods, transposed)
+    values = cells_read(cells, geometry) if transposed else _readers(cells, geometry, periods)
+    return pad(box.keys_of_product(values).flatten(), (1, 0), value=-1)
 
 
 def _readers(cells: Tensor, geometry: Geometry, periods: list[int]) -> list[Tensor]:

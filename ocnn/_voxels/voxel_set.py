@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn._runtime import Route, TensorCache, choose_route, outside_inference_mode
+from ocnn._runtime import Route, TensorCache, beside_graphs, choose_route, outside_inference_mode
 from ocnn._support import find_true
 from ocnn._voxels.box import Box
 
@@ -50,6 +50,8 @@ class VoxelSet:
         self._own, self._cache = (cells, keys, voxel_of_key), TensorCache(cells.device)
         self.token, self._birth = object(), next(_births)
         self.tensors()
+        with beside_graphs(self.device):  # If it first asked later, it would wait for layers too.
+            self.tensors()
 
     @classmethod
     @outside_inference_mode

@@ -309,6 +309,46 @@ def test_an_error_leaves_the_statistics_as_it_would_eagerly():
     assert_same_step(graphed, eager, *scene(20), replayed=None)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_compiled_code_that_reads_memory_directly_gets_an_error_with_the_remedy():
+    def through_dlpack(self, x, octree):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(self.prepare(x)))
+
+    with torch.no_grad():
+        graphed, eager = twins(Around(through_dlpack, prepare=lambda x: x).eval())
+        graphed(*scene(20))
+        with pytest.raises(RuntimeError, match=r"Pass tensor\.contiguous"):
+            graphed(*scene(20))
+        assert_close(graphed(*scene(20)), eager(*scene(20)), VALUES)
+        graphed, eager = twins(Around(through_dlpack, prepare=torch.Tensor.contiguous).eval())
+        for points in SIZES:
+            assert_close(graphed(*scene(points)), eager(*scene(points)), VALUES)
+
+
+@pytest.mark.gpu
+def test_a_model_may_move_to_another_stream():
+    def elsewhere(self, x, octree):
+        caller, other = torch.cuda.current_stream(), torch.cuda.Stream()
+        other.wait_stream(caller)
+        torch.cuda._sleep(10**7)
+        with torch.cuda.stream(other):
+            y = x.sin()
+        caller.wait_stream(other)
+        return y + x
+
+    assert_same_steps(*twins(Around(elsewhere)), map(scene, SIZES), replayed=None)
+
+
+def test_a_model_that_cannot_be_replayed_is_seldom_traced(monkeypatch):
+    model, inputs, traced = twins(Around())[0], scene(9), []
+    of_a_subclass(inputs[1])
+    monkeypatch.setattr("ocnn._graphs.trace.spread_nets", lambda: traced.append(True))
+    with torch.no_grad(), pytest.warns(UserWarning, match="is a Mine"):
+        for _ in range(60):
+            model(*inputs)
+    assert len(traced) == 9
+
+
 def test_an_octree_may_be_split_between_layers():
     class Prunes(Around):
         def forward(self, data, octree, depth, points):

@@ -61,6 +61,9 @@ def test_a_late_stream_changes_no_bit(late, nempty, monkeypatch):
         want = results(nempty)
     on_lead, on_side = lead_stream.on_lead_stream, side_stream._Branch.run
     if late == "lead":
+        monkeypatch.setattr(
+            "ocnn._fusion.node.on_lead_stream", lambda f, *a: on_lead(delayed(f), *a)
+        )
         monkeypatch.setattr(tensor_cache, "on_lead_stream", lambda f, *a: on_lead(delayed(f), *a))
     if late == "side":
         monkeypatch.setattr(side_stream._Branch, "run", lambda b, f, a: on_side(b, delayed(f), a))
