@@ -83,7 +83,7 @@ class Capture:
         for index, buffer in self.buffers.items():
             buffer.load(inputs[index])
         # What is made on first use then exists beforehand: kernels, constants and workspaces.
-        with shared_tuner.rehearsal(), recorder.rehearsal(), self._padding():
+        with recorder.rehearsal(), self._padding():
             copies = {index: self._residents[index].clone() for index in program.written}
             for _ in self._passes(inputs, self._residents | copies):
                 pass

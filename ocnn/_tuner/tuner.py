@@ -5,8 +5,6 @@ background, another launcher stands in. Until the run can afford a search, the d
 When either has come about, the tuner *revises*: each job is decided anew at its next call.
 """
 
-import contextlib
-import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -31,8 +29,6 @@ from ocnn._tuner.choices import Choices, untimed_choices
 from ocnn._tuner.pace import Pace
 from ocnn._tuner.results import Result, UserCache, user_cache
 from ocnn._tuner.search import candidate_kernels, is_recording, search_configs
-
-_is_rehearsal = contextvars.ContextVar("rehearsal", default=False)
 
 
 class Tuner:
@@ -106,20 +102,6 @@ class Tuner:
                 for config in *itertools.islice(tuned, 1), next(untimed_choices(problem, gpu)):
                     kernels = launcher_for(problem, config, gpu, norm_dtype).kernels
                     self._backlog.order(self._backlog.missing(kernels, gpu), gpu)
-            self.settle()
-
-    @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """For work whose results are thrown away, and so may depend on timing in any mode.
-
-        Under deterministic algorithms its kernels are thus compiled together, at the end.
-        """
-        token = _is_rehearsal.set(True)
-        try:
-            yield
-        finally:
-            _is_rehearsal.reset(token)
-        if torch.are_deterministic_algorithms_enabled():
             self.settle()
 
     def forget(self) -> None:
@@ -233,7 +215,7 @@ def _must_wait(job: Job) -> bool:
     if not flag("OCNN_QUICK_START") or flag("TRITON_INTERPRET") or autotune_mode() == "full":
         return True
     # The moment at which a stand-in is replaced depends on timing.
-    is_deterministic = torch.are_deterministic_algorithms_enabled() and not _is_rehearsal.get()
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
     return is_deterministic or is_foreign_capture(job.args[0].get_device())
 
 

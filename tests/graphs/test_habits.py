@@ -255,6 +255,19 @@ def test_any_two_ways_in_turn(ways):
     assert_same_steps(*pair, map(scene, itertools.islice(itertools.cycle(SIZES), 6)), None)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["mean", "edited base", "unseen operator", "vmap", "dropout"])
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_habits_without_gradients(name, mode, replayed):
+    pair = models_with((BY_ROW | CUTS)[name])
+    with mode():
+        for points in SIZES:
+            found = [(torch.manual_seed(0), model(*scene(points)))[1] for model in pair]
+            assert_close(*found, VALUES)
+            assert found[0].is_inference() == found[1].is_inference()
+    assert replayed
+
+
 def test_a_value_that_settles_is_part_of_the_graph_again():
     config = SimpleNamespace(head=SimpleNamespace(gain=1.0))
     graphed, eager = twins(Around(lambda _, x, o: x * config.head.gain))

@@ -97,6 +97,26 @@ def test_the_graphs_go_with_the_model_and_need_no_collector(replayed):
         gc.enable()
 
 
+def test_a_graphed_model_may_be_compiled_or_be_part_of_a_graphed_one(replayed):
+    inner, eager = twins(Around().eval())
+    with torch.no_grad():
+        compiled = torch.compile(inner, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(*scene(20)), eager(*scene(20)), VALUES)
+    outer = Around(lambda self, x, octree: self.inner(x, octree, 4), inner=inner.train())
+    graphed, eager = twins(outer)
+    del eager.inner.forward
+    assert_same_steps(graphed, eager, map(scene, (20, 30, 25)))
+    assert len(replayed) == 2
+
+
+def test_a_model_may_take_a_gradient_within_its_forward():
+    def with_slope(self, x, octree):
+        energy = self.first(x, octree, 4).tanh()
+        return x + torch.autograd.grad(energy.square().sum(), x, create_graph=True)[0]
+
+    assert_same_steps(*twins(Around(with_slope)), map(scene, (20, 30, 25)), replayed=None)
+
+
 def test_on_a_cpu_it_simply_runs(monkeypatch):
     monkeypatch.undo()
     data, octree, depth, _ = scene(20)

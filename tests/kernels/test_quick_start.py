@@ -120,12 +120,8 @@ def test_only_a_launcher_that_stays_may_be_kept(run):
     assert not run.tuner.layers and run.tuner.revision > revision
 
 
-def test_deterministic_mode_sees_a_stand_in_only_in_a_rehearsal(run, monkeypatch):
+def test_deterministic_mode_sees_no_stand_in(run, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    with run.tuner.rehearsal():
-        assert run.choose() == GENERAL
-    assert run.batches == [{DEFAULT}]
-    run.compiled.clear()
     assert (run.work(300), run.choose(10), run.timed) == ([DEFAULT], DEFAULT, [])
 
 
