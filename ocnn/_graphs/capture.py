@@ -14,12 +14,14 @@ from ocnn._graphs.capacity import Extent
 from ocnn._graphs.context import Context
 from ocnn._graphs.history import memory_of
 from ocnn._graphs.inputs import Buffer, buffer_for
-from ocnn._graphs.operands import Operands
+from ocnn._graphs.operands import Operands, Voxels
 from ocnn._graphs.program import Part, Program
 from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.steps import Input, Reference, Value, run_each
+from ocnn._graphs.voxel_inputs import VoxelBuffer
 from ocnn._runtime import padded_rows
 from ocnn._tuner import shared_tuner
+from ocnn._voxels import VoxelSet
 
 # For each part, whether each of its outputs gets a gradient.
 Patterns = list[tuple[bool, ...]]
@@ -51,10 +53,13 @@ class Capture:
         self._context, inputs, loaded = context, operands.inputs, operands.loaded
         self._counts = torch.empty(len(capacities), dtype=torch.int32, device=context.device)
         self.buffers: dict[int, Any] = {
-            index: buffer_for(inputs[index], loaded[index], capacities)
+            index: VoxelBuffer(index, operands, capacities, self._counts)
+            if isinstance(loaded[index], Voxels)
+            else buffer_for(inputs[index], loaded[index], capacities)
             for piece in program.pieces
             for index in piece.inputs
         }
+        self._voxels = {i: one for i, one in self.buffers.items() if isinstance(one, VoxelBuffer)}
         self._extents = {index: loaded[index] for index in self.buffers}
         # These keep the memory from being freed, so a graph may run before its inputs are known.
         self._residents = {i: one.data for i, one in enumerate(inputs) if i not in loaded}
@@ -90,14 +95,21 @@ class Capture:
             self._outputs, self._grads = {}, {}
         with self._padding():
             advance = functools.partial(next, self._passes(inputs, self._residents))
-            count = len(program.pieces) + len(self.served_parts)
+            count = len(self._voxels) + len(program.pieces) + len(self.served_parts)
             graphs = recorder.record([advance] * count, memory)
-        self._forward_graphs = graphs[: len(program.pieces)]
-        self._backward_graphs = dict(zip(self.served_parts, graphs[::-1], strict=False))
+        self._forward_graphs = []
+        for piece in program.pieces:
+            for index in filter(self._voxels.__contains__, piece.inputs):
+                self._voxels[index].graph = graphs.pop(0)
+            self._forward_graphs.append(graphs.pop(0))
+        self._backward_graphs = dict(zip(self.served_parts, graphs[::-1], strict=True))
         self._awaited = [max(piece.inputs, default=-1) + 1 for piece in program.pieces]
         self.revision, self.starts = shared_tuner.revision, 0
         self.on_miss: Callable[[Patterns | None], None]
         self._launched = self._slots = self.awaited_inputs = 0
+
+    def has_room_for_keys(self, inputs: Sequence[Any]) -> bool:
+        return all(buffer.fits(inputs[index]) for index, buffer in self._voxels.items())
 
     def has_same_residents(self) -> bool:
         """Whether the tensors that it was made for are as they were. Call it in its context."""
@@ -127,12 +139,19 @@ class Capture:
                 if len(counts) > self._slots:
                     self._load_counts(counts)
                 for index in pieces[self._launched].inputs:
+                    if index in self._voxels and not self._voxels[index].fits(inputs[index]):
+                        return False
                     self.buffers[index].load(inputs[index])
                 self._forward_graphs[self._launched]()
                 self._launched += 1
         is_done = self._launched == len(pieces)
         self.awaited_inputs = sys.maxsize if is_done else self._awaited[self._launched]
         return True
+
+    def derived_set(self, root: int, index: int) -> VoxelSet | None:
+        """The set that a launched graph has found. None if it has not, or had no room."""
+        is_loaded = any(root in piece.inputs for piece in self.program.pieces[: self._launched])
+        return self._voxels[root].found(index) if is_loaded else None
 
     def undo(self) -> None:
         """Takes back what the launched pieces did to running statistics."""
@@ -161,19 +180,24 @@ class Capture:
             yield from buffer.memory()
 
     def _passes(self, inputs: Sequence[Any], residents: dict[int, Tensor]) -> Iterator[None]:
-        """Yields after each piece, and then after the backward pass of each part that is served."""
+        """Yields after each graph: each piece's voxel sets and its steps, and then the parts."""
         program = self.program
         # Aliases keep the model's own tensors, and the hooks on them, out of autograd.
         values: dict[Reference, Any] = {
             Input(index): nn.Parameter(tensor, inputs[index].requires_grad)
             for index, tensor in residents.items()
         }
-        values |= {Input(i): buffer.stand_in(inputs[i]) for i, buffer in self.buffers.items()}
-        for group, before in zip(self._written, self._before, strict=True):
-            torch._foreach_copy_(before, group)
+        for index in self.buffers.keys() - self._voxels.keys():
+            values[Input(index)] = self.buffers[index].stand_in(inputs[index])
         tapes: list[tuple[list[Tensor], list[Tensor]]] = []
         steps = self._forward(values, tapes)
         for piece in program.pieces:
+            for index in filter(self._voxels.__contains__, piece.inputs):
+                values.update(self._voxels[index].derive().items())
+                yield
+            if piece is program.pieces[0]:
+                for group, before in zip(self._written, self._before, strict=True):
+                    torch._foreach_copy_(before, group)
             with self._context.computing():
                 for _ in piece.steps:
                     next(steps)

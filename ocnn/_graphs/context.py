@@ -69,7 +69,9 @@ def probes_of(device: torch.device) -> tuple[Callable[[], Any], ...]:
     return (
         torch.is_grad_enabled,
         torch.is_inference_mode_enabled,
-        functools.partial(torch.is_autocast_enabled, kind),
+        torch.is_autocast_enabled
+        if kind == "cuda"
+        else functools.partial(torch.is_autocast_enabled, kind),
         functools.partial(torch.get_autocast_dtype, kind),
         int if index is None else functools.partial(torch._C._cuda_getCurrentRawStream, index),
         functools.partial(getattr, forward_ad, "_current_level"),

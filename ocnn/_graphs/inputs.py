@@ -1,4 +1,4 @@
-"""The buffers that a graph reads its loaded inputs from, each followed by padding."""
+"""The buffers that a graph reads tensors and octrees from, each followed by padding."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ from torch import Tensor
 
 from ocnn._graphs.capacity import Extent
 from ocnn._graphs.operands import Levels
-from ocnn._operands import KernelMap
-from ocnn._runtime import on_lead_stream
 from ocnn.octree import Octree
 from ocnn.octree._core import PaddedLevels
 
@@ -15,8 +13,8 @@ from ocnn.octree._core import PaddedLevels
 class Buffer:
     """Holds one tensor after another at one address."""
 
-    def __init__(self, tensor: Tensor, is_padded: bool, filling: int = 0) -> None:
-        self.tensor, self._filling = tensor.fill_(filling), filling
+    def __init__(self, tensor: Tensor, is_padded: bool) -> None:
+        self.tensor = tensor.zero_()
         self._rows_in_use = 0 if is_padded else None
 
     def load(self, source: Any) -> None:
@@ -27,7 +25,7 @@ class Buffer:
         rows = source.shape[0]
         self.tensor[:rows].copy_(source)
         if rows < self._rows_in_use:
-            self.tensor[rows : self._rows_in_use].fill_(self._filling)
+            self.tensor[rows : self._rows_in_use].zero_()
         self._rows_in_use = rows
 
     def held(self) -> Tensor:
@@ -40,21 +38,6 @@ class Buffer:
 
     def memory(self) -> list[Tensor]:
         return [self.tensor]
-
-
-class TableBuffer(Buffer):
-    """Rows of padding have no neighbours, and are nobody's."""
-
-    def __init__(self, like: KernelMap, sources: int, targets: int) -> None:
-        assert like.table is not None
-        super().__init__(like.table.new_empty(targets, like.spec.taps), True, filling=-1)
-        self._spec = like.spec._replace(sources=sources, targets=targets)
-
-    def load(self, source: KernelMap) -> None:
-        super().load(source.table)
-
-    def stand_in(self, like: KernelMap) -> KernelMap:
-        return on_lead_stream(KernelMap, self.tensor, self._spec)  # Its plans are built there too.
 
 
 class OctreeBuffer:
@@ -89,11 +72,9 @@ class _PaddedOctree(Octree):
 
 
 def buffer_for(like: Any, extents: Any, capacities: list[int]) -> Buffer | OctreeBuffer:
-    """For an input, with its entry of `Operands.loaded`."""
+    """For a tensor or an octree, with its entry of `Operands.loaded`."""
     if isinstance(extents, Levels):
         return OctreeBuffer(like, extents, capacities)
-    if isinstance(like, KernelMap):
-        return TableBuffer(like, *(end.rows(capacities) for end in extents))
     is_padded = isinstance(extents, Extent)
     shape = (extents.rows(capacities), *like.shape[1:]) if is_padded else like.shape
     return Buffer(like.new_empty(shape), is_padded)

@@ -21,9 +21,9 @@ from ocnn._graphs.capacity import Extent
 from ocnn._graphs.functions import TorchOp, elementwise
 from ocnn._graphs.pending import Pending
 from ocnn._graphs.steps import Counter, Input, Value, leaves
-from ocnn._operands import KernelMap
 from ocnn._ops import MappedConv
 from ocnn._runtime import Level, NotDeferrable, Op, Rows
+from ocnn._voxels import Reach, VoxelMap, VoxelSet
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_BATCH_SIZE
 from ocnn.octree._core import LevelMap, built_depths, level_record
@@ -43,13 +43,27 @@ class Levels(NamedTuple):
         return Extent(slot + 1) if nempty else Extent(slot, 8 if slot > self.first_slot else 1)
 
 
+class Voxels(NamedTuple):
+    """A voxel set: one that is loaded, or one that a graph derives from its parent.
+
+    Attributes:
+        root: The index of the loaded set that it stems from, which may be itself.
+    """
+
+    extent: Extent
+    root: int
+    parent: int = -1
+    reach: Reach | None = None
+
+
 class Operands:
     """Parameters and running statistics are read where they lie. Other inputs are *loaded*.
 
     Attributes:
-        inputs: Each tensor, kernel map and octree, at the index of its `Input`.
+        inputs: Each tensor, voxel set and octree, at the index of its `Input`.
         loaded: For each input that a graph copies into a buffer, by index: the extent of a tensor,
-            the two of a kernel map, or the `Levels` of an octree.
+            the `Levels` of an octree, or the `Voxels` of a set.
+        derived: The sets that were made in this segment, by their parent's index and their reach.
         counts: The true number of rows, for each slot of an `Extent`.
     """
 
@@ -58,22 +72,23 @@ class Operands:
         self.inputs: list[Any] = []
         self.loaded: dict[int, Any] = {}
         self.counts: list[int] = []
+        self.derived: dict[tuple, VoxelSet] = {}
         self._index_of: dict[int, int] = {}
         self._slot_of: dict[int, int] = {}
         self._octrees: list[Octree] = []  # An id is only unique while its object lives.
         # Results that were computed at once, by id.
         self._tracked: dict[int, tuple[weakref.ref, Value]] = {}
         self._call: tuple[Op, tuple, dict[str, Any]]
-        self._new_octrees: list[Hashable] = []
+        self._new_structures: list[Hashable] = []
 
     def key_of_call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Hashable:
         """Also adds the call's new inputs."""
         self._call, key = (op, args, kwargs), self._key
         try:
-            found = op, *map(key, args), *kwargs, *map(key, kwargs.values()), *self._new_octrees
+            found = op, *map(key, args), *kwargs, *map(key, kwargs.values()), *self._new_structures
         finally:
             del self._call  # It would keep placeholders alive.
-        self._new_octrees.clear()
+        self._new_structures.clear()
         return found
 
     def keys_of_plain(self, args: tuple) -> tuple | None:
@@ -88,6 +103,27 @@ class Operands:
             else:
                 return None
         return tuple(keys)
+
+    def voxel_set(self, voxels: VoxelSet) -> int:
+        """Its index."""
+        if (index := self._index_of.get(id(voxels))) is None:
+            if len(voxels) < 2:
+                raise NotDeferrable(TOO_FEW_ROWS)
+            index, extent = len(self.inputs), self.extent(len(voxels))
+            self._add(voxels, voxels, Voxels(extent, index))  # type: ignore[arg-type]
+            self._new_structures.append((extent, voxels.stride, voxels.is_sorted))
+        return index
+
+    def key_of_reach(self, voxels: VoxelSet, reach: Reach) -> tuple:
+        found = self.voxel_set(voxels), reach, *self._new_structures
+        self._new_structures.clear()
+        return found
+
+    def add_derived(self, voxels: VoxelSet, parent: int, reach: Reach) -> None:
+        self._slot_of[len(voxels)] = slot = len(self.counts)
+        self.counts.append(len(voxels))
+        self._add(voxels, voxels, Voxels(Extent(slot), self.loaded[parent].root, parent, reach))
+        self.derived[parent, reach] = voxels
 
     def add_residents(self, tensors: list[Tensor], index_of: dict[int, int]) -> None:
         self.inputs += tensors
@@ -109,13 +145,15 @@ class Operands:
 
     def reference(self, leaf: Any) -> Any:
         """What stands for an operand in a `Step`."""
-        if not isinstance(leaf, Tensor | KernelMap | Octree):
+        if not isinstance(leaf, Tensor | VoxelSet | Octree):
             return leaf
         return self.value_of(leaf) or Input(self._index_of[id(leaf)])
 
     def extent(self, rows: Rows) -> Extent | None:
         if isinstance(rows, Level):
             return self.loaded[self._octree(rows.octree)].extent(rows.depth, rows.nempty)
+        if isinstance(rows, VoxelSet):
+            return self.loaded[self.voxel_set(rows)].extent
         if isinstance(rows, Tensor):
             if value := self.value_of(rows):
                 return value.extent
@@ -189,13 +227,8 @@ class Operands:
                     return value.extent
         return None
 
-    def _kernel_map(self, kernel_map: KernelMap) -> Hashable:
-        if (index := self._index_of.get(id(kernel_map))) is not None:
-            return (index,)
-        spec = kernel_map.spec
-        ends = self.extent(spec.sources), self.extent(spec.targets)
-        self._add(kernel_map, kernel_map, ends)
-        return ends, spec[2:]
+    def _voxel_map(self, voxel_map: VoxelMap) -> Hashable:
+        return self.voxel_set(voxel_map.sources), self.voxel_set(voxel_map.targets), *voxel_map[2:]
 
     def _level_map(self, level_map: LevelMap) -> Hashable:
         return self._octree(level_map.octree), self._key(level_map.depth), *level_map[2:]
@@ -209,7 +242,7 @@ class Operands:
         self._octrees.append(octree)
         self._add(octree, _frozen(octree), Levels(len(self.counts), depths))
         self.counts += counts
-        self._new_octrees.append((depths, octree.depth, octree.full_depth, octree.batch_size))
+        self._new_structures.append((depths, octree.depth, octree.full_depth, octree.batch_size))
         return len(self.inputs) - 1
 
     def _add(self, operand: Any, kept: Any, extents: Any) -> None:
@@ -244,7 +277,7 @@ _KEYS: dict[type, Callable[[Operands, Any], Hashable]] = {
     slice: _slice,
     MappedConv: Operands._conv,
     Norm: Operands._norm,
-    KernelMap: Operands._kernel_map,
+    VoxelMap: Operands._voxel_map,
     LevelMap: Operands._level_map,
     Octree: Operands._octree,
     **dict.fromkeys([tuple, list, torch.Size, ChainOperands, StageOperands], Operands._sequence),

@@ -159,7 +159,7 @@ class Pool:
             return None
         return self._started(track.capture) if track.is_captured else None
 
-    def track_of(self, end: Node, exposed: frozenset[Value], counts: list[int]) -> Track | None:
+    def track_of(self, end: Node, exposed: frozenset[Value], operands: Operands) -> Track | None:
         """Notes a finished segment. None if it has to run eagerly."""
         if not self.is_free:
             self.graphs.was_busy = True
@@ -175,7 +175,8 @@ class Pool:
             return None
         first = end.first
         self._likely[first] = track, self._likely.get(first, (track,))[0] is track
-        track.has_room = track.room.suits(counts)
+        has_keys = track.capture is None or track.capture.has_room_for_keys(operands.inputs)
+        track.has_room = track.room.suits(operands.counts) and has_keys
         track.replays += 1
         return track
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ocnn._graphs.fusing import fused
 from ocnn._graphs.history import Node
-from ocnn._graphs.operands import Operands
+from ocnn._graphs.operands import Operands, Voxels
 from ocnn._graphs.steps import Input, Reference, Step, Value
 
 
@@ -37,8 +37,12 @@ class Program:
 
     def __init__(self, end: Node, exposed: frozenset[Value], operands: Operands) -> None:
         self.path, self.exposed, self.written = end.path(), exposed, sorted(end.written)
-        self.steps = fused(end.steps(), exposed, operands.loaded)
-        self.pieces = _pieces(self.steps, operands)
+        # For each loaded input, the one that is copied for it.
+        copied = {
+            i: one.root if isinstance(one, Voxels) else i for i, one in operands.loaded.items()
+        }
+        self.steps = fused(end.steps(), exposed, set(copied.values()))
+        self.pieces = _pieces(self.steps, copied)
         self.parts = _parts(self.steps, exposed, operands)
         shapes = [value.tail for step in end.steps() for value in step.results if not value.extent]
         fixed = [index for index in range(end.inputs) if operands.loaded.get(index) is None]
@@ -46,11 +50,12 @@ class Program:
         self.fixed_rows = {shape[0] for shape in shapes if shape}
 
 
-def _pieces(steps: Sequence[Step], operands: Operands) -> list[Piece]:
+def _pieces(steps: Sequence[Step], copied: dict[int, int]) -> list[Piece]:
     pieces: list[Piece] = []
-    unseen = set(operands.loaded)
+    unseen = set(copied.values())
     for step in steps:
-        new = [one.index for one in step.reads if isinstance(one, Input) and one.index in unseen]
+        read = {copied.get(one.index) for one in step.reads if isinstance(one, Input)}
+        new = sorted(unseen & read)
         unseen.difference_update(new)
         if new or not pieces:
             pieces.append(Piece(new, []))

@@ -48,9 +48,9 @@ def is_sealed(module: nn.Module) -> bool:
 
 
 def sealed_within(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost ones that can be called."""
+    """The outermost ones but for containers, in which one layer that makes voxels spoils all."""
     for child in () if isinstance(module, nn.DataParallel) else module.children():
-        if is_sealed(child) and not isinstance(child, nn.ModuleList):
+        if is_sealed(child) and not isinstance(child, nn.ModuleList | nn.Sequential):
             yield child
         else:
             yield from sealed_within(child)

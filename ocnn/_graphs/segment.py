@@ -19,6 +19,7 @@ from ocnn._graphs.pending import become, placeholder
 from ocnn._graphs.pool import Pool
 from ocnn._graphs.steps import Input, Reference, Value, leaves, run_each
 from ocnn._runtime import NotDeferrable, Op
+from ocnn._voxels import Reach, VoxelSet
 
 # A lighter segment costs the host more as a graph than it does eagerly.
 _MIN_WEIGHT = 4
@@ -70,6 +71,34 @@ class Segment:
             tensors.append(self.result(value, args[0] if op.is_in_place else None))
         self._move_to(node)
         return tensors[0] if node.pack is None else node.pack(args, tensors)
+
+    def reach(self, voxels: VoxelSet, reach: Reach) -> VoxelSet:
+        """`reach.of(voxels)`, which the graph that runs ahead has found if it expected the call."""
+        operands, parent = self.operands, self.node
+        if len(voxels) < 2:
+            return reach.of(voxels)
+        key = operands.key_of_reach(voxels, reach)
+        if (found := operands.derived.get(key[:2])) is not None:
+            return found
+        if not isinstance(node := parent.children.get(key), Node):
+            node = Node(parent)
+            node.inputs, node.slots = len(operands.inputs) + 1, len(operands.counts) + 1
+            parent.add(key, node)
+            self._pool.graphs.note_lesson()
+        self.is_over = True
+        self._move_to(node)
+        if self._ahead is not None and self.has_same_context():
+            found = self._ahead.derived_set(operands.loaded[key[0]].root, len(operands.inputs))
+        if found is None:
+            self._retreat()
+            try:
+                found = reach.of(voxels)
+            except BaseException:
+                self.node = parent
+                raise
+        operands.add_derived(found, key[0], reach)
+        self.is_over = False
+        return found
 
     def result(self, value: Value, edited: Any) -> Tensor:
         """A new placeholder, or the one that a step has `edited` in place."""
@@ -139,7 +168,7 @@ class Segment:
 
     def _capture_for(self, exposed: frozenset[Value]) -> Capture | None:
         """One whose forward graphs have all been launched."""
-        track = self._pool.track_of(self.node, exposed, self.operands.counts)
+        track = self._pool.track_of(self.node, exposed, self.operands)
         if track is None or track.capture is not self._ahead or not track.is_current:
             self._retreat()
         if track is None:

@@ -3,8 +3,8 @@
 Once a call has been seen to lead from one node of a program to another, the next such call goes
 straight there. Most of a model's Python is within such calls.
 
-A sparse tensor takes part through two methods. `_unpacked(layer)` gives its features and the token
-of its voxels, or None if the layer has to look closer. `_with(features)` gives a result.
+A sparse tensor takes part through two methods. `_unpacked(layer)` gives its features and its voxel
+set, or None if the layer has to look closer. `_packed(layer, features)` gives the layer's result.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ocnn._graphs.pending import Pending
 from ocnn._graphs.sealed import Snapshot, is_sealed
 from ocnn._graphs.segment import Segment
 from ocnn._graphs.steps import Input, Value
-from ocnn._operands import KernelMap
+from ocnn._voxels import VoxelSet
 
 _UNSEEN: Any = object()
 
@@ -27,13 +27,13 @@ class _Shortcut(NamedTuple):
 
     Attributes:
         given: The features that it was given, and the keys of its other arguments.
-        maps: The index and the geometry of each kernel map that it read.
+        sets: The indices of the voxel sets that it read, which are none or that of its argument.
         slots: Those of the counts of its steps' results.
         residents: The tensors that it added to the inputs, and their indices by id.
     """
 
     given: tuple[Value, tuple]
-    maps: list[tuple[int, Any]]
+    sets: list[int]
     slots: set[int]
     snapshot: Snapshot
     residents: tuple[list[Tensor], dict[int, int]]
@@ -56,7 +56,7 @@ def call_sealed(segment: Segment, module: nn.Module, x: Any, others: tuple) -> A
             operands.add_residents(*shortcut.residents)
             segment.node = shortcut.end
             result = segment.result(shortcut.result, features if shortcut.is_in_place else None)
-            return result if x is features else x._with(result)
+            return result if x is features else x._packed(module, result)
     result = module._call_impl(x, *others)
     if given is not None and segment.shortcuts is shortcuts:
         with torch._C.DisableTorchFunction():
@@ -71,8 +71,8 @@ def call_sealed(segment: Segment, module: nn.Module, x: Any, others: tuple) -> A
 
 def _fits(shortcut: _Shortcut, segment: Segment, voxels: object) -> bool:
     operands = segment.operands
-    for index, geometry in shortcut.maps:
-        if operands.inputs[index].origin != (geometry, voxels, voxels):
+    for index in shortcut.sets:
+        if operands.inputs[index] is not voxels:
             return False
     for slot in shortcut.slots:
         if operands.counts[slot] < 2:
@@ -94,21 +94,20 @@ def _shortcut(
     added, steps = range(start.inputs, end.inputs), end.steps()[len(start.steps()) :]
     results = [value for step in steps for value in step.results]
     read = {one.index for step in steps for one in step.reads if isinstance(one, Input)}
-    origins = {index: inputs[index].origin for index in read if type(inputs[index]) is KernelMap}
+    sets = [index for index in read if type(inputs[index]) is VoxelSet]
     if (
         not (out is features or (features._value is given[0] and out._value in results))
         or any(value.base for value in results)
         or not all(map(segment.is_resident_of_graph, added))
-        or any(origin is None or origin[1:] != (voxels, voxels) for origin in origins.values())
+        or any(inputs[index] is not voxels for index in sets)
     ):
         return None
-    maps = [(index, origin[0]) for index, origin in origins.items()]
     slots = {value.extent.slot for value in results if value.extent}
     residents = [inputs[index] for index in added], {id(inputs[index]): index for index in added}
     snapshot = Snapshot(module)
-    return _Shortcut(given, maps, slots, snapshot, residents, end, out._value, out is features)
+    return _Shortcut(given, sets, slots, snapshot, residents, end, out._value, out is features)
 
 
 def _unpacked(x: Any, module: nn.Module) -> tuple[Any, object]:
-    # A subclass may do more with a result than `_with` does.
+    # A subclass may do more with a result than `_packed` does.
     return ("_unpacked" in vars(type(x)) and x._unpacked(module)) or (None, None)

@@ -21,6 +21,7 @@ from ocnn._graphs.segment import Segment
 from ocnn._graphs.shortcuts import call_sealed
 from ocnn._graphs.steps import leaves
 from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs
+from ocnn._voxels import Reach, VoxelSet
 
 _MULTIPLYING = ("conv", "chains", "linear", "product")
 _CALL = "_compiled_call_impl"
@@ -79,6 +80,16 @@ class Trace(TorchFunctionMode):
     def call(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The way in for our layers."""
         return self.unwatched(self._call, (op, args, kwargs), {})
+
+    def reach(self, voxels: VoxelSet, reach: Reach) -> VoxelSet:
+        """The way in for a layer that makes voxels."""
+        if (segment := self._segment) is None:
+            return reach.of(voxels)
+        try:
+            return segment.reach(voxels, reach)
+        finally:
+            if segment.is_over:
+                self.flush(None)
 
     def unwatched(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not self._is_watching:

@@ -48,13 +48,12 @@ class KernelMap:
             group of such a table's columns. None for a 1x1x1 convolution, whose weights then have
             no axis of taps.
         spec: Its shape and properties.
-        origin: Its geometry and tokens of its two ends, if those decide the whole table.
     """
 
-    __slots__ = ("_plans", "origin", "spec", "table")
+    __slots__ = ("_plans", "spec", "table")
 
-    def __init__(self, table: Tensor | None, spec: MapSpec, origin: Any = None) -> None:
-        self.table, self.spec, self.origin = table, spec, origin
+    def __init__(self, table: Tensor | None, spec: MapSpec) -> None:
+        self.table, self.spec = table, spec
         self._plans = None if table is None else TensorCache(table.device)
 
     @classmethod

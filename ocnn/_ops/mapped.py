@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ocnn._backends import ConvOptions
-from ocnn._operands import KernelMap
 from ocnn._ops.conv import convolve
 from ocnn._runtime import NotDeferrable, Route, RowsOfCall, choose_route, compute_dtype, deferrable
 from ocnn._support import cast_to
+from ocnn._voxels import VoxelMap
 from ocnn.octree._core import LevelMap
 
 
@@ -25,7 +25,7 @@ class MappedConv(NamedTuple):
 
     weights: Tensor
     bias: Tensor | None
-    rows: KernelMap | LevelMap | None
+    rows: LevelMap | VoxelMap | None
     options: ConvOptions
     arrange: Callable[[Tensor, ConvOptions], Tensor] | None = None
 
@@ -35,7 +35,7 @@ class MappedConv(NamedTuple):
         return (
             weights if arrange is None else arrange(weights, options),
             bias if bias is None or bias.dim() == 1 else bias.view(-1),
-            rows.built() if isinstance(rows, LevelMap) else rows,
+            None if rows is None else rows.built(),
         )
 
 
@@ -48,8 +48,7 @@ def rows_through(x: Tensor, convs: Sequence[MappedConv]) -> RowsOfCall:
         route = choose_route(x.device, compute_dtype(x), options.use_triton)
         if x.is_cuda and route is not Route.TRITON:
             raise NotDeferrable("a convolution runs on PyTorch, which waits for the GPU")
-        pair = rows.ends() if isinstance(rows, LevelMap) else rows.spec[:2]
-        ends += pair[::-1] if options.transposed else pair
+        ends += rows.ends()[:: -1 if options.transposed else 1]
     return ([(x, ends[0])], ends[-1:]) if ends else ([], [x])
 
 

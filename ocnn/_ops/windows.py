@@ -1,44 +1,47 @@
-"""Pooling over the windows of any kernel map. Results and gradients repeat bit for bit."""
+"""Pooling over the windows of a voxel map. Results and gradients repeat bit for bit."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._backends import ConvOptions
-from ocnn._operands import KernelMap
 from ocnn._ops.conv import convolve
 from ocnn._ops.mapped import MappedConv, rows_through
 from ocnn._ops.rows import suits_row_kernels
 from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import cast_to, widened
+from ocnn._voxels import VoxelMap
 
 
-def _rows(x: Tensor, kernel_map: KernelMap, transposed: bool = False) -> RowsOfCall:
-    return rows_through(x, [MappedConv(x, None, kernel_map, ConvOptions(transposed))])
+def _rows(x: Tensor, windows: VoxelMap, transposed: bool = False) -> RowsOfCall:
+    return rows_through(x, [MappedConv(x, None, windows, ConvOptions(transposed))])
 
 
 @deferrable(_rows)
-def window_sums(x: Tensor, kernel_map: KernelMap, transposed: bool = False) -> Tensor:
+def window_sums(x: Tensor, windows: VoxelMap, transposed: bool = False) -> Tensor:
     """In the dtype of `x`, also under autocast."""
+    kernel_map = windows.built()
     ones = x.new_ones(kernel_map.spec.taps, 1, x.shape[1])
     with torch.autocast(x.device.type, enabled=False):
         return convolve(x, ones, None, kernel_map, ConvOptions(transposed, depthwise=True))
 
 
 @deferrable(_rows)
-def window_means(x: Tensor, kernel_map: KernelMap) -> Tensor:
+def window_means(x: Tensor, windows: VoxelMap) -> Tensor:
     """Over the rows that are present, or zero if none is."""
+    kernel_map = windows.built()
     assert kernel_map.table is not None
     counts = (kernel_map.table >= 0).sum(1, keepdim=True).clamp_(min=1)
     # The sum may not fit in float16.
-    return cast_to(window_sums(widened(x), kernel_map) / counts, x.dtype)
+    return cast_to(window_sums(widened(x), windows) / counts, x.dtype)
 
 
-def window_maxima(x: Tensor, kernel_map: KernelMap) -> Tensor:
+def window_maxima(x: Tensor, windows: VoxelMap) -> Tensor:
     """Of equal values, the first tap's gets the gradient. A NaN wins.
 
     An empty window gives the lowest finite number.
     """
+    kernel_map = windows.built()
     assert kernel_map.table is not None
     winners = _winners(x.detach(), kernel_map.table) + 1
     padded = pad(x, (0, 0, 1, 0), value=torch.finfo(x.dtype).min)

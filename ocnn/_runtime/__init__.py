@@ -12,7 +12,6 @@ from ocnn._runtime.deferral import (
     Rows,
     RowsOfCall,
     active_trace,
-    beside_graphs,
     deferrable,
     unwatched,
 )
@@ -88,7 +87,6 @@ __all__ = [
     "aligned_contiguous",
     "allocate",
     "autotune_mode",
-    "beside_graphs",
     "cache_path",
     "candidates_path",
     "ceil_div",

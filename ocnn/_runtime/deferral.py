@@ -1,6 +1,5 @@
 """How a layer lets `ocnn.graphed` put its work off, and replay it as part of a CUDA graph."""
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -29,9 +28,9 @@ class Level(NamedTuple):
     nempty: bool
 
 
-# What the rows of a tensor are: a level, so many of no level, those of another tensor, or None for
-# a tensor whose shape is the same in every call.
-Rows = Level | int | Tensor | None
+# What the rows of a tensor are: a `Level`, a voxel set, a number of rows of neither, those of
+# another tensor, or None for a tensor whose shape is the same in every call.
+Rows = Any
 # Each operand that has rows, with those; and the rows of each result.
 RowsOfCall = tuple[Sequence[tuple[Tensor, Rows]], Sequence[Rows]]
 
@@ -74,20 +73,6 @@ def deferrable(
         return wrapper
 
     return decorate
-
-
-def beside_graphs(device: torch.device) -> contextlib.AbstractContextManager:
-    """Within a graphed model, another stream, on which a wait is not one for all earlier layers.
-
-    Its work must get its tensors from a `TensorCache`, and leave its results in one.
-    """
-    is_traced = device.type == "cuda" and active_trace.get() is not None
-    return torch.cuda.stream(_second_stream(device)) if is_traced else contextlib.nullcontext()
-
-
-@functools.cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:

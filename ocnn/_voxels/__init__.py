@@ -1,6 +1,6 @@
 """Sets of voxels, and the kernel maps between them. Both voxel front ends are built on these."""
 
-from ocnn._voxels.box import Box
+from ocnn._voxels.box import Box, DeviceBox
 from ocnn._voxels.coordinates import (
     coordinates_of,
     corners_around,
@@ -12,19 +12,25 @@ from ocnn._voxels.coordinates import (
     whole_samples,
 )
 from ocnn._voxels.cross import cross_map, reached_by_cross
-from ocnn._voxels.reach import reached
-from ocnn._voxels.tables import kernel_map, rows_at
+from ocnn._voxels.padded import padded_reach, padded_set
+from ocnn._voxels.reach import Reach, reached
+from ocnn._voxels.tables import VoxelMap, kernel_map, rows_at
 from ocnn._voxels.voxel_set import Repeats, VoxelSet
 
 __all__ = [
     "Box",
+    "DeviceBox",
+    "Reach",
     "Repeats",
+    "VoxelMap",
     "VoxelSet",
     "coordinates_of",
     "corners_around",
     "cross_map",
     "distinct_samples",
     "kernel_map",
+    "padded_reach",
+    "padded_set",
     "reached",
     "reached_by_cross",
     "rows_at",

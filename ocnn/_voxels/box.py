@@ -91,6 +91,20 @@ class Box(NamedTuple):
         for value, low, length in zip(values, self.origin, self.extent, strict=True):
             cell = value - low
             is_inside = (keys >= 0)[:, :, None] & ((cell >= 0) & (cell < length))[:, None]
-            keys = torch.add(cell[:, None], keys[:, :, None], alpha=length)
+            keys = cell[:, None] + keys[:, :, None] * length
             keys = keys.where(is_inside, -1).flatten(1)
         return keys.to(self.key_dtype)
+
+
+class DeviceBox(Box):
+    """A box whose numbers a graph reads from the device. `origin` and `extent` hold tensors."""
+
+    numbers: Tensor
+    key_dtype: torch.dtype = torch.int64
+
+    @classmethod
+    def of(cls, numbers: Tensor, key_dtype: torch.dtype) -> "DeviceBox":
+        """From int32 (2, columns)."""
+        box = cls(*(row.unbind() for row in numbers))
+        box.numbers, box.key_dtype = numbers, key_dtype
+        return box

@@ -1,58 +1,73 @@
 """The voxels that a kernel reaches from a set."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry
-from ocnn._runtime import Route, beside_graphs, choose_route, outside_inference_mode
+from ocnn._runtime import Route, active_trace, choose_route, outside_inference_mode, unwatched
 from ocnn._voxels.box import Box
 from ocnn._voxels.tables import cells_read
 from ocnn._voxels.voxel_set import VoxelSet
 
 
+class Reach(NamedTuple):
+    """The way to the cells that read any input or, if `transposed`, that any input reads.
+
+    Attributes:
+        stride: That of the result.
+        grid: From the inputs' box to one outside which cells are left out. By default, none is.
+    """
+
+    geometry: Geometry
+    transposed: bool
+    stride: tuple[int, ...]
+    grid: Callable[[Box], Box] | None = None
+
+    def box_from(self, box: Box) -> Box:
+        box = self.grid(box) if self.grid else box.reached(self.geometry, self.transposed)
+        box.check(self.stride)
+        return box
+
+    def of(self, inputs: VoxelSet) -> VoxelSet:
+        box = self.box_from(inputs.box)
+        keys = self.candidates(inputs.cells, box)
+        # On a GPU, the result of `unique` keeps as much memory as its input.
+        return VoxelSet.of_keys(keys.unique()[1:].clone(), box, self.stride)
+
+    def candidates(self, cells: Tensor, box: Box) -> Tensor:
+        """Keys in the box, with repeats, and at least one -1, which stands for no cell."""
+        geometry, transposed = self.geometry, self.transposed
+        # In a run of so many taps, at most one lands on an output cell. Listing one candidate for
+        # each run shortens the sort.
+        periods = [
+            1 if transposed else min(size, step // math.gcd(step, dilation))
+            for size, step, _, dilation in geometry.axes
+        ]
+        if len(cells) and choose_route(cells.device) is Route.TRITON:
+            from ocnn._voxels._triton import reached_keys
+
+            return reached_keys(cells, box, geometry, periods, transposed)
+        values = cells_read(cells, geometry) if transposed else _readers(cells, geometry, periods)
+        return pad(box.keys_of_product(values).flatten(), (1, 0), value=-1)
+
+
 @outside_inference_mode
+@unwatched
 def reached(
     inputs: VoxelSet,
     geometry: Geometry,
     transposed: bool,
     stride: tuple[int, ...],
-    box: Box | None = None,
+    grid: Callable[[Box], Box] | None = None,
 ) -> VoxelSet:
-    """The cells that read any input or, if `transposed`, that any input reads, sorted.
-
-    Counting them is one wait for the GPU.
-
-    Args:
-        stride: That of the result.
-        box: Cells outside it are left out. By default, none is.
-    """
-    box = box or inputs.box.reached(geometry, transposed)
-    box.check(stride)
-    # In a run of so many taps, at most one lands on an output cell. Listing one candidate for each
-    # run shortens the sort.
-    periods = [
-        1 if transposed else min(size, step // math.gcd(step, dilation))
-        for size, step, _, dilation in geometry.axes
-    ]
-    with beside_graphs(inputs.device):
-        keys = _candidates(inputs.cells, box, geometry, periods, transposed)
-        # On a GPU, the result of `unique` keeps as much memory as its input.
-        return VoxelSet.of_keys(keys.unique()[1:].clone(), box, stride)
-
-
-def _candidates(
-    cells: Tensor, box: Box, geometry: Geometry, periods: list[int], transposed: bool
-) -> Tensor:
-    """Keys in the box, with repeats, and at least one -1, which stands for no cell."""
-    if len(cells) and choose_route(cells.device) is Route.TRITON:
-        from ocnn._voxels._triton import reached_keys
-
-        return reached_keys(cells, box, geometry, periods, transposed)
-    values = cells_read(cells, geometry) if transposed else _readers(cells, geometry, periods)
-    return pad(box.keys_of_product(values).flatten(), (1, 0), value=-1)
+    """The cells of a `Reach`, sorted. Counting them is one wait for the GPU."""
+    reach, trace = Reach(geometry, transposed, stride, grid), active_trace.get()
+    return reach.of(inputs) if trace is None else trace.reach(inputs, reach)
 
 
 def _readers(cells: Tensor, geometry: Geometry, periods: list[int]) -> list[Tensor]:

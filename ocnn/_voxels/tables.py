@@ -1,5 +1,8 @@
 """Neighbour tables between voxel sets, found by searching the sorted keys."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,22 @@ from ocnn._runtime import Route, choose_route, outside_inference_mode
 from ocnn._voxels.voxel_set import VoxelSet
 
 _ENTRIES_AT_ONCE = 1 << 22
+
+
+class VoxelMap(NamedTuple):
+    """A kernel map that is not built yet. A CUDA graph holds this, and builds the map itself."""
+
+    sources: VoxelSet
+    targets: VoxelSet
+    geometry: Geometry
+    build: Callable[[VoxelSet, VoxelSet, Geometry], KernelMap]
+
+    def built(self) -> KernelMap:
+        return self.build(self.sources, self.targets, self.geometry)
+
+    def ends(self) -> tuple[VoxelSet, VoxelSet]:
+        """The rows that the map reads, and those that it writes."""
+        return self.sources, self.targets
 
 
 def kernel_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> KernelMap:
@@ -22,8 +41,7 @@ def _build_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> Kern
     spec = MapSpec(
         len(sources), len(targets), geometry.taps, is_symmetric, partition=geometry.is_partition
     )
-    origin = geometry, sources.token, targets.token
-    return KernelMap(search_table(sources, cells, geometry, order), spec, origin)
+    return KernelMap(search_table(sources, cells, geometry, order), spec)
 
 
 def rows_at(voxels: VoxelSet, cells: Tensor) -> Tensor:

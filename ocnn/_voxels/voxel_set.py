@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn._runtime import Route, TensorCache, beside_graphs, choose_route, outside_inference_mode
+from ocnn._runtime import Route, TensorCache, choose_route, outside_inference_mode
 from ocnn._support import find_true
 from ocnn._voxels.box import Box
 
@@ -35,23 +35,22 @@ class VoxelSet:
         box: One that holds all the cells.
         stride: For each axis, the side of a cell in the finest units. A map is between cells, and
             does not read it.
-        token: Stands for the set, without keeping it alive.
     """
 
     def __init__(
         self,
         cells: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         voxel_of_key: Tensor | None,
         box: Box,
         stride: tuple[int, ...],
+        leads: bool = False,
     ) -> None:
+        """Without `keys`, the cells must be sorted. `leads` is as for a `TensorCache`."""
         self.box, self.stride, self.device = box, stride, cells.device
-        self._own, self._cache = (cells, keys, voxel_of_key), TensorCache(cells.device)
-        self.token, self._birth = object(), next(_births)
-        self.tensors()
-        with beside_graphs(self.device):  # If it first asked later, it would wait for layers too.
-            self.tensors()
+        self._own, self._cache = (cells, keys, voxel_of_key), TensorCache(cells.device, leads)
+        self._token, self._birth = object(), next(_births)
+        self._cache.get("own", tuple, self._own)
 
     @classmethod
     @outside_inference_mode
@@ -82,15 +81,7 @@ class VoxelSet:
     @classmethod
     def of_keys(cls, keys: Tensor, box: Box, stride: tuple[int, ...]) -> "VoxelSet":
         """The voxels at distinct, sorted keys."""
-        if len(keys) and choose_route(keys.device) is Route.TRITON:
-            from ocnn._voxels._triton import cells_of
-
-            return cls(cells_of(keys, box), keys, None, box, stride)
-        columns, rest = [], keys
-        for low, length in zip(box.origin[::-1], box.extent[::-1], strict=True):
-            columns.append(rest % length + low)
-            rest = rest // length
-        return cls(torch.stack(columns[::-1], 1).int(), keys, None, box, stride)
+        return cls(cells_at(keys, box), keys, None, box, stride)
 
     @classmethod
     @outside_inference_mode
@@ -109,16 +100,25 @@ class VoxelSet:
         return self._own[0].shape[0]
 
     @property
+    def is_sorted(self) -> bool:
+        return self._own[2] is None
+
+    @property
     def cells(self) -> Tensor:
         """Contiguous int32 (voxels, 1 + axes), with the sample first. Do not edit them."""
-        return self.tensors()[0]
+        return self._cache.get("own", tuple, self._own)[0]
 
     def tensors(self) -> tuple[Any, ...]:
         """The cells, their sorted keys, and each key's int32 voxel or None if they are in order.
 
         They may be read on the current stream, whichever stream wrote them.
         """
-        return self._cache.get("own", tuple, self._own)
+        cells, keys, order = self._cache.get("own", tuple, self._own)
+        return (
+            cells,
+            self._cache.get("keys", self.box.keys_of, cells) if keys is None else keys,
+            order,
+        )
 
     def derived(self, other: "VoxelSet", key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """`build(self, other, *args)`, kept for as long as the younger of the two sets lives.
@@ -126,4 +126,17 @@ class VoxelSet:
         The older one may be an input that outlives many steps.
         """
         keeper = self if self._birth > other._birth else other
-        return keeper._cache.get((key, self.token, other.token), build, self, other, *args)
+        return keeper._cache.get((key, self._token, other._token), build, self, other, *args)
+
+
+def cells_at(keys: Tensor, box: Box) -> Tensor:
+    """Int32 (keys, 1 + axes)."""
+    if len(keys) and choose_route(keys.device) is Route.TRITON:
+        from ocnn._voxels._triton import cells_of
+
+        return cells_of(keys, box)
+    columns, rest = [], keys
+    for low, length in zip(box.origin[::-1], box.extent[::-1], strict=True):
+        columns.append(rest % length + low)
+        rest = rest // length
+    return torch.stack(columns[::-1], 1).int()

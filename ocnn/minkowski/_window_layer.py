@@ -4,9 +4,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ocnn._operands import KernelMap
 from ocnn._support import check_floating
-from ocnn._voxels import reached, reached_by_cross, stride_ratio
+from ocnn._voxels import VoxelMap, reached, reached_by_cross, stride_ratio
 from ocnn.minkowski._features import check_input
 from ocnn.minkowski.kernel import KernelGenerator
 from ocnn.minkowski.manager import CoordinateManager, CoordinateMapKey
@@ -43,7 +42,7 @@ class WindowLayer(nn.Module):
 
     def _link(
         self, manager: CoordinateManager, key: CoordinateMapKey, target: Target = None
-    ) -> tuple[CoordinateMapKey, KernelMap]:
+    ) -> tuple[CoordinateMapKey, VoxelMap]:
         """The key of the result, and the map by which the coarser of the two reads the other."""
         out_key = self._output_key(manager, key, target)
         fine, coarse = (out_key, key) if self.is_transpose else (key, out_key)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ocnn._geometry import Geometry, PerAxis, check_taps, per_axis
-from ocnn._operands import KernelMap
-from ocnn._voxels import VoxelSet, cross_map, kernel_map, stride_ratio
+from ocnn._voxels import VoxelMap, VoxelSet, cross_map, kernel_map, stride_ratio
 
 
 class RegionType(enum.IntEnum):
@@ -54,10 +53,10 @@ class KernelGenerator:
         size, stride, dilation = self.kernel_size, self.kernel_stride, self.kernel_dilation
         return f"kernel_size={size}, stride={stride}, dilation={dilation}"
 
-    def _map(self, fine: VoxelSet, coarse: VoxelSet, pools: bool = False) -> KernelMap:
+    def _map(self, fine: VoxelSet, coarse: VoxelSet, pools: bool = False) -> VoxelMap:
         """The map by which `coarse` reads `fine`, with offsets in the stride of `fine`."""
         geometry = self._geometry(stride_ratio(coarse.stride, fine.stride), pools)
-        return (cross_map if self._is_cross else kernel_map)(fine, coarse, geometry)
+        return VoxelMap(fine, coarse, geometry, cross_map if self._is_cross else kernel_map)
 
     def _geometry(self, stride: tuple[int, ...], pools: bool) -> Geometry:
         size, dilation = tuple(self.kernel_size[::-1]), tuple(self.kernel_dilation[::-1])

@@ -108,7 +108,8 @@ class CoordinateManager:
         """For each tap that joins any rows, int32 (2, pairs): input rows, then output rows."""
         shape = kernel_size, stride, dilation
         kernel = KernelGenerator(*shape, region_type=region_type, dimension=self.D)
-        table: Any = kernel._map(self._own(in_key)._voxels, self._own(out_key)._voxels).table
+        ends = self._own(in_key)._voxels, self._own(out_key)._voxels
+        table: Any = kernel._map(*ends).built().table
         taps, outputs = (table.t() >= 0).nonzero().unbind(1)
         pairs = torch.stack([table[outputs, taps], outputs.int()])
         parts = pairs.split(taps.bincount().tolist(), dim=1) if len(taps) else ()

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._geometry import PerAxis
-from ocnn._operands import KernelMap
 from ocnn._ops import Groups, check_operands, window_maxima, window_means, window_sums
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import cast_to, check_floating
-from ocnn._voxels import voxels_holding
+from ocnn._voxels import VoxelMap, voxels_holding
 from ocnn.minkowski._features import Features, check_input
 from ocnn.minkowski._window_layer import Target, WindowLayer
 from ocnn.minkowski.kernel import KernelGenerator
@@ -21,7 +20,7 @@ from ocnn.minkowski.tensor import SparseTensor
 
 class _Pooling(WindowLayer):
     _pools = True
-    _pool: Callable[[Tensor, KernelMap], Tensor]
+    _pool: Callable[[Tensor, VoxelMap], Tensor]
 
     def __init__(
         self,

@@ -159,9 +159,13 @@ class SparseTensor(Features):
     def _voxels(self) -> VoxelSet:
         return self._key._voxels
 
-    def _unpacked(self, layer: object) -> tuple[Tensor, object]:
-        """For the shortcuts of graphs."""
-        return self._F, self._key._voxels.token
+    # For the shortcuts of graphs.
+
+    def _unpacked(self, layer: object) -> tuple[Tensor, VoxelSet]:
+        return self._F, self._key._voxels
+
+    def _packed(self, layer: object, features: Tensor) -> Self:
+        return self._with(features)
 
     def _coordinates(self) -> Tensor:
         return self._manager.get_coordinates(self._key)

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry
-from ocnn._operands import KernelMap
-from ocnn._voxels import kernel_map
+from ocnn._voxels import VoxelMap, kernel_map
 from ocnn.spconv._rows import Rows
 
 
@@ -26,9 +25,9 @@ class Link(NamedTuple):
     def inverse(self) -> "Link":
         return Link(self.outputs, self.inputs, self.geometry, not self.transposed)
 
-    def kernel_map(self) -> KernelMap:
+    def voxel_map(self) -> VoxelMap:
         ends = self.inputs.voxels, self.outputs.voxels
-        return kernel_map(*(ends[::-1] if self.transposed else ends), self.geometry)
+        return VoxelMap(*(ends[::-1] if self.transposed else ends), self.geometry, kernel_map)
 
     @property
     def is_subm(self) -> bool:
@@ -65,7 +64,7 @@ class Link(NamedTuple):
 
     def _output_of_each_row(self) -> Tensor:
         """(input rows, taps). Of an output's duplicates, the first is named."""
-        table = self.kernel_map().table
+        table = self.voxel_map().built().table
         assert table is not None
         if not self.transposed:
             inverse = table.new_full((len(self.inputs.voxels) + 1, table.shape[1]), -1)

@@ -1,11 +1,12 @@
 """What convolution and pooling share: a window, and the rules of `indice_key`."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 from ocnn._geometry import Geometry, PerAxis, check_taps, per_axis
 from ocnn._support import check_floating
-from ocnn._voxels import reached
+from ocnn._voxels import Box, reached
 from ocnn.spconv._link import Link
 from ocnn.spconv._rows import Rows, grid_of
 from ocnn.spconv.core import SparseConvTensor
@@ -13,6 +14,27 @@ from ocnn.spconv.modules import SparseModule
 from ocnn.spconv.ops import get_conv_output_size, get_deconv_output_size
 
 _centred = functools.cache(Geometry.centred)
+
+
+@dataclass(frozen=True)
+class _OutputGrid:
+    """From a layer's input grid to its output grid. Only a transposed one has `output_padding`."""
+
+    geometry: Geometry
+    output_padding: tuple[int, ...] | None
+
+    def __call__(self, grid: Box) -> Box:
+        (batch_size, *shape), geometry = grid.extent, self.geometry
+        if self.output_padding is None:
+            lengths = get_conv_output_size(shape, *geometry)
+        else:
+            lengths = get_deconv_output_size(shape, *geometry, self.output_padding)
+        if min(lengths) < 1:
+            raise ValueError(
+                f"A layer with {geometry.describe()} leaves nothing of the spatial_shape "
+                f"{list(shape)}. Give a larger spatial_shape, or more padding."
+            )
+        return grid_of((batch_size, *lengths))
 
 
 class WindowLayer(SparseModule):
@@ -55,6 +77,10 @@ class WindowLayer(SparseModule):
     def _geometry(self) -> Geometry:
         return Geometry(*map(tuple, (self.kernel_size, self.stride, self.padding, self.dilation)))
 
+    def _centred_geometry(self) -> Geometry:
+        """A submanifold layer ignores its stride and padding."""
+        return _centred(tuple(self.kernel_size), 1, tuple(self.dilation))
+
     def _check_input(self, input: SparseConvTensor) -> None:
         name = type(self).__name__
         if not isinstance(input, SparseConvTensor):
@@ -66,12 +92,11 @@ class WindowLayer(SparseModule):
         check_floating(input.features, name)
 
     def _link(self, input: SparseConvTensor) -> Link:
-        key, geometry = self.indice_key, self._geometry()
+        key = self.indice_key
         known = input.indice_dict.get(key)
         if self.inverse:
             return self._inverse_of(known, input)
-        if self.subm:  # It ignores its stride and padding.
-            geometry = _centred(geometry.size, 1, geometry.dilation)
+        geometry = self._centred_geometry() if self.subm else self._geometry()
         if known is not None and not (self.subm and known.is_subm and known.geometry == geometry):
             raise ValueError(
                 f"indice_key {key!r} was used by an earlier layer with "
@@ -81,22 +106,9 @@ class WindowLayer(SparseModule):
         rows = input._rows_now(known)
         if self.subm:
             return Link(rows, rows, geometry)
-        grid = grid_of(self._output_extent(*rows.extent))
+        grid = _OutputGrid(geometry, tuple(self.output_padding) if self.transposed else None)
         outputs = reached(rows.voxels, geometry, self.transposed, rows.voxels.stride, grid)
         return Link(rows, Rows(outputs), geometry, self.transposed)
-
-    def _output_extent(self, batch_size: int, *shape: int) -> tuple[int, ...]:
-        geometry = self._geometry()
-        if self.transposed:
-            lengths = get_deconv_output_size(shape, *geometry, self.output_padding)
-        else:
-            lengths = get_conv_output_size(shape, *geometry)
-        if min(lengths) < 1:
-            raise ValueError(
-                f"A layer with {geometry.describe()} leaves nothing of the spatial_shape "
-                f"{list(shape)}. Give a larger spatial_shape, or more padding."
-            )
-        return batch_size, *lengths
 
     def _inverse_of(self, known: Link | None, input: SparseConvTensor) -> Link:
         key = self.indice_key

@@ -191,7 +191,7 @@ class SparseConvolution(WindowLayer):
 
         link, key = self._link(input), None if self.inverse else key
         x, arrange = link.inputs.merge(input.features), _as_one_tap if self.conv1x1 else _by_tap
-        conv = MappedConv(weight, bias, link.kernel_map(), _OPTIONS[link.transposed], arrange)
+        conv = MappedConv(weight, bias, link.voxel_map(), _OPTIONS[link.transposed], arrange)
         # A norm counts rows, and the fused op has only the voxels.
         if to_fuse and link.outputs.duplicates is None:
             fused = fuse(x, lambda: [ChainLayers([StageLayers(conv, *to_fuse)])])

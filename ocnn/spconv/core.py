@@ -13,6 +13,7 @@ from ocnn._geometry import per_axis
 from ocnn._ops import dense
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import check_tensors, is_exporting, positive_int
+from ocnn._voxels import VoxelSet
 from ocnn.spconv._link import Link
 from ocnn.spconv._rows import Rows, check_indices
 
@@ -183,24 +184,25 @@ class SparseConvTensor:
             )
         return other.features
 
-    def _unpacked(self, layer: Any) -> tuple[Tensor, object] | None:
-        """For the shortcuts of graphs: if a submanifold layer would find all as it was left."""
+    # For the shortcuts of graphs, which serve submanifold layers.
+
+    def _unpacked(self, layer: Any) -> tuple[Tensor, VoxelSet] | None:
+        """None unless the layer would find all as it was left."""
         rows, shape = self._rows, self.spatial_shape
         if rows is None or rows.duplicates or type(shape) is not list:
             return None
-        if not getattr(layer, "subm", False) or not rows.describes(
-            self.indices, (self.batch_size, *shape)
-        ):
+        known = self.indice_dict.get(layer.indice_key) if getattr(layer, "subm", False) else False
+        if known is False or not rows.describes(self.indices, (self.batch_size, *shape)):
             return None
-        if layer.indice_key is not None and not layer.conv1x1:
-            known = self.indice_dict.get(layer.indice_key)
-            if known is None or not known.inputs is known.outputs is rows:
-                return None
-        return self._features, rows.voxels.token
+        is_usual = known is None or known == (rows, rows, layer._centred_geometry(), False)
+        return (self._features, rows.voxels) if is_usual else None
 
-    def _with(self, features: Tensor) -> Self:
-        result = self.__copy__()
-        result._features, result.indice_dict = features, self.indice_dict.copy()
+    def _packed(self, layer: Any, features: Tensor) -> Self:
+        result, key, rows = self.replace_feature(features), layer.indice_key, self._rows
+        if rows is not None and not layer.conv1x1:
+            result.indice_dict = links = self.indice_dict.copy()
+            if key is not None and key not in links:
+                links[key] = Link(rows, rows, layer._centred_geometry())
         return result
 
     def _extent(self) -> tuple[int, ...]:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ocnn._geometry import PerAxis
-from ocnn._operands import KernelMap
 from ocnn._ops import Groups, window_maxima, window_means
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import check_floating
+from ocnn._voxels import VoxelMap
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
 from ocnn.spconv.modules import SparseModule
@@ -31,7 +31,7 @@ __all__ = [
 
 
 class _Pool(WindowLayer):
-    _pool: Callable[[Tensor, KernelMap], Tensor]
+    _pool: Callable[[Tensor, VoxelMap], Tensor]
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class _Pool(WindowLayer):
         """
         self._check_input(input)
         link = self._link(input)
-        pooled = self._pool(link.inputs.merge(input.features), link.kernel_map())
+        pooled = self._pool(link.inputs.merge(input.features), link.voxel_map())
         return input._following(link, self.indice_key, pooled)
 
 

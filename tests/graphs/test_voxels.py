@@ -10,6 +10,7 @@ from benchmarks.libraries.minkunet import MinkUNet
 from benchmarks.libraries.spconv_models import Backbone, UNet
 from benchmarks.scenes import CHANNELS
 from ocnn import spconv
+from ocnn._voxels import Reach
 from tests.graphs.conftest import DEVICE, ON_GPU
 from tests.graphs.support import DTYPE, GRADIENTS, VALUES, is_replayed, twins
 from tests.tolerances import assert_close, assert_each_close
@@ -104,6 +105,59 @@ def test_no_norm_sum_or_relu_is_left_outside_a_fused_stage(name, replayed):
         model(voxels(SIZES[0]))
     left = {step.op.role for step in replayed[0].steps if not step.members}
     assert not left & {"norm", "count", "add", "relu"}
+
+
+class Strided(tnn.Module):
+    """Its grid is as tight as can be, so that the strided layers drop or clip voxels at its end."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = spconv.SubMConv3d(CHANNELS, 4, (1, 1, 3))
+        self.down = spconv.SparseConv3d(4, 4, 2, 2, indice_key="down")
+        self.wide = spconv.SparseConvTranspose3d(4, 4, (2, 1, 3), 2, (0, 0, 1))
+        self.up = spconv.SparseInverseConv3d(4, 4, 2, "down")
+
+    def forward(self, inputs, margin=1):
+        indices = inputs["indices"]
+        shape = [last + margin for last in indices[:, 1:].amax(0).tolist()]
+        x = self.down(self.stem(spconv.SparseConvTensor(inputs["features"], indices, shape, 2)))
+        return self.up(x), self.wide(x)
+
+
+def assert_same_sets(graphed, eager, *arguments):
+    for got, want in zip(graphed(*arguments), eager(*arguments), strict=True):
+        assert torch.equal(got.indices, want.indices) and got.spatial_shape == want.spatial_shape
+        assert_close(got.features, want.features, VALUES)
+
+
+@pytest.mark.parametrize("where", [pytest.param("kernels", marks=pytest.mark.triton), "anywhere"])
+@torch.no_grad()
+def test_a_graph_finds_the_voxels_in_a_grid_that_changes(where, captures, monkeypatch):
+    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 30)
+    graphed, eager = twins(Strided())
+    for count in 30, 30, 26, 27:
+        assert_same_sets(graphed, eager, voxels(count))
+    with monkeypatch.context() as patch:
+        patch.setattr(Reach, "of", None)
+        assert len(graphed(voxels(25))[1].features) > 25
+    assert captures() == 1
+
+
+@torch.no_grad()
+def test_a_derived_set_or_a_key_that_outgrows_its_room(captures, monkeypatch):
+    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 4)
+    graphed, eager = twins(Strided())
+    block = torch.ones(2, 4, 4, 4).nonzero().int().to(DEVICE)
+    inputs = {"indices": block, "features": torch.randn(128, CHANNELS).to(DEVICE, DTYPE)}
+    for _ in range(3):
+        assert_same_sets(graphed, eager, inputs)
+    inputs["indices"] = block * block.new_tensor([1, 2, 2, 2])
+    assert_same_sets(graphed, eager, inputs)
+    assert captures() == 2
+    inputs["indices"] = block * block.new_tensor([1, 900, 900, 900])
+    for _ in range(2):
+        assert_same_sets(graphed, eager, inputs)
+    assert captures() == 3
 
 
 def test_a_returned_level_gets_the_gradient_that_comes_through_later_ones():

@@ -97,7 +97,7 @@ def test_the_last_backward_pass_frees_the_table(layers, triton_device):
     assert is_fused(out) == (layers == 3)
     loss, table = (
         out.features.square().sum(),
-        weakref.ref(out.indice_dict["down"].kernel_map().table),
+        weakref.ref(out.indice_dict["down"].voxel_map().built().table),
     )
     del out
     (first,) = torch.autograd.grad(loss, x.features, retain_graph=True)
@@ -110,7 +110,7 @@ def test_a_wide_first_layer_keeps_only_its_table_for_the_backward_pass(triton_de
     conv = spconv.SubMConv3d(CHANNELS, CHANNELS, (3, 3, 5), indice_key="stem")
     oracle, exact, conv, x = twins(conv, triton_device)
     out = conv(x.replace_feature(x.features.detach()))
-    groups = out.indice_dict["stem"].kernel_map().plan(tap_groups)
+    groups = out.indice_dict["stem"].voxel_map().built().plan(tap_groups)
     loss, group = out.features.square().sum(), weakref.ref(groups[0].table)
     del out, groups
     assert group() is None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ocnn._geometry import Geometry
 from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
+from ocnn._voxels._triton.box import box_arguments, box_number, box_types
 from ocnn._voxels.box import Box
 
 BLOCK = tl.constexpr(256)
@@ -46,6 +47,8 @@ def _table_kernel(
     voxel_of_key_ptr: tl.tensor,
     origin: tl.tensor,
     extent: tl.tensor,
+    box_ptr: tl.tensor,
+    is_on_device: tl.tensor,
     size: tl.tensor,
     stride: tl.tensor,
     padding: tl.tensor,
@@ -65,20 +68,24 @@ def _table_kernel(
         row = tl.load(order_ptr + row, mask=is_row, other=0).to(tl.int64)
     cell_ptr = cells_ptr + row * (AXES + 1)
 
-    start = tl.load(cell_ptr, mask=is_row, other=0).to(tl.int64) - origin[0]
-    is_inside = is_row & (start >= 0) & (start < extent[0])
+    start = tl.load(cell_ptr, mask=is_row, other=0).to(tl.int64)
+    start -= box_number(origin[0], box_ptr, is_on_device)
+    samples = box_number(extent[0], box_ptr + AXES + 1, is_on_device)
+    is_inside = is_row & (start >= 0) & (start < samples)
     later_lines = lines
     for axis in tl.static_range(AXES):
         cell = tl.load(cell_ptr + axis + 1, mask=is_row, other=0).to(tl.int64)
-        read = cell * stride[axis] - padding[axis] - origin[axis + 1]
-        start *= extent[axis + 1]
+        low = box_number(origin[axis + 1], box_ptr + axis + 1, is_on_device)
+        length = box_number(extent[axis + 1], box_ptr + AXES + axis + 2, is_on_device)
+        read = cell * stride[axis] - padding[axis] - low
+        start *= length
         if axis < AXES - 1:
             later_lines //= size[axis]
             read += (line // later_lines % size[axis]).to(tl.int64) * dilation[axis]
-            is_inside &= (read >= 0) & (read < extent[axis + 1])
+            is_inside &= (read >= 0) & (read < length)
             start += read
 
-    length, taps, step = extent[AXES], size[AXES - 1], dilation[AXES - 1]
+    taps, step = size[AXES - 1], dilation[AXES - 1]
     line_ptr = table_ptr + (row * lines + line) * taps
     place, span = tl.zeros((BLOCK,), tl.int32), sources
     for tap in range(taps):
@@ -97,7 +104,7 @@ def _table_kernel(
 @functools.cache
 def table_kernel(axes: int, keys: torch.dtype) -> Kernel:
     pointers = map(unaligned, (torch.int32, torch.int32, torch.int32, keys, torch.int32))
-    numbers = *[("i32",) * (axes + 1)] * 2, *[("i32",) * axes] * 4
+    numbers = *box_types(axes), *[("i32",) * axes] * 4
     return specialize(_table_kernel, (*pointers, *numbers), AXES=axes)
 
 
@@ -117,5 +124,5 @@ def fill_table(
     table_kernel(len(geometry.size), keys.dtype)(
         ceil_div(targets * lines, BLOCK.value),
         *(table, cells, order, keys, voxel_of_key),
-        *(*box, *geometry, targets, len(keys), lines, *flags),
+        *(*box_arguments(box, cells), *geometry, targets, len(keys), lines, *flags),
     )
