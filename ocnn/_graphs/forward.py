@@ -92,9 +92,10 @@ class _Forward:
     def __get__(self, model: nn.Module | None, cls: type | None = None) -> Any:
         if model is None:
             return self._plain.forward
-        eager = vars(model).get("forward") or self._plain.forward.__get__(model)
+        assigned = vars(model).get("forward")
         if torch.compiler.is_compiling():
-            return eager
+            return assigned or functools.partial(self._plain.forward, model)
+        eager = assigned or self._plain.forward.__get__(model)
         return functools.update_wrapper(functools.partial(_call, model, eager), eager)
 
     def __set__(self, model: nn.Module, forward: Callable[..., Any]) -> None:

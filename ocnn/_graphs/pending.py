@@ -86,6 +86,7 @@ def _computed(operand: Any) -> Any:
     return operand
 
 
+@functools.cache
 def _dispatch_keys() -> Any:
     return torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_DISPATCH_KEY))  # type: ignore[arg-type]
 
@@ -103,7 +104,7 @@ class _Hollow(Tensor):
 @functools.lru_cache(256)
 def _template(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Taking its `data` is the fastest way to a new tensor."""
-    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch():
         hollow = Tensor._make_wrapper_subclass(
             _Hollow, shape, dtype=dtype, device=device, _extra_dispatch_keys=_dispatch_keys()
         )

@@ -17,6 +17,7 @@ from ocnn._graphs.pending import Pending
 from ocnn._graphs.sealed import Snapshot, is_sealed
 from ocnn._graphs.segment import Segment
 from ocnn._graphs.steps import Input, Value
+from ocnn._runtime import active_trace
 from ocnn._voxels import VoxelSet
 
 _UNSEEN: Any = object()
@@ -27,13 +28,13 @@ class _Shortcut(NamedTuple):
 
     Attributes:
         given: The features that it was given, and the keys of its other arguments.
-        sets: The indices of the voxel sets that it read, which are none or that of its argument.
+        voxels: The index of its argument's voxel set, if it read that. It read no other.
         slots: Those of the counts of its steps' results.
         residents: The tensors that it added to the inputs, and their indices by id.
     """
 
     given: tuple[Value, tuple]
-    sets: list[int]
+    voxels: int | None
     slots: set[int]
     snapshot: Snapshot
     residents: tuple[list[Tensor], dict[int, int]]
@@ -42,22 +43,33 @@ class _Shortcut(NamedTuple):
     is_in_place: bool
 
 
-def call_sealed(segment: Segment, module: nn.Module, x: Any, others: tuple) -> Any:
+def call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`module(x, *others)`, by a shortcut if the graph that runs ahead has one."""
-    start, shortcuts, operands = segment.node, segment.shortcuts, segment.operands
-    if shortcuts is None or (shortcut := shortcuts.get((start, module), _UNSEEN)) is None:
-        return module._call_impl(x, *others)
+    trace = None if torch.compiler.is_dynamo_compiling() else active_trace.get()
+    segment = None if trace is None or kwargs or not args else trace.segment_with_shortcuts()
+    if segment is None:
+        return module._call_impl(*args, **kwargs)
+    x, start, shortcuts, operands = args[0], segment.node, segment.shortcuts, segment.operands
+    if (shortcut := shortcuts.get((start, module), _UNSEEN)) is None:
+        return module._call_impl(*args)
     with torch._C.DisableTorchFunction():
         features, voxels = (x, None) if type(x) is Pending else _unpacked(x, module)
-        keys = others and operands.keys_of_plain(others)
+        keys = operands.keys_of_plain(args[1:]) if len(args) > 1 else ()
         is_usual = type(features) is Pending and keys is not None and segment.has_same_context()
         given: Any = (features._value, keys) if is_usual else None
-        if shortcut is not _UNSEEN and given == shortcut.given and _fits(shortcut, segment, voxels):
-            operands.add_residents(*shortcut.residents)
+        if (
+            shortcut is not _UNSEEN
+            and given == shortcut.given
+            and (shortcut.voxels is None or operands.inputs[shortcut.voxels] is voxels)
+            and min(map(operands.counts.__getitem__, shortcut.slots), default=2) >= 2
+            and shortcut.snapshot.holds()
+        ):
+            if shortcut.residents[0]:
+                operands.add_residents(*shortcut.residents)
             segment.node = shortcut.end
             result = segment.result(shortcut.result, features if shortcut.is_in_place else None)
             return result if x is features else x._packed(module, result)
-    result = module._call_impl(x, *others)
+    result = module._call_impl(*args)
     if given is not None and segment.shortcuts is shortcuts:
         with torch._C.DisableTorchFunction():
             out, out_voxels = (
@@ -67,17 +79,6 @@ def call_sealed(segment: Segment, module: nn.Module, x: Any, others: tuple) -> A
             call = start, given, features, voxels, out
             shortcuts[start, module] = _shortcut(segment, module, *call) if is_like else None
     return result
-
-
-def _fits(shortcut: _Shortcut, segment: Segment, voxels: object) -> bool:
-    operands = segment.operands
-    for index in shortcut.sets:
-        if operands.inputs[index] is not voxels:
-            return False
-    for slot in shortcut.slots:
-        if operands.counts[slot] < 2:
-            return False
-    return shortcut.snapshot.holds()
 
 
 def _shortcut(
@@ -105,7 +106,9 @@ def _shortcut(
     slots = {value.extent.slot for value in results if value.extent}
     residents = [inputs[index] for index in added], {id(inputs[index]): index for index in added}
     snapshot = Snapshot(module)
-    return _Shortcut(given, sets, slots, snapshot, residents, end, out._value, out is features)
+    return _Shortcut(
+        given, min(sets, default=None), slots, snapshot, residents, end, out._value, out is features
+    )
 
 
 def _unpacked(x: Any, module: nn.Module) -> tuple[Any, object]:

@@ -29,7 +29,8 @@ class Value:
     base: "Value | None"
 
     def shape(self, counts: Sequence[int]) -> tuple[int, ...]:
-        return self.tail if self.extent is None else (self.extent.rows(counts), *self.tail)
+        extent = self.extent
+        return self.tail if extent is None else (extent.factor * counts[extent.slot], *self.tail)
 
 
 @dataclass(frozen=True, slots=True)

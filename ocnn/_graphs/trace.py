@@ -81,6 +81,13 @@ class Trace(TorchFunctionMode):
         """The way in for our layers."""
         return self.unwatched(self._call, (op, args, kwargs), {})
 
+    def segment_with_shortcuts(self) -> Segment | None:
+        """None too under a mode of the model's own, which has to see the calls."""
+        segment = self._segment
+        if segment is None or segment.shortcuts is None:
+            return None
+        return segment if torch._C._len_torch_function_stack() == self._modes else None
+
     def reach(self, voxels: VoxelSet, reach: Reach) -> VoxelSet:
         """The way in for a layer that makes voxels."""
         if (segment := self._segment) is None:
@@ -203,16 +210,7 @@ _CUT: Any = object()
 
 def note_sealed_modules(model: nn.Module, graphs: Graphs) -> None:
     modules = dict.fromkeys(sealed_within(model))
-    graphs.sealed = [(vars(one), functools.partial(_call_sealed, one)) for one in modules]
-
-
-def _call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    trace = None if torch.compiler.is_compiling() else active_trace.get()
-    if trace is None or (segment := trace._segment) is None or kwargs or not args:
-        return module._call_impl(*args, **kwargs)
-    if torch._C._len_torch_function_stack() != trace._modes:
-        return module._call_impl(*args)
-    return call_sealed(segment, module, args[0], args[1:])
+    graphs.sealed = [(vars(one), functools.partial(call_sealed, one)) for one in modules]
 
 
 @outside_compiled_graphs

@@ -13,6 +13,7 @@ from ocnn._runtime.deferral import (
     RowsOfCall,
     active_trace,
     deferrable,
+    is_traced,
     unwatched,
 )
 from ocnn._runtime.device import Gpu, gpu_of
@@ -105,6 +106,7 @@ __all__ = [
     "is_batched",
     "is_foreign_capture",
     "is_padding_active",
+    "is_traced",
     "join_side_stream",
     "join_stream",
     "load_all",

@@ -75,6 +75,10 @@ def deferrable(
     return decorate
 
 
+def is_traced() -> bool:
+    return not torch.compiler.is_compiling() and active_trace.get() is not None
+
+
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
     """Spares a function the cost of having each of its calls of PyTorch intercepted.
 

@@ -114,8 +114,9 @@ class SparseConvTensor:
         Args:
             feature: Of shape (rows, any channels).
         """
-        result = self.__copy__()
-        result._features = feature
+        # Each layer comes here, and `copy.copy` takes ten times as long.
+        result = object.__new__(type(self))
+        result.__dict__ = {**self.__dict__, "_features": feature}
         return result
 
     def shadow_copy(self) -> Self:
@@ -165,12 +166,6 @@ class SparseConvTensor:
         return self.replace_feature(self.features + other)
 
     __radd__ = __add__
-
-    def __copy__(self) -> Self:
-        # Each layer copies a few times, and the general way takes ten times as long.
-        result = object.__new__(type(self))
-        vars(result).update(vars(self))
-        return result
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self.features.shape}]"

@@ -322,18 +322,17 @@ def test_an_error_leaves_the_statistics_as_it_would_eagerly():
     assert_same_step(graphed, eager, *scene(20), replayed=None)
 
 
-@pytest.mark.filterwarnings("ignore:.*runs eagerly")
 def test_compiled_code_that_reads_memory_directly_gets_an_error_with_the_remedy():
     def through_dlpack(self, x, octree):
         return torch.from_dlpack(torch.utils.dlpack.to_dlpack(self.prepare(x)))
 
     with torch.no_grad():
-        graphed, eager = twins(Around(through_dlpack, prepare=lambda x: x).eval())
+        graphed, eager = twins(Around(through_dlpack, prepare=lambda x: x))
         graphed(*scene(20))
         with pytest.raises(RuntimeError, match=r"Pass tensor\.contiguous"):
             graphed(*scene(20))
         assert_close(graphed(*scene(20)), eager(*scene(20)), VALUES)
-        graphed, eager = twins(Around(through_dlpack, prepare=torch.Tensor.contiguous).eval())
+        graphed, eager = twins(Around(through_dlpack, prepare=torch.Tensor.contiguous))
         for points in SIZES:
             assert_close(graphed(*scene(points)), eager(*scene(points)), VALUES)
 
