@@ -34,7 +34,10 @@ class Snapshot:
         self._copies = [part.copy() for part in self._state]
 
     def holds(self) -> bool:
-        if self._state != self._copies or any(self._hooks):
+        try:
+            if self._state != self._copies or any(self._hooks):
+                return False
+        except (RuntimeError, ValueError):  # An array has taken the place of another.
             return False
         return not self._held or all(map(operator.is_, itertools.chain(*self._held), self._tensors))
 
@@ -56,12 +59,12 @@ def sealed_within(module: nn.Module) -> Iterator[nn.Module]:
             yield from sealed_within(child)
 
 
-def _containers(owner: object) -> Iterator[Any]:
+def _containers(module: nn.Module) -> Iterator[Any]:
     """Its attributes, and what may change within those: a list of sizes, or a kernel generator."""
-    yield vars(owner)
-    for value in vars(owner).values():
-        is_opaque = callable(value) or isinstance(value, dict | enum.Enum)
-        if isinstance(value, list):
-            yield value
-        elif hasattr(value, "__dict__") and not is_opaque:
-            yield from _containers(value)
+    objects = (one for one in vars(module).values() if not isinstance(one, dict | enum.Enum))
+    for owner in (
+        module,
+        *(one for one in objects if hasattr(one, "__dict__") and not callable(one)),
+    ):
+        yield vars(owner)
+        yield from (value for value in vars(owner).values() if isinstance(value, list))

@@ -9,6 +9,7 @@ import random
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -182,6 +183,7 @@ EDITS_OF_A_BLOCK = {
     "eps": lambda model: setattr(model.block.bn, "eps", 0.5),
     "mode": lambda model: model.block.bn.eval(),
     "frozen": lambda model: model.block.bn.bias.requires_grad_(False),
+    "array": lambda model: setattr(model.block.bn, "note", np.ones(3)),
     "child": lambda model: setattr(model.block, "relu", tnn.SiLU()),
     "patched child": patch_relu,
     "hook": lambda model: model.block.conv.register_forward_hook(lambda m, i, out: out.sin()),
@@ -201,6 +203,7 @@ def test_a_stock_block_is_skipped_only_while_it_is_unchanged(edit, is_within, mo
         return self.block(x, octree, 4)
 
     block = ocnn.modules.OctreeConvBnRelu(C, C, nempty=True)
+    block.bn.note = np.zeros(3)
     graphed, eager = twins(Around(middle, block=block, edits=[]))
     for model in (graphed, eager) * 3:
         model(*scene(20))
