@@ -68,8 +68,8 @@ class Capture:
         self._layouts = list(map(_layout, self.originals.values()))
         self._guards: Any = None
         self.shortcuts: dict[tuple, Any] = {}
-        self._written = _by_dtype([self._residents[index] for index in program.written])
-        self._before = [[tensor.clone() for tensor in group] for group in self._written]
+        self._statistics = _Copies({index: self._residents[index] for index in program.written})
+        self._vectors = _Copies({index: self._residents[index] for index in program.vectors})
         self.resident_memory = set(map(memory_of, self._residents.values()))
         self.written_memory = {memory_of(self._residents[index]) for index in program.written}
         self._grad_buffers = [
@@ -156,8 +156,11 @@ class Capture:
     def undo(self) -> None:
         """Takes back what the launched pieces did to running statistics."""
         if self._launched:
-            for group, before in zip(self._written, self._before, strict=True):
-                torch._foreach_copy_(group, before)
+            self._statistics.restore()
+
+    def held(self, index: int) -> Tensor | None:
+        """An input tensor as the last forward pass saw it, if there is a copy."""
+        return self.buffers[index].held() if index in self.buffers else self._vectors.of.get(index)
 
     def output(self, value: Value, counts: Sequence[int]) -> Tensor:
         """A new tensor of the true shape."""
@@ -175,7 +178,7 @@ class Capture:
         """Its tensors outside the pool."""
         grad_buffers = (buffer for buffers in self._grad_buffers for buffer in buffers)
         yield self._counts
-        yield from (tensor for group in self._before for tensor in group)
+        yield from (*self._statistics.of.values(), *self._vectors.of.values())
         for buffer in (*self.buffers.values(), *grad_buffers):
             yield from buffer.memory()
 
@@ -187,6 +190,8 @@ class Capture:
             Input(index): nn.Parameter(tensor, inputs[index].requires_grad)
             for index, tensor in residents.items()
         }
+        for index, copy in self._vectors.of.items():
+            values[Input(index)] = copy.data.requires_grad_(inputs[index].requires_grad)
         for index in self.buffers.keys() - self._voxels.keys():
             values[Input(index)] = self.buffers[index].stand_in(inputs[index])
         tapes: list[tuple[list[Tensor], list[Tensor]]] = []
@@ -196,8 +201,8 @@ class Capture:
                 values.update(self._voxels[index].derive().items())
                 yield
             if piece is program.pieces[0]:
-                for group, before in zip(self._written, self._before, strict=True):
-                    torch._foreach_copy_(before, group)
+                self._statistics.save()
+                self._vectors.save()
             with self._context.computing():
                 for _ in piece.steps:
                     next(steps)
@@ -265,6 +270,26 @@ class Capture:
         self._counts[: len(counts)].copy_(on_host, non_blocking=True)
 
 
+class _Copies:
+    """Of some tensors, by index. All of one dtype are copied with one launch."""
+
+    def __init__(self, tensors: dict[int, Tensor]) -> None:
+        self.of = {index: tensor.clone() for index, tensor in tensors.items()}
+        self._groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for index, tensor in tensors.items():
+            originals, copies = self._groups.setdefault(tensor.dtype, ([], []))
+            originals.append(tensor)
+            copies.append(self.of[index])
+
+    def save(self) -> None:
+        for originals, copies in self._groups.values():
+            torch._foreach_copy_(copies, originals)
+
+    def restore(self) -> None:
+        for originals, copies in self._groups.values():
+            torch._foreach_copy_(originals, copies)
+
+
 class _Gradients:
     """Those that a backward graph leaves in the pool, where the next replay overwrites them."""
 
@@ -300,9 +325,3 @@ def _layout(tensor: Tensor) -> tuple:
 
 def _true_part(tensor: Tensor, extent: Extent | None, counts: Sequence[int]) -> Tensor:
     return tensor if extent is None else tensor[: extent.rows(counts)]
-
-
-def _by_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """A list of one dtype is copied with one launch."""
-    dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
-    return [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in dtypes]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ocnn._graphs.capture import Capture
 from ocnn._graphs.context import Context
@@ -41,8 +41,8 @@ class Replay:
         self.awaited = list(capture.served_parts)
         self._patterns = [(False,) * len(part.outputs) for part in self._program.parts]
         self._has_missed = False
-        loaded = ((index, self._inputs[index]) for index in capture.buffers)
-        self._versions = {i: _version(one) for i, one in loaded if isinstance(one, Tensor)}
+        read = self._program.read
+        self._versions = dict(zip(read, _versions([self._inputs[i] for i in read]), strict=True))
 
     def results(self, deliver: Callable[[Value, Tensor], Tensor]) -> dict[Reference, Any]:
         """The exposed values. `deliver` gets each, and gives the tensor to go on with."""
@@ -65,6 +65,7 @@ class Replay:
         pattern = self._patterns[index] = tuple(grad is not None for grad in grads)
         if not any(pattern):
             return [None] * len(sources)
+        self._check_unedited(self._program.matrices[index])
         capture, given = self.capture, (grad for grad in grads if grad is not None)
         is_plain = not torch.is_grad_enabled() and not any(map(is_batched, given))
         is_next = capture is not None and self.awaited[-1:] == [index]
@@ -101,13 +102,18 @@ class Replay:
         inputs, capture = list(self._inputs), self.capture
         for index in self._program.written:
             inputs[index] = inputs[index].clone()
-        for index, version in self._versions.items():
-            if _version(inputs[index]) == version:
-                continue
-            if capture is None or capture.starts != self._start:
-                raise RuntimeError(_EDITED)
-            inputs[index] = capture.buffers[index].held().clone()
+        for index in self._program.read:
+            held = capture.held(index) if capture and capture.starts == self._start else None
+            if held is None:
+                self._check_unedited([index])
+            else:
+                inputs[index] = held.clone()
         return {Input(index): one for index, one in enumerate(inputs)}
+
+    def _check_unedited(self, indices: list[int]) -> None:
+        now = _versions([self._inputs[index] for index in indices])
+        if now != [self._versions[index] for index in indices]:
+            raise RuntimeError(_EDITED)
 
     def _handle(self, value: Value) -> Tensor:
         """Carries a gradient from one part to an earlier one. The value stays in the pool."""
@@ -121,7 +127,8 @@ class _Graphed(torch.autograd.Function):
         ctx: Any, replay: Replay, index: int, outputs: list[Tensor], *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.replay, ctx.index, ctx.sources = replay, index, sources
-        ctx.versions = list(map(_edits, sources))
+        ctx.results = [source for source in sources if type(source) is Tensor]
+        ctx.versions = _versions(ctx.results)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -133,12 +140,9 @@ class _Graphed(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Give the first backward pass "
                 "retain_graph=True."
             )
-        # The graphs read the parameters where they lie. An edit gives any other tensor a new
-        # history, which only a second derivative would follow.
-        if (versions := list(map(_edits, ctx.sources))) != ctx.versions:
-            for source, now, before in zip(ctx.sources, versions, ctx.versions, strict=True):
-                if now != before and (isinstance(source, nn.Parameter) or torch.is_grad_enabled()):
-                    raise RuntimeError(_EDITED)
+        # An edit gives a tensor a new history, which only a second derivative would follow.
+        if torch.is_grad_enabled() and _versions(ctx.results) != ctx.versions:
+            raise RuntimeError(_EDITED)
         return None, None, None, *ctx.replay.backward(ctx.index, ctx.sources, grads)
 
 
@@ -158,5 +162,8 @@ class _Rebound(torch.autograd.Function):
 _apply = super(torch.autograd.function._SingleLevelFunction, _Graphed).apply
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_edits, tensors))
+    except RuntimeError:  # An inference tensor has no counter.
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]

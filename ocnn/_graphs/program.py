@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ocnn._graphs.fusing import fused
 from ocnn._graphs.history import Node
 from ocnn._graphs.operands import Operands, Voxels
@@ -33,7 +35,15 @@ class Part(NamedTuple):
 
 
 class Program:
-    """What all calls have in common that end at one node, and keep the same results alive."""
+    """What all calls have in common that end at one node, and keep the same results alive.
+
+    Attributes:
+        written: The indices of the inputs that it updates.
+        read: Those of its other tensors, if it has a backward pass.
+        vectors: Those of them that are parameters with one axis. A model may edit a bias or a shift
+            before the backward pass, so the graphs work on copies.
+        matrices: For each part, the other parameters that it reads, which must not be edited.
+    """
 
     def __init__(self, end: Node, exposed: frozenset[Value], operands: Operands) -> None:
         self.path, self.exposed, self.written = end.path(), exposed, sorted(end.written)
@@ -44,6 +54,17 @@ class Program:
         self.steps = fused(end.steps(), exposed, set(copied.values()))
         self.pieces = _pieces(self.steps, copied)
         self.parts = _parts(self.steps, exposed, operands)
+        inputs = operands.inputs if self.parts else []
+        self.read = [
+            i for i, t in enumerate(inputs) if isinstance(t, Tensor) and i not in end.written
+        ]
+        resident = [index for index in self.read if index not in operands.loaded]
+        self.vectors = [i for i in resident if inputs[i].numel() == max(inputs[i].shape, default=1)]
+        matrices = set(map(Input, resident)) - set(map(Input, self.vectors))
+        self.matrices = [
+            [one.index for step in part.steps for one in matrices.intersection(step.reads)]
+            for part in self.parts
+        ]
         shapes = [value.tail for step in end.steps() for value in step.results if not value.extent]
         fixed = [index for index in range(end.inputs) if operands.loaded.get(index) is None]
         shapes += [tensor.shape for tensor in operands.tensors(fixed)]

@@ -293,20 +293,23 @@ def test_each_gradient_has_memory_of_its_own():
     assert all(grad.untyped_storage().nbytes() == grad.nbytes for grad in gradients(model))
 
 
-def test_a_second_backward_pass_sees_a_buffer_as_the_forward_pass_did():
+@pytest.mark.parametrize("holder", ["buffer", "frozen parameter", "parameter"])
+@pytest.mark.parametrize("edit", [lambda shift: shift.detach(), lambda shift: shift.data])
+def test_each_backward_pass_sees_a_shift_as_the_forward_pass_did(holder, edit):
     def middle(self, x, octree):
         y = (x + self.shift).sin()
-        self.shift += 1
+        edit(self.shift).add_(1)
         return y
 
     found = []
     for model in twins(Around(middle)):
-        model.register_buffer("shift", torch.ones(C, device=DEVICE, dtype=DTYPE))
+        shift = torch.ones(C, device=DEVICE, dtype=DTYPE)
+        model.shift = shift if holder == "buffer" else tnn.Parameter(shift, holder == "parameter")
         for _ in range(2):
             out = model(*scene(20))
             out.sum().backward(retain_graph=True)
             out.sin().sum().backward()
-        found.append([*gradients(model), *model.buffers()])
+        found.append([model.shift, *(grad for grad in gradients(model) if grad is not None)])
     assert_each_close(*found, GRADIENTS)
 
 
