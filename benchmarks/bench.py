@@ -147,7 +147,7 @@ class Bench:
             call = self._on_changing_clouds(step, batch)
         repeats = 1 if self.task.quick else 2 * CLOUDS_IN_TURN if self.device == "cuda" else 3
         figures["ms"] = timing.wall_ms(call, self.device, repeats)
-        if case.suite == "voxels" and not self.task.quick:
+        if case.suite == "voxels" and self.ours and not self.task.quick:
             small = self._on_changing_clouds(self.step(case), batch.part(_HOST_BOUND_SHARE))
             figures["host_ms"] = timing.host_ms(small, self.device, repeats)
         return figures

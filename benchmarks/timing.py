@@ -10,6 +10,9 @@ import torch
 
 Call = Callable[[], object]
 
+# A graphed model is learnt, captured, and then finds its shortcuts.
+_CALLS_TO_SETTLE = 3
+
 
 def gpu_ms(call: Call, repeats: int = 15, lead_cycles: int = 10_000_000) -> float:
     """Median GPU time with a cold L2. The GPU first idles, so that the host runs ahead of it."""
@@ -78,7 +81,8 @@ def profile(call: Call, repeats: int) -> dict[str, float]:
 
     `tables_ms` is the part in which our kernels fill neighbour tables.
     """
-    call()
+    for _ in range(_CALLS_TO_SETTLE):
+        call()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(repeats):

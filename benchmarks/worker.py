@@ -80,7 +80,9 @@ class Worker:
             _attempt(case, self._run_once)
 
     def _run_once(self, case: Case) -> Figures:
-        self.bench.call(case)()
+        call = self.bench.call(case)
+        for _ in range(1 + case.graphed):  # The fused kernels are met in the second call.
+            call()
         torch.cuda.synchronize()
         return {}
 

@@ -129,7 +129,8 @@ def _nets() -> torch.library.Library:
     library.fallback(dispatch, _DISPATCH_KEY)
     # Programs keep `Function.apply` under names of their own, so its next step is wrapped.
     base: Any = torch.autograd.function._SingleLevelFunction
-    base.apply = classmethod(_untraced(lambda cls, *a, **k: super(base, cls).apply(*a, **k)))
+    apply = _never_compiled(lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs))
+    base.apply = classmethod(_untraced(apply))
     scripted: Any
     for scripted in torch._C.ScriptFunction, torch._C.ScriptMethod:
         scripted.__call__ = _untraced(scripted.__call__)
@@ -137,6 +138,7 @@ def _nets() -> torch.library.Library:
 
 
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    @_never_compiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (trace := active_trace.get()) is None:
             return function(*args, **kwargs)
@@ -144,3 +146,11 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return trace.untraced(function, args, kwargs)
 
     return wrapper
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """To `torch.compile` it is then as the C++ that it wraps. What it calls is still compiled."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function

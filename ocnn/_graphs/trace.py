@@ -44,16 +44,13 @@ class Trace(TorchFunctionMode):
         self._graphs = graphs
         self._segment: Segment | None = None
         self._modes = 0
+        self._taken: list[dict[str, Any]] | None = None
         self._is_watching = True
         self.replays = 0
         self.reason: str | None = None
 
     def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         token = active_trace.set(self)
-        # A module calls this attribute if it has one. It is ours only for now, so no copy gets it.
-        taken = [
-            state for state, call in self._graphs.sealed if state.setdefault(_CALL, call) is call
-        ]
         try:
             with self:
                 self._modes = torch._C._len_torch_function_stack()
@@ -64,7 +61,7 @@ class Trace(TorchFunctionMode):
                 error.add_note(_READ_TOO_EARLY)
             raise
         finally:
-            for state in taken:
+            for state in self._taken or ():
                 state.pop(_CALL, None)
             active_trace.reset(token)
             self.flush(None)
@@ -141,6 +138,7 @@ class Trace(TorchFunctionMode):
             result = _CUT if self._segment is None else self._add(op, args, kwargs, run)
             if result is _CUT and self._begin(args, kwargs):
                 result = self._add(op, args, kwargs, run)
+                self._open_shortcuts()
             return run() if result is _CUT else result
         finally:
             active_trace.reset(token)
@@ -198,6 +196,12 @@ class Trace(TorchFunctionMode):
         root = self._graphs.root((context[:4], launch_settings()))
         self._segment = Segment(root, context, self._graphs.pool(device, self.replays), self)
         return True
+
+    def _open_shortcuts(self) -> None:
+        """A module calls this attribute if it has one. It is set for one call, so no copy gets it."""
+        if self._taken is None and self._segment and self._segment.shortcuts is not None:
+            sealed = self._graphs.sealed
+            self._taken = [state for state, call in sealed if state.setdefault(_CALL, call) is call]
 
     def _check_settings(self, segment: Segment) -> None:
         """They belong to the process, so they cannot be set back for a call that was deferred."""

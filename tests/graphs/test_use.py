@@ -32,6 +32,7 @@ from tests.graphs.support import (
     twins,
     warm_twins,
 )
+from tests.minkowski import test_networks
 from tests.tolerances import assert_close, assert_each_close
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -108,6 +109,12 @@ def test_a_graphed_model_may_be_compiled_or_be_part_of_a_graphed_one(replayed):
     del eager.inner.forward
     assert_same_steps(graphed, eager, map(scene, (20, 30, 25)))
     assert len(replayed) == 2
+
+
+def test_other_models_can_still_be_compiled_around_an_autograd_function():
+    warm_twins(Around())
+    torch.compiler.reset()
+    test_networks.test_a_compiled_model_gives_the_same()
 
 
 def test_a_model_may_take_a_gradient_within_its_forward():
