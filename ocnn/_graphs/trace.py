@@ -198,7 +198,7 @@ class Trace(TorchFunctionMode):
         return True
 
     def _open_shortcuts(self) -> None:
-        """A module calls this attribute if it has one. It is set for one call, so no copy gets it."""
+        """A module calls this attribute if it has one. It is set for one call, to spare copies."""
         if self._taken is None and self._segment and self._segment.shortcuts is not None:
             sealed = self._graphs.sealed
             self._taken = [state for state, call in sealed if state.setdefault(_CALL, call) is call]
