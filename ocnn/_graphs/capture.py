@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards
 
 from ocnn._graphs.capacity import Extent
 from ocnn._graphs.context import Context
-from ocnn._graphs.history import memory_of
 from ocnn._graphs.inputs import Buffer, buffer_for
 from ocnn._graphs.operands import Operands, Voxels
 from ocnn._graphs.program import Part, Program
 from ocnn._graphs.recorder import Recorder
+from ocnn._graphs.residents import Residents
 from ocnn._graphs.steps import Input, Reference, Value, run_each
 from ocnn._graphs.voxel_inputs import VoxelBuffer
 from ocnn._runtime import padded_rows
@@ -34,7 +33,6 @@ class Capture:
         patterns: What its backward graphs were captured for. A gradient of zeros would not do for
             one that is missing, since zero times an infinite derivative is NaN.
         awaited_inputs: How many inputs the model must have given before `advance` can go on.
-        originals: The inputs that it reads where they lie, by index.
         shortcuts: Along its path, by the node and the module that they start from.
         starts: How often it has been started.
     """
@@ -61,17 +59,8 @@ class Capture:
         }
         self._voxels = {i: one for i, one in self.buffers.items() if isinstance(one, VoxelBuffer)}
         self._extents = {index: loaded[index] for index in self.buffers}
-        # These keep the memory from being freed, so a graph may run before its inputs are known.
-        self._residents = {i: one.data for i, one in enumerate(inputs) if i not in loaded}
-        self.originals = {index: inputs[index] for index in self._residents}
-        self._addresses = list(map(Tensor.data_ptr, self.originals.values()))
-        self._layouts = list(map(_layout, self.originals.values()))
-        self._guards: Any = None
+        self.residents = Residents(program, operands)
         self.shortcuts: dict[tuple, Any] = {}
-        self._statistics = _Copies({index: self._residents[index] for index in program.written})
-        self._vectors = _Copies({index: self._residents[index] for index in program.vectors})
-        self.resident_memory = set(map(memory_of, self._residents.values()))
-        self.written_memory = {memory_of(self._residents[index]) for index in program.written}
         self._grad_buffers = [
             [
                 self._buffer(value)
@@ -89,12 +78,12 @@ class Capture:
             buffer.load(inputs[index])
         # What is made on first use then exists beforehand: kernels, constants and workspaces.
         with recorder.rehearsal(), self._padding():
-            copies = {index: self._residents[index].clone() for index in program.written}
-            for _ in self._passes(inputs, self._residents | copies):
+            copies = {index: self.residents.aliases[index].clone() for index in program.written}
+            for _ in self._passes(inputs, self.residents.aliases | copies):
                 pass
             self._outputs, self._grads = {}, {}
         with self._padding():
-            advance = functools.partial(next, self._passes(inputs, self._residents))
+            advance = functools.partial(next, self._passes(inputs, self.residents.aliases))
             count = len(self._voxels) + len(program.pieces) + len(self.served_parts)
             graphs = recorder.record([advance] * count, memory)
         self._forward_graphs = []
@@ -110,20 +99,6 @@ class Capture:
 
     def has_room_for_keys(self, inputs: Sequence[Any]) -> bool:
         return all(buffer.fits(inputs[index]) for index, buffer in self._voxels.items())
-
-    def has_same_residents(self) -> bool:
-        """Whether the tensors that it was made for are as they were. Call it in its context."""
-        tensors = self.originals.values()
-        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
-            return False
-        if self._guards is None:
-            pairs = zip(tensors, self._layouts, strict=True)
-            if any(_layout(tensor) != layout for tensor, layout in pairs):
-                return False
-            self._guards = TensorGuards(
-                *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-            )
-        return self._guards.check(*tensors)
 
     def start(self) -> None:
         self.starts += 1
@@ -156,11 +131,15 @@ class Capture:
     def undo(self) -> None:
         """Takes back what the launched pieces did to running statistics."""
         if self._launched:
-            self._statistics.restore()
+            self.residents.statistics.restore()
 
     def held(self, index: int) -> Tensor | None:
         """An input tensor as the last forward pass saw it, if there is a copy."""
-        return self.buffers[index].held() if index in self.buffers else self._vectors.of.get(index)
+        return (
+            self.buffers[index].held()
+            if index in self.buffers
+            else self.residents.vectors.of.get(index)
+        )
 
     def output(self, value: Value, counts: Sequence[int]) -> Tensor:
         """A new tensor of the true shape."""
@@ -178,19 +157,19 @@ class Capture:
         """Its tensors outside the pool."""
         grad_buffers = (buffer for buffers in self._grad_buffers for buffer in buffers)
         yield self._counts
-        yield from (*self._statistics.of.values(), *self._vectors.of.values())
+        yield from (*self.residents.statistics.of.values(), *self.residents.vectors.of.values())
         for buffer in (*self.buffers.values(), *grad_buffers):
             yield from buffer.memory()
 
-    def _passes(self, inputs: Sequence[Any], residents: dict[int, Tensor]) -> Iterator[None]:
+    def _passes(self, inputs: Sequence[Any], aliases: dict[int, Tensor]) -> Iterator[None]:
         """Yields after each graph: each piece's voxel sets and its steps, and then the parts."""
         program = self.program
         # Aliases keep the model's own tensors, and the hooks on them, out of autograd.
         values: dict[Reference, Any] = {
             Input(index): nn.Parameter(tensor, inputs[index].requires_grad)
-            for index, tensor in residents.items()
+            for index, tensor in aliases.items()
         }
-        for index, copy in self._vectors.of.items():
+        for index, copy in self.residents.vectors.of.items():
             values[Input(index)] = copy.data.requires_grad_(inputs[index].requires_grad)
         for index in self.buffers.keys() - self._voxels.keys():
             values[Input(index)] = self.buffers[index].stand_in(inputs[index])
@@ -201,8 +180,8 @@ class Capture:
                 values.update(self._voxels[index].derive().items())
                 yield
             if piece is program.pieces[0]:
-                self._statistics.save()
-                self._vectors.save()
+                self.residents.statistics.save()
+                self.residents.vectors.save()
             with self._context.computing():
                 for _ in piece.steps:
                     next(steps)
@@ -270,26 +249,6 @@ class Capture:
         self._counts[: len(counts)].copy_(on_host, non_blocking=True)
 
 
-class _Copies:
-    """Of some tensors, by index. All of one dtype are copied with one launch."""
-
-    def __init__(self, tensors: dict[int, Tensor]) -> None:
-        self.of = {index: tensor.clone() for index, tensor in tensors.items()}
-        self._groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for index, tensor in tensors.items():
-            originals, copies = self._groups.setdefault(tensor.dtype, ([], []))
-            originals.append(tensor)
-            copies.append(self.of[index])
-
-    def save(self) -> None:
-        for originals, copies in self._groups.values():
-            torch._foreach_copy_(copies, originals)
-
-    def restore(self) -> None:
-        for originals, copies in self._groups.values():
-            torch._foreach_copy_(originals, copies)
-
-
 class _Gradients:
     """Those that a backward graph leaves in the pool, where the next replay overwrites them."""
 
@@ -317,10 +276,6 @@ class _Gradients:
             true_part = _true_part(grad, extent, counts)
             found[position] = true_part.clone() if is_seen else true_part
         return found
-
-
-def _layout(tensor: Tensor) -> tuple:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
 def _true_part(tensor: Tensor, extent: Extent | None, counts: Sequence[int]) -> Tensor:

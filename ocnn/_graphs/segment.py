@@ -115,7 +115,7 @@ class Segment:
 
     def is_resident_of_graph(self, index: int) -> bool:
         """Whether an input is the very tensor that the graph which runs ahead was made for."""
-        originals = self._ahead.originals if self._ahead else {}
+        originals = self._ahead.residents.originals if self._ahead else {}
         return originals.get(index) is self.operands.inputs[index]
 
     def is_disturbed_by(self, tensors: Iterable[Tensor], only_reads: bool) -> bool:
@@ -131,9 +131,9 @@ class Segment:
             indices = self.node.written if only_reads else range(len(operands.inputs))
             return not memory.isdisjoint(map(memory_of, operands.tensors(indices)))
         if only_reads:
-            return not memory.isdisjoint(ahead.written_memory)
+            return not memory.isdisjoint(ahead.residents.written_memory)
         loaded = map(memory_of, operands.tensors(operands.loaded))
-        return not (memory.isdisjoint(ahead.resident_memory) and memory.isdisjoint(loaded))
+        return not (memory.isdisjoint(ahead.residents.memory) and memory.isdisjoint(loaded))
 
     def finish(self) -> bool:
         """Turns each placeholder that is still alive into its result. True if a graph did that."""
@@ -192,7 +192,7 @@ class Segment:
             or (node.inputs >= ahead.awaited_inputs and not ahead.advance(self.operands))
         ):
             self._retreat()
-        elif node.depth == 1 and ahead.has_same_residents() and are_classes_unpatched():
+        elif node.depth == 1 and ahead.residents.are_unchanged() and are_classes_unpatched():
             self.shortcuts = ahead.shortcuts
 
     def _retreat(self) -> None:

@@ -100,6 +100,12 @@ def edit_statistics(self, x, octree):
     return x
 
 
+def in_both_modes(self, x, octree):
+    y = self.norm.eval()(x)
+    self.norm.train()
+    return y
+
+
 def without_gradients(_, x, octree):
     y = x.sin()
     with torch.no_grad():
@@ -143,6 +149,7 @@ BY_ROW = {
     "list": lambda _, x, o: x * torch.tensor([2.0] * C, device=x.device),
     "own rows": lambda _, x, o: x + o.get_input_feature("L", True)[:, :1],
     "weights": lambda s, x, o: functional.linear(x, s.matrix.tanh().t()),
+    "norm used twice": lambda s, x, o: s.norm(s.first(x, o, DEPTH)).relu() + x,
     "dropout": lambda _, x, o: functional.dropout(x, 0.3),
     "noise": lambda _, x, o: x + torch.randn(x.shape, device=x.device),
     "drop path": lambda _, x, o: ocnn.nn.OctreeDropPath(0.5, True)(x, o, DEPTH),
@@ -171,6 +178,7 @@ CUTS = {
     "statistics first": lambda s, x, o: x - s.norm.running_mean * 2,
     "edited statistics": edit_statistics,
     "edited weight": edit_a_weight_before_its_use,
+    "norm in both modes": in_both_modes,
     "caught error": guarded,
     "edited view": edit_a_view,
     "edited base": edit_the_base_of_a_view,
