@@ -68,7 +68,7 @@ class Replay:
         self._check_unedited(self._program.matrices[index])
         capture, given = self.capture, (grad for grad in grads if grad is not None)
         is_plain = not torch.is_grad_enabled() and not any(map(is_batched, given))
-        is_next = capture is not None and self.awaited[-1:] == [index]
+        is_next = self.awaited[-1:] == [index]
         if is_plain and is_next and capture is not None and capture.patterns[index] == pattern:
             self.awaited.pop()  # The graph overwrites the part's activations.
             return capture.backward(index, grads, self._counts)

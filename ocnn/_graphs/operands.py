@@ -178,9 +178,7 @@ class Operands:
     def _sequence(self, items: Any) -> Hashable:
         return type(items), *map(self._key, items)
 
-    def _resident(self, tensor: Any) -> Hashable:
-        if tensor is None:
-            return None
+    def _resident(self, tensor: Tensor) -> Hashable:
         new = len(self.inputs)
         if (index := self._index_of.setdefault(id(tensor), new)) != new:
             return (index,)

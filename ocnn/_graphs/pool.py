@@ -19,7 +19,7 @@ from ocnn._graphs.operands import Operands
 from ocnn._graphs.program import Program
 from ocnn._graphs.steps import Value
 from ocnn._graphs.verdict import Verdict
-from ocnn._runtime import current_stream_handle, join_stream
+from ocnn._runtime import join_stream
 from ocnn._tuner import shared_tuner
 
 # A capture takes as long as some tens of calls. So after the first few calls that capture, there
@@ -152,12 +152,12 @@ class Pool:
         self._last_replay = weakref.ref(replay)
         self._replays.add(replay)
 
-    def start_likely(self, first: Node) -> Capture | None:
+    def start_likely(self, first: Node, context: Context) -> Capture | None:
         """The capture that a segment with this first call will probably turn out to be."""
         track, is_steady = self._likely.get(first, (None, False))
         if track is None or not is_steady or track.refusal or not self._is_ready():
             return None
-        return self._started(track.capture) if track.is_captured else None
+        return self._started(track.capture, context.stream) if track.is_captured else None
 
     def track_of(self, end: Node, exposed: frozenset[Value], operands: Operands) -> Track | None:
         """Notes a finished segment. None if it has to run eagerly."""
@@ -184,7 +184,7 @@ class Pool:
         """The track's capture, which is made first if need be."""
         if self._is_ready() and not track.is_current:
             self._renew(track, operands, context)
-        return self._started(track.capture) if track.is_current else None
+        return self._started(track.capture, context.stream) if track.is_current else None
 
     def drop_captures(self) -> None:
         """A pool never gives memory back, so an outdated graph takes the others with it."""
@@ -241,14 +241,12 @@ class Pool:
         capture.on_miss = _weakly(track.note_miss)
         track.capture = capture
 
-    def _started(self, capture: Capture | None) -> Capture | None:
+    def _started(self, capture: Capture | None, stream: int) -> Capture | None:
         """Makes the current stream wait, if the pool's graphs last ran on another."""
         assert capture is not None
-        index = self._device.index
-        stream = 0 if index is None else current_stream_handle(index)
         last, self._last_stream = self._last_stream, stream
         if last is not None and last != stream:
-            current = join_stream(index, last)
+            current = join_stream(self._device.index, last)
             for track in self._tracks.values():
                 for tensor in track.capture.memory() if track.capture else ():
                     tensor.record_stream(current)

@@ -182,7 +182,7 @@ class Segment:
     def _move_to(self, node: Node) -> None:
         self.node, ahead = node, self._ahead
         if node.depth == 1:
-            ahead = self._ahead = self._pool.start_likely(node)
+            ahead = self._ahead = self._pool.start_likely(node, self.context)
         if ahead is None:
             return
         path = ahead.program.path

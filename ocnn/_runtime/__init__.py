@@ -12,8 +12,8 @@ from ocnn._runtime.deferral import (
     Rows,
     RowsOfCall,
     active_trace,
+    current_trace,
     deferrable,
-    is_traced,
     unwatched,
 )
 from ocnn._runtime.device import Gpu, gpu_of
@@ -56,7 +56,6 @@ from ocnn._runtime.settings import (
 from ocnn._runtime.side_stream import join_side_stream, on_side_stream, using_side_stream
 from ocnn._runtime.streams import (
     current_lane,
-    current_stream_handle,
     is_foreign_capture,
     join_stream,
     one_capture_lane,
@@ -96,7 +95,7 @@ __all__ = [
     "current_lane",
     "current_mode",
     "current_settings",
-    "current_stream_handle",
+    "current_trace",
     "deferrable",
     "describe",
     "device_constant",
@@ -106,7 +105,6 @@ __all__ = [
     "is_batched",
     "is_foreign_capture",
     "is_padding_active",
-    "is_traced",
     "join_side_stream",
     "join_stream",
     "load_all",

@@ -52,6 +52,11 @@ class Op:
     is_in_place: bool = False
 
 
+def current_trace() -> Any:
+    """`active_trace`, for code that `torch.compile` may follow, which cannot read that."""
+    return None if torch.compiler.is_compiling() else active_trace.get()
+
+
 def deferrable(
     rows: Callable[..., RowsOfCall], role: str = ""
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -66,17 +71,13 @@ def deferrable(
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            if torch.compiler.is_compiling() or (trace := active_trace.get()) is None:
+            if (trace := current_trace()) is None:
                 return function(*args, **kwargs)
             return trace.call(op, args, kwargs)
 
         return wrapper
 
     return decorate
-
-
-def is_traced() -> bool:
-    return not torch.compiler.is_compiling() and active_trace.get() is not None
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
@@ -87,7 +88,7 @@ def unwatched(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling() or (trace := active_trace.get()) is None:
+        if (trace := current_trace()) is None:
             return function(*args, **kwargs)
         return trace.unwatched(function, args, kwargs)
 

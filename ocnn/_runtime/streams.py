@@ -18,11 +18,6 @@ _shared_capture: contextvars.ContextVar[Lane] = contextvars.ContextVar("capture"
 _counters: dict[tuple, tuple[Tensor, Lane]] = {}
 
 
-def current_stream_handle(device: int) -> int:
-    """That of GPU `device`, or 0 for any other device."""
-    return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
-
-
 def current_lane(device: int) -> Lane:
     """The lane of GPU `device`. Other devices, which have the index -1, have the one lane 0."""
     stream = 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)

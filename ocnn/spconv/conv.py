@@ -19,7 +19,7 @@ from ocnn._fusion import (
 )
 from ocnn._geometry import PerAxis, per_axis
 from ocnn._ops import MappedConv, check_operands, convolve_mapped
-from ocnn._runtime import is_traced, outside_compiled_graphs, unwatched
+from ocnn._runtime import current_trace, outside_compiled_graphs, unwatched
 from ocnn._support import positive_int
 from ocnn.spconv._window_layer import WindowLayer
 from ocnn.spconv.core import ConvAlgo, SparseConvTensor
@@ -158,7 +158,7 @@ class SparseConvolution(WindowLayer):
     def _run_before(self, input: Any, following: Sequence[nn.Module]) -> tuple[Any, int]:
         has_norm = bool(following) and type(following[0]) is nn.BatchNorm1d
         # A graph fuses the layers by itself, and takes less of the host's time for them one by one.
-        if self.conv1x1 or not has_norm or is_traced():
+        if not has_norm or current_trace() is not None:
             return self(input), 0
         try:  # Fusing skips `__call__`, which must therefore do nothing but run our `forward`.
             plain_state(self, *_FUSABLE)
