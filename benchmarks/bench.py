@@ -113,7 +113,8 @@ class Bench:
 
     def _plan_builders(self, case: Case) -> dict[str, timing.Call]:
         from benchmarks.libraries.octrees import build_octree
-        from ocnn._kernels import pair_plan, tile_plan
+        from ocnn._designs import pair_plan
+        from ocnn._kernels import tile_plan
         from ocnn._operands import MapSpec
         from ocnn.octree._core import neighbor_table
 

@@ -2,7 +2,7 @@
 
 from ocnn._backends.choice import DEFAULT_MAX_BUFFER, ConvOptions, choose_backend
 from ocnn._backends.composite_backend import CompositeBackend
-from ocnn._backends.grouped_backend import GroupedBackend, tap_groups
+from ocnn._backends.grouped_backend import GroupedBackend, needs_tap_groups, tap_groups
 from ocnn._backends.layer_backend import LayerBackend, backend_of_layer, launch_settings
 from ocnn._backends.products import (
     Backend,
@@ -28,6 +28,7 @@ __all__ = [
     "convolve_backward",
     "input_gradient",
     "launch_settings",
+    "needs_tap_groups",
     "tap_groups",
     "weight_grad_backward",
     "weight_gradient",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ocnn._backends.composite_backend import CompositeBackend
-from ocnn._backends.grouped_backend import GroupedBackend
+from ocnn._backends.grouped_backend import GroupedBackend, needs_tap_groups
 from ocnn._backends.products import Backend
 from ocnn._backends.torch_backend import TorchBackend
 from ocnn._backends.triton_backend import TritonBackend
@@ -40,7 +40,7 @@ def choose_backend(
     """The backend that convolves `x`. A GPU that has to fall back to PyTorch says why, once."""
     if route is Route.COMPOSITE:
         return CompositeBackend(options.depthwise)
-    if route is Route.TRITON and spec.fits_one_launch:
+    if route is Route.TRITON and not needs_tap_groups(spec):
         return TritonBackend(options.depthwise, options.tf32_is_opt_in)
     if route is Route.TRITON and spec.one_to_one:
         return GroupedBackend(options.depthwise, options.tf32_is_opt_in)

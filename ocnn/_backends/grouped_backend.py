@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._backends.triton_backend import TritonBackend
-from ocnn._operands import MAX_TAPS, Epilogue, KernelMap, MapSpec
+from ocnn._designs import TABLE_TAPS
+from ocnn._operands import Epilogue, KernelMap, MapSpec
 from ocnn._runtime import ceil_div
 
 
@@ -43,6 +44,11 @@ class GroupedBackend(NamedTuple):
         return torch.cat(grads)[: kernel_map.spec.taps]
 
 
+def needs_tap_groups(spec: MapSpec) -> bool:
+    """Whether a table is too wide or too narrow for the kernels to take it as it is."""
+    return spec.taps not in TABLE_TAPS
+
+
 def tap_groups(table: Tensor, spec: MapSpec) -> list[KernelMap]:
     """Views of about equal parts of the table's columns. A lone tap gets an empty one beside it.
 
@@ -51,7 +57,7 @@ def tap_groups(table: Tensor, spec: MapSpec) -> list[KernelMap]:
     """
     if spec.taps == 1:
         return [KernelMap(pad(table, (0, 1), value=-1), spec._replace(taps=2, symmetric=False))]
-    count = ceil_div(spec.taps, MAX_TAPS)
+    count = ceil_div(spec.taps, TABLE_TAPS[-1])
     # A symmetric table gets an odd number of groups. No bound then falls on a half, which would
     # round differently from its mirror image.
     count |= spec.symmetric

@@ -70,6 +70,7 @@ def backend_of_layer(
     """The backend that all layers share whose weights have `shape`, at about this many rows."""
     shared_tuner.keep_up()
     spec = kernel_map.spec
+    # A design accepts or declines a whole octave of row counts.
     sizes = (spec.sources - 1).bit_length(), (spec.targets - 1).bit_length()
     key = settings, device, dtype, shape, sizes, tf32_is_opt_in
     return shared_tuner.layers.get(key) or shared_tuner.layers.setdefault(

@@ -14,6 +14,7 @@ from ocnn._backends import (
     LayerBackend,
     backend_of_layer,
     launch_settings,
+    needs_tap_groups,
 )
 from ocnn._fusion.node import FusedOp
 from ocnn._fusion.norm import Norm
@@ -140,7 +141,7 @@ class _Matcher:
         if read < 2 or written < 2:
             raise NotFusable("a level has fewer than two rows")
         backend: LayerBackend | GroupedBackend
-        if kernel_map.table is None or spec.fits_one_launch:
+        if kernel_map.table is None or not needs_tap_groups(spec):
             problem = self._device, self._dtype, shape, kernel_map, options.tf32_is_opt_in
             backend = backend_of_layer(self._settings, *problem)
         else:

@@ -1,4 +1,4 @@
-"""The Triton kernels on features, and their launchers. Importing this package imports Triton.
+"""The Triton kernels that belong to no one design. Importing this package imports Triton.
 
 A launcher allocates the outputs and launches a kernel with the config that it is given. Its tensors
 must be contiguous, 16-byte aligned and on one device. Sums are accumulated in float32, in an order
@@ -6,26 +6,45 @@ that depends only on the inputs, the config and the GPU model, so a repeated cal
 bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
 
-from ocnn._kernels.concatenate import Concatenation
-from ocnn._kernels.conv.launchers import launcher_for, load_launchers
-from ocnn._kernels.conv.plan import pair_plan, tile_plan
-from ocnn._kernels.general import general_launcher
+from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilogue
+from ocnn._kernels.common.passes import TwoPasses, begin_pass, end_first_pass
+from ocnn._kernels.concatenate import Concatenation, concatenate_kernel
 from ocnn._kernels.norm import NormLauncher, norm_launcher
-from ocnn._kernels.rows import gather_rows, max_pool, max_unpool, scatter_add_rows
+from ocnn._kernels.rows import gather_kernel, gather_rows, max_pool, max_unpool, scatter_add_rows
 from ocnn._kernels.segments import run_means
+from ocnn._kernels.tiles.partition_plan import partition_kernels
+from ocnn._kernels.tiles.plan import (
+    LANES,
+    TILE,
+    _load_rows,
+    gathering_map,
+    invert_kernel,
+    tile_plan,
+)
+from ocnn._kernels.tiles.planner import TilePlanner
 
 __all__ = [
+    "LANES",
+    "TILE",
     "Concatenation",
     "NormLauncher",
+    "TilePlanner",
+    "TwoPasses",
+    "_load_rows",
+    "apply_epilogue",
+    "begin_pass",
+    "concatenate_kernel",
+    "end_first_pass",
+    "gather_kernel",
     "gather_rows",
-    "general_launcher",
-    "launcher_for",
-    "load_launchers",
+    "gathering_map",
+    "invert_kernel",
     "max_pool",
     "max_unpool",
     "norm_launcher",
-    "pair_plan",
+    "partition_kernels",
     "run_means",
     "scatter_add_rows",
+    "specialize_with_epilogue",
     "tile_plan",
 ]

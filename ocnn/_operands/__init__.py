@@ -2,31 +2,15 @@
 
 from ocnn._operands.epilogue import NO_ACTIVATION, RELU, Epilogue
 from ocnn._operands.kernel_map import KernelMap, MapSpec
-from ocnn._operands.problem import (
-    ALLOWED_VALUES,
-    BLOCK_WIDTHS,
-    BUCKETS,
-    MAX_TAPS,
-    OPS,
-    PRECISION_DTYPES,
-    TILE,
-    Config,
-    Job,
-    Problem,
-)
+from ocnn._operands.problem import BUCKETS, OPS, PRECISION_DTYPES, Job, Problem
 from ocnn._operands.tables import checked_map, map_of_table
 
 __all__ = [
-    "ALLOWED_VALUES",
-    "BLOCK_WIDTHS",
     "BUCKETS",
-    "MAX_TAPS",
     "NO_ACTIVATION",
     "OPS",
     "PRECISION_DTYPES",
     "RELU",
-    "TILE",
-    "Config",
     "Epilogue",
     "Job",
     "KernelMap",

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ocnn._operands.problem import MAX_TAPS
 from ocnn._runtime import TensorCache
 
 Plan = TypeVar("Plan")
@@ -30,11 +29,6 @@ class MapSpec(NamedTuple):
     symmetric: bool = False
     one_to_one: bool = True
     partition: bool = False
-
-    @property
-    def fits_one_launch(self) -> bool:
-        """Whether the kernels take the table as it is. They take any other in groups of taps."""
-        return 2 <= self.taps <= MAX_TAPS
 
 
 class KernelMap:

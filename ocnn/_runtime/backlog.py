@@ -28,6 +28,13 @@ Order = tuple[Kernel, Gpu]
 _LOWEST_PRIORITY = 19
 
 
+def needs_compiling(kernel: Kernel, gpu: Gpu) -> bool:
+    """False also if Triton cannot even look the kernel up. Loading it then gives the reason."""
+    with contextlib.suppress(Exception):
+        return not kernel.is_compiled(gpu)
+    return False
+
+
 class Backlog:
     """What was ordered and is not compiled yet. It is not safe across threads."""
 
@@ -45,7 +52,7 @@ class Backlog:
         If one has tried in vain, loading the kernel compiles it or gives the reason.
         """
         untried = (kernel for kernel in kernels if (kernel, gpu) not in self._attempted)
-        return [k for k in untried if self._is_pending((k, gpu)) or not k.is_compiled(gpu)]
+        return [k for k in untried if self._is_pending((k, gpu)) or needs_compiling(k, gpu)]
 
     def order(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
         """Adds kernels to the next batch, unless they are on their way."""

@@ -14,7 +14,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from ocnn._runtime.backlog import Order
+from ocnn._runtime.backlog import Order, needs_compiling
 from ocnn._runtime.loading import compiler_count
 from ocnn._runtime.triton_cache import taking_turns
 
@@ -47,7 +47,7 @@ def _main(folder: Path, owner: int) -> None:
     # Each helper uses all cores, so the helpers on one host take turns. Ranks need mostly the same
     # kernels, so the first helper does nearly all the work.
     with taking_turns(f"helper-{socket.gethostname()}", _MAX_SECONDS_FOR_A_TURN):
-        missing = [(kernel, gpu) for kernel, gpu in orders if not kernel.is_compiled(gpu)]
+        missing = [(kernel, gpu) for kernel, gpu in orders if needs_compiling(kernel, gpu)]
         os.write(sys.stdout.fileno(), b"." * (len(orders) - len(missing)))
         if missing:
             # This process has no CUDA state, and forking spares each worker the import of PyTorch.

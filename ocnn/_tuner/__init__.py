@@ -5,6 +5,7 @@ Importing this package does not import Triton.
 
 from ocnn._tuner.cache_file import Devices, check_savable, read_cache_file
 from ocnn._tuner.cache_file import parse as parse_cache
+from ocnn._tuner.candidates import list_candidates
 from ocnn._tuner.results import Result, user_cache
 from ocnn._tuner.search import candidate_kernels, search_configs
 from ocnn._tuner.shipped import save_presets
@@ -15,6 +16,7 @@ __all__ = [
     "Result",
     "candidate_kernels",
     "check_savable",
+    "list_candidates",
     "parse_cache",
     "read_cache_file",
     "save_presets",

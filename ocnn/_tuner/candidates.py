@@ -10,33 +10,36 @@ from pathlib import Path
 from typing import Any
 
 from ocnn import _runtime
-from ocnn._operands import ALLOWED_VALUES, BLOCK_WIDTHS, OPS, Config, Problem
+from ocnn._designs import PLAIN, Config, Design, Designs, design_named
+from ocnn._operands import OPS, Problem
 from ocnn._runtime import Gpu
 
 _FORMAT = 1
 _SHIPPED = Path(__file__).parent / "presets" / "candidates"
 _PRECISION_CLASSES = ("half", "tf32", "float32")
-# With more accumulators, a thread spills registers, which costs more than a larger tile gains.
-_MAX_ACCUMULATORS_PER_THREAD = 192
+_LIMITS = {"min_channels": 0, "max_channels": math.inf, "min_taps": 0, "max_taps": math.inf}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rule:
     """One [[rule]] of a file. `quick` and `full` hold changes to the default, ranges expanded."""
 
+    design: Design
     devices: list[str]
     ops: list[str]
     precisions: list[str]
-    max_channels: float
-    max_taps: float
     sets: dict[str, list[dict[str, Any]]]
+    min_channels: float
+    max_channels: float
+    min_taps: float
+    max_taps: float
 
     def covers(self, problem: Problem) -> bool:
         return (
             problem.op in self.ops
             and problem.precision_class in self.precisions
-            and problem.c_in * problem.c_out <= self.max_channels**2
-            and problem.taps <= self.max_taps
+            and self.min_channels**2 <= problem.c_in * problem.c_out <= self.max_channels**2
+            and self.min_taps <= problem.taps <= self.max_taps
         )
 
 
@@ -45,98 +48,50 @@ def device_names(gpu: Gpu) -> tuple[str, ...]:
     return gpu.name, gpu.architecture, gpu.vendor, "default"
 
 
-def default_config(problem: Problem, gpu: Gpu) -> Config:
-    """The config that is used without tuning."""
-    return _fit(Config(**_first_set(problem, gpu, "default")[0]), problem, gpu)
+def default_config(problem: Problem, gpu: Gpu, designs: Designs = (PLAIN,)) -> Config:
+    """The config that is used without tuning: that of the first rule for one of `designs`."""
+    for rule in _covering(problem, gpu, _own_rules(), _shipped_rules()):
+        if (design := rule.design) in designs and "default" in rule.sets:
+            config = design.fit(design.config_type(**rule.sets["default"][0]), problem, gpu)
+            if design is PLAIN or design.is_feasible(config, problem, gpu):
+                return config
+    return smallest_config(problem, gpu)
 
 
-def list_candidates(problem: Problem, gpu: Gpu, search: str) -> list[Config]:
-    """The feasible configs: the default, the "quick" set, and for a "full" search that set."""
-    default = _first_set(problem, gpu, "default")[0]
-    changes = [{}, *_first_set(problem, gpu, "quick")]
-    if search == "full":
-        changes += _first_set(problem, gpu, "full")
-    fitted = dict.fromkeys(_fit(Config(**default | change), problem, gpu) for change in changes)
-    return [config for config in fitted if is_feasible(config, problem, gpu)]
+def list_candidates(
+    problem: Problem, gpu: Gpu, search: str, designs: Designs = (PLAIN,)
+) -> list[Config]:
+    """Each design's feasible configs: its default, its "quick" set, and its "full" one if asked."""
+    names = ("quick", "full") if search == "full" else ("quick",)
+    own = _covering(problem, gpu, _own_rules())
+    # A user who lists the plain candidates gets no design that their file does not name.
+    if any(rule.design is PLAIN and name in rule.sets for rule in own for name in names):
+        designs = tuple(one for one in designs if any(rule.design is one for rule in own))
+    rules, found = own + _covering(problem, gpu, _shipped_rules()), []
+    for design in designs:
+        # Going backwards leaves each set as the first rule that has it gives it.
+        sets = {k: v for rule in rules[::-1] if rule.design is design for k, v in rule.sets.items()}
+        default = sets.get("default", [{}])[0]
+        for change in (change for name in ("default", *names) for change in sets.get(name, [])):
+            config = design.fit(design.config_type(**default | change), problem, gpu)
+            if design.is_feasible(config, problem, gpu):
+                found.append(config)
+    return list(dict.fromkeys(found))
 
 
 def smallest_config(problem: Problem, gpu: Gpu) -> Config:
-    """The fallback if no other config runs. It needs at most 8 KB of shared memory."""
-    return _fit(Config(), problem, gpu)
+    """The fallback if no other config runs."""
+    return PLAIN.fit(PLAIN.config_type(), problem, gpu)
 
 
-def is_feasible(config: Config, problem: Problem, gpu: Gpu) -> bool:
-    """Whether the kernel supports this config and it is likely to fit. Only compiling can tell."""
-    if config.variant != "plain" and (problem.op, problem.precision) != ("weight_grad", "tf32"):
-        return False
-    if gpu.vendor != "amd" and config.vendor_options:
-        return False
-    if problem.op.startswith("depthwise"):
-        return config.block_out.bit_count() == 1
-    return (
-        _accumulators(config, problem)
-        <= _MAX_ACCUMULATORS_PER_THREAD * config.warps * gpu.warp_size
-        and _shared_memory(config, problem, gpu) <= gpu.shared_memory
-    )
+def _covering(problem: Problem, gpu: Gpu, *sources: list[_Rule]) -> list[_Rule]:
+    """The rules that apply, by source and then from the most specific device."""
+    places = itertools.product(sources, device_names(gpu))
+    return [r for rules, name in places for r in rules if name in r.devices and r.covers(problem)]
 
 
-def _accumulators(config: Config, problem: Problem) -> int:
-    height = config.block_in if problem.op == "weight_grad" else config.block_rows
-    return height * config.block_out
-
-
-def _shared_memory(config: Config, problem: Problem, gpu: Gpu) -> int:
-    """Bytes in the operands' buffers, a close lower bound of what Triton allocates."""
-    if problem.op == "weight_grad":
-        elements = config.block_rows * (config.block_in + config.block_out)
-        buffers = max(1, config.stages - 1)
-    else:
-        elements = config.block_in * (config.block_rows + config.block_out)
-        buffers = max(1, (config.stages - 1) // (2 if problem.has_table else 1))
-    # Asynchronous matrix units hold one more buffer.
-    asynchronous = gpu.architecture in ("sm_90", "sm_100") and problem.precision != "float32"
-    buffers += asynchronous and config.warps % 4 == 0 and config.stages > 2
-    return buffers * elements * (2 if config.variant == "scaled_half" else problem.dtype.itemsize)
-
-
-def _fit(config: Config, problem: Problem, gpu: Gpu) -> Config:
-    """Shrinks the blocks, which the files give as upper limits, to cover the channels closely."""
-    if problem.op.startswith("depthwise"):
-        block_out = min(1 << config.block_out.bit_length() - 1, _power_of_two(problem.c_out))
-        return dataclasses.replace(config, block_in=16, block_out=block_out)
-
-    blocks = math.ceil(problem.c_out / config.block_out)
-    block_out = next(width for width in BLOCK_WIDTHS if width * blocks >= problem.c_out)
-    block_in = min(config.block_in, _power_of_two(problem.c_in))
-    # Halve `block_in` while it would add much padding. A weight gradient keeps it, because it
-    # gathers its other operand again for each block, which costs more than the padding.
-    while (
-        problem.op != "weight_grad"
-        and block_in > 32
-        and -problem.c_in % block_in * 8 > problem.c_in
-        and -problem.c_in % block_in >= 32
-    ):
-        block_in //= 2
-    # The files' stage counts use half of the stages to prefetch indices. A 1x1x1 convolution has no
-    # indices.
-    halved = not problem.has_table and problem.op != "weight_grad"
-    stages = (config.stages + 1) // 2 if halved else config.stages
-    return dataclasses.replace(config, block_in=block_in, block_out=block_out, stages=stages)
-
-
-def _power_of_two(channels: int) -> int:
-    return max(16, 1 << (channels - 1).bit_length())
-
-
-def _first_set(problem: Problem, gpu: Gpu, name: str) -> list[dict[str, Any]]:
-    """The set `name` of the first matching rule, in the user's file and then the shipped ones."""
-    own = _runtime.candidates_path()
-    for rules in (_read(own) if own else [], _shipped_rules()):
-        for device in device_names(gpu):
-            for rule in rules:
-                if device in rule.devices and name in rule.sets and rule.covers(problem):
-                    return rule.sets[name]
-    return []
+def _own_rules() -> list[_Rule]:
+    return _read(path) if (path := _runtime.candidates_path()) else []
 
 
 @functools.cache
@@ -161,33 +116,33 @@ def _read(path: Path) -> list[_Rule]:
 
 
 def _parse_rule(rule: dict[str, Any], devices: list[str]) -> _Rule:
-    limits = ("max_channels", "max_taps")
-    _check_names(rule, ("ops", "precisions", *limits, "default", "quick", "full"), "key")
+    _check_names(rule, ("design", "ops", "precisions", *_LIMITS, "default", "quick", "full"), "key")
+    design = design_named(rule.get("design", PLAIN.name))
     ops = _as_list(rule.get("ops", list(OPS)))
     precisions = _as_list(rule.get("precisions", list(_PRECISION_CLASSES)))
     _check_names(ops, OPS, "op")
     _check_names(precisions, _PRECISION_CLASSES, "precision")
     sets: dict[str, list[dict[str, Any]]] = {
-        name: [change for entry in _as_list(rule[name]) for change in _expand(entry)]
+        name: [change for entry in _as_list(rule[name]) for change in _expand(entry, design)]
         for name in ("default", "quick", "full")
         if name in rule
     }
     if len(sets.get("default", [{}])) != 1:
         raise ValueError("a default must be one config, without lists or ranges")
-    max_channels, max_taps = (float(rule.get(name, math.inf)) for name in limits)
-    return _Rule(devices, ops, precisions, max_channels, max_taps, sets)
+    limits = {name: float(rule.get(name, unlimited)) for name, unlimited in _LIMITS.items()}
+    return _Rule(design, devices, ops, precisions, sets, **limits)
 
 
-def _expand(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _expand(entry: dict[str, Any], design: Design) -> Iterator[dict[str, Any]]:
     """Every combination of the fields' values, each a value, a list or { min, max }."""
     if not isinstance(entry, dict):
         raise ValueError(f"{entry!r} is not a table of config fields")
-    _check_names(entry, tuple(ALLOWED_VALUES), "config field")
+    _check_names(entry, tuple(design.config_type.allowed), "config field")
     choices = []
     for name, values in entry.items():
         if isinstance(values, dict):
             _check_names(values, ("min", "max"), "end of a range")
-            allowed = ALLOWED_VALUES[name]
+            allowed = design.config_type.allowed[name]
             low, high = values.get("min", allowed[0]), values.get("max", allowed[-1])
             values = [value for value in allowed if low <= value <= high]
         if values == []:
@@ -195,7 +150,7 @@ def _expand(entry: dict[str, Any]) -> Iterator[dict[str, Any]]:
         choices.append(_as_list(values))
     for combination in itertools.product(*choices):
         change = dict(zip(entry, combination, strict=True))
-        Config(**change)  # Validate now, so that the error can name the file.
+        design.config_type(**change)  # Validate now, so that the error can name the file.
         yield change
 
 

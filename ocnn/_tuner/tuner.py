@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ocnn._operands import BUCKETS, Config, Job, Problem
+from ocnn._designs import PLAIN, Config, Designs, accepting, launcher_for, load_launchers
+from ocnn._operands import Job, Problem
 from ocnn._runtime import (
     Backlog,
     Gpu,
@@ -32,7 +33,7 @@ from ocnn._tuner.search import candidate_kernels, is_recording, search_configs
 
 
 class Tuner:
-    """Chooses a launcher for each problem, row bucket and device. Every route shares it.
+    """Chooses a launcher for each problem, octave of rows and device. Every route shares it.
 
     Attributes:
         layers: Where callers may keep the launchers that it `keeps`. Each revision empties it.
@@ -46,6 +47,7 @@ class Tuner:
         self._launchers: dict[tuple, Any] = {}
         self._stand_ins: dict[tuple, Any] = {}
         self._met: set[tuple[Problem, torch.dtype | None, Gpu]] = set()
+        self._failed: set[tuple[str, Problem, torch.dtype | None, Gpu]] = set()
         self._awaits_search = self._is_unsettled = False
         self.layers: dict[tuple, Any] = {}
         self.revision = 0
@@ -91,15 +93,18 @@ class Tuner:
 
     def settle_for_any_rows(self) -> None:
         """`settle`, also for the configs that a new process would choose at other row counts."""
-        if not self._met:  # Triton need not even be installed.
-            return
-        from ocnn._kernels import launcher_for
-
         with self._lock:
-            for (problem, norm_dtype, gpu), bucket in itertools.product(self._met, BUCKETS):
-                tuned = Choices(self._cache).tuned(Job(problem, 4**bucket, ()), gpu, "off")
+            cases = {}
+            for (problem, norm_dtype, gpu), octave in itertools.product(self._met, range(32)):
+                job = Job(problem, 2**octave, (), norm_dtype)
+                # The plain design's choice runs wherever another design fails.
+                for designs in self._designs(job, gpu), (PLAIN,):
+                    cases[problem, norm_dtype, job.bucket, gpu, designs] = job
+            for (problem, norm_dtype, _, gpu, designs), job in cases.items():
+                tuned = Choices(self._cache).tuned(job, gpu, designs, "off")
                 # Deterministic algorithms take the untimed default, whatever is tuned.
-                for config in *itertools.islice(tuned, 1), next(untimed_choices(problem, gpu)):
+                untimed = next(untimed_choices(problem, gpu, designs))
+                for config in *itertools.islice(tuned, 1), untimed:
                     kernels = launcher_for(problem, config, gpu, norm_dtype).kernels
                     self._backlog.order(self._backlog.missing(kernels, gpu), gpu)
             self.settle()
@@ -122,43 +127,54 @@ class Tuner:
         # Nothing may be timed while a graph is recorded. The choice made then is not kept, so that
         # a later call can still search.
         is_final = mode == "off" or not is_recording(job.device)
-        is_postponed = False
+        is_postponed, designs = False, self._designs(job, gpu)
         self._met.add((job.problem, job.norm_dtype, gpu))
         self._cache.refresh()
 
         def search() -> Result | None:
             nonlocal is_postponed
             if must_wait:
-                return search_configs(job, mode)
+                return search_configs(job, mode, designs)
             if self._pace.may_search:
                 with self._pace.searching():
-                    if self._has_candidates(job, gpu):
-                        return search_configs(job, mode)
+                    if self._has_candidates(job, gpu, designs):
+                        return search_configs(job, mode, designs)
             is_postponed = self._awaits_search = self._is_unsettled = True
             return None
 
         configs = self._configs(job, gpu, mode if is_final else "off", search)
         alongside = self._gradient_launchers(job, gpu) if must_wait and with_gradients else []
         config, launcher, is_stand_in = self._first_to_run(job, gpu, configs, must_wait, alongside)
+        if launcher is None:
+            # Start again, since the design may have displaced a choice that came before it.
+            self._failed.add((config.design, job.problem, job.norm_dtype, gpu))
+            return self._decide(job, must_wait, with_gradients)
         if is_final:
             (self._stand_ins if is_stand_in else self._launchers)[_key(job)] = launcher
             if not (is_postponed or torch.are_deterministic_algorithms_enabled()):
-                self._choices.note_running(job, gpu, config)
+                self._choices.note_running(job, gpu, designs, config)
         return launcher
+
+    def _designs(self, job: Job, gpu: Gpu) -> Designs:
+        """Those that accept the job, and have not failed at its problem."""
+        designs, case = accepting(job.problem, job.rows, gpu), (job.problem, job.norm_dtype, gpu)
+        return tuple(design for design in designs if (design.name, *case) not in self._failed)
 
     def _configs(
         self, job: Job, gpu: Gpu, mode: str, search: Callable[[], Result | None] = lambda: None
     ) -> Iterator[Config]:
+        designs = self._designs(job, gpu)
         if not torch.are_deterministic_algorithms_enabled():
-            yield from self._choices.tuned(job, gpu, mode, search)
-        yield from untimed_choices(job.problem, gpu)
+            yield from self._choices.tuned(job, gpu, designs, mode, search)
+        yield from untimed_choices(job.problem, gpu, designs)
 
     def _first_to_run(
         self, job: Job, gpu: Gpu, configs: Iterator[Config], must_wait: bool, alongside: list[Any]
     ) -> tuple[Config, Any, bool]:
-        """The first config that is not known to fail, its launcher, and whether that stands in."""
-        from ocnn._kernels import launcher_for, load_launchers
+        """The first config that is not known to fail, its launcher, and whether that stands in.
 
+        If a design other than the plain one fails, this ends with its config and no launcher.
+        """
         for config in configs:
             launcher = launcher_for(job.problem, config, gpu, job.norm_dtype)
             missing = [] if must_wait else self._backlog.missing(launcher.kernels, gpu)
@@ -168,25 +184,25 @@ class Tuner:
             error = load_launchers([launcher, *alongside], job.device).get(launcher)
             if error is None:
                 return config, launcher, False
+            if config.design != PLAIN.name:
+                return config, None, False
         raise RuntimeError(
             f"Triton cannot build {job.problem} for {gpu.name}. "
             "Set OCNN_DISABLE_TRITON=1 to run on PyTorch instead."
         ) from error
 
     def _stand_in(self, job: Job, gpu: Gpu, wanted: Config) -> Any:
-        """The default config's launcher if that is compiled, or else the general one, or None."""
-        from ocnn._kernels import general_launcher, launcher_for, load_launchers
-
-        launchers: list[Any] = [general_launcher(job.problem, gpu, default_config)]
+        """The plain default's launcher if that is compiled, or else the general one, or None."""
+        launchers: list[Any] = [PLAIN.general_launcher(job.problem, gpu, default_config)]
         if (config := next(untimed_choices(job.problem, gpu))) != wanted:
             default = launcher_for(job.problem, config, gpu, job.norm_dtype)
             if not self._backlog.missing(default.kernels, gpu):
                 launchers.insert(0, default)
         return next((one for one in launchers if not load_launchers([one], job.device)), None)
 
-    def _has_candidates(self, job: Job, gpu: Gpu) -> bool:
+    def _has_candidates(self, job: Job, gpu: Gpu, designs: Designs) -> bool:
         """Whether the kernels of a quick search are compiled. If not, they are ordered."""
-        kernels = candidate_kernels(job.problem, gpu, "quick")
+        kernels = candidate_kernels(job.problem, gpu, "quick", designs)
         if missing := self._backlog.missing(kernels, gpu):
             self._order(missing, gpu)
         return not missing
@@ -197,8 +213,6 @@ class Tuner:
         self._is_unsettled = True
 
     def _gradient_launchers(self, job: Job, gpu: Gpu) -> list[Any]:
-        from ocnn._kernels import launcher_for
-
         jobs = (job._replace(problem=problem) for problem in job.problem.gradients())
         return [
             launcher_for(one.problem, next(self._configs(one, gpu, "off")), gpu) for one in jobs
@@ -207,7 +221,8 @@ class Tuner:
 
 def _key(job: Job) -> tuple:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return job.problem, job.bucket, job.norm_dtype, job.args[0].get_device(), deterministic
+    octave = (job.rows - 1).bit_length()  # A design accepts or declines all of it.
+    return job.problem, octave, job.norm_dtype, job.args[0].get_device(), deterministic
 
 
 def _must_wait(job: Job) -> bool:

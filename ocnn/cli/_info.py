@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from ocnn import _runtime
-from ocnn._operands import Config
 from ocnn._support import printable
-from ocnn._tuner import read_cache_file
+from ocnn._tuner import Result, read_cache_file
 from ocnn._version import __version__
 
 
@@ -73,7 +72,7 @@ def _cache_contents() -> Iterator[str]:
 
 
 def _describe_entry(entry: Any) -> str:
-    try:
-        return f"{Config(**entry['config'])}, {entry['ms']:.3f} ms, {entry['search']} search"
-    except (KeyError, TypeError, ValueError):
-        return "not understood, and kept"
+    result = Result.from_entry(entry)
+    if result is None or not isinstance(result.ms, int | float):
+        return "outdated or not understood, and kept"
+    return f"{result.config}, {result.ms:.3f} ms, {result.search} search"

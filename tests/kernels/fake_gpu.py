@@ -6,7 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn._operands import Config, Job, Problem
+from ocnn._designs import registry
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._designs.plain.design import Plain
+from ocnn._operands import Job, Problem
 from ocnn._tuner import search, shipped, tuner
 from ocnn._tuner.candidates import default_config, list_candidates
 from ocnn._tuner.results import UserCache, cache_key
@@ -15,7 +18,7 @@ from tests.kernels.test_candidates import HOPPER
 PROBLEM = Problem("forward", "float16", 27, 64, 64)
 DEFAULT = default_config(PROBLEM, HOPPER)
 QUICK, FULL = (list_candidates(PROBLEM, HOPPER, mode)[-1] for mode in ("quick", "full"))
-MINE, PRESET, ANY, GENERAL = (Config(stages=stages) for stages in (2, 3, 4, 6))
+MINE, PRESET, ANY, GENERAL = (PlainConfig(stages=stages) for stages in (2, 3, 4, 6))
 
 
 @pytest.fixture
@@ -29,12 +32,12 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def world(own_cache, monkeypatch):
     """A GPU on which a launcher returns its config, and the later candidates are the faster."""
-    _kernels = pytest.importorskip("ocnn._kernels")
+    pytest.importorskip("triton")
     world = SimpleNamespace(timed=[], broken=set(), too_big=set(), presets={}, recording=False)
 
     @dataclasses.dataclass(frozen=True)
     class Launcher:
-        config: Config
+        config: object
 
         @property
         def kernels(self):
@@ -50,9 +53,10 @@ def world(own_cache, monkeypatch):
         return 1 / (1 + list_candidates(PROBLEM, HOPPER, "full").index(call()))
 
     def load(wanted, device):
-        return {one: OSError("does not fit") for one in wanted if one.config in world.broken}
+        return {kernel: OSError("does not fit") for kernel in wanted if kernel in world.broken}
 
     def restart():
+        registry.launcher_for.cache_clear()
         world.cache = UserCache()
         world.tuner = tuner.Tuner(world.cache)
         world.timed.clear()
@@ -61,14 +65,15 @@ def world(own_cache, monkeypatch):
         monkeypatch.setattr(module, "gpu_of", lambda device: HOPPER)
     monkeypatch.setattr(search, "gpu_ms", gpu_ms)
     monkeypatch.setattr(tuner, "is_recording", lambda device: world.recording)
-    monkeypatch.setattr(_kernels, "launcher_for", lambda problem, config, *_: Launcher(config))
-    monkeypatch.setattr(_kernels, "general_launcher", lambda *_: Launcher(GENERAL))
-    monkeypatch.setattr(_kernels, "load_launchers", load)
+    monkeypatch.setattr(Plain, "launcher", lambda self, problem, config, *_: Launcher(config))
+    monkeypatch.setattr(Plain, "general_launcher", lambda *_: Launcher(GENERAL))
+    monkeypatch.setattr(registry, "load_all", load)
     monkeypatch.setattr(shipped, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
     restart()
-    return world
+    yield world
+    registry.launcher_for.cache_clear()
 
 
 def entry(config, bucket=8):

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import re
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import pytest
 
-from ocnn._tuner import cache_file, results
+from ocnn._tuner import cache_file
 from ocnn._tuner.results import UserCache
 from ocnn.cli import _tune, main
 from ocnn.nn.kernels import autotuner
@@ -204,24 +203,3 @@ def test_info_shows_backend_settings_and_cache(path, capsys):
     path.write_text("{")
     main(["info"])
     assert "cannot be read" in capsys.readouterr().out
-
-
-def test_the_key_covers_all_kernel_code_that_is_timed_and_no_other():
-    hashed = {file for folder in results.TIMED_FOLDERS for file in folder.rglob("*.py")}
-    root = results.TIMED_FOLDERS[0].parent
-    reached, waiting = set(), [root / "conv" / "launchers.py"]
-    while waiting:
-        reached.add(file := waiting.pop())
-        for module in re.findall(r"ocnn\._kernels\.([\w.]+) import", file.read_text()):
-            waiting += {root / f"{module.replace('.', '/')}.py"} - reached
-    assert reached == {file for file in hashed if file.name != "__init__.py"}
-
-
-def test_the_key_follows_code_and_not_comments(tmp_path):
-    def digest(source):
-        (tmp_path / "kernel.py").write_text(source)
-        return results.source_digest([tmp_path / "kernel.py"])
-
-    assert (
-        digest('"""One."""\nx = 1\n') == digest('"""Two."""\n\nx=1  # why\n') != digest('""\nx = 2')
-    )

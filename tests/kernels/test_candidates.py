@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ocnn._operands import OPS, PRECISION_DTYPES, Config, Problem
+from ocnn._designs import PLAIN
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._operands import OPS, PRECISION_DTYPES, Problem
 from ocnn._runtime import Gpu
 from ocnn._tuner import shipped
 from ocnn._tuner.candidates import (
     default_config,
-    is_feasible,
     list_candidates,
     smallest_config,
 )
@@ -44,7 +45,7 @@ def assert_fits(kernels, gpu):
     ],
 )
 def test_quick_candidates_compile_within_shared_memory(architecture, precision, op):
-    launchers = pytest.importorskip("ocnn._kernels")
+    launchers = pytest.importorskip("ocnn._designs.plain._triton.launchers")
     gpu, problem = GPUS[architecture], Problem(op, precision, 27, 256, 256)
     configs = list_candidates(problem, gpu, "quick")
     assert configs[0] == default_config(problem, gpu) and len(configs) > 1
@@ -53,10 +54,10 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
-    launchers = pytest.importorskip("ocnn._kernels")
+    launchers = pytest.importorskip("ocnn._designs.plain._triton.launchers")
     from ocnn._kernels import rows, segments
-    from ocnn._kernels.conv import plan
     from ocnn._kernels.norm import NormLauncher
+    from ocnn._kernels.tiles import plan
     from ocnn._runtime.probe import probe_kernel
 
     gpu = GPUS[architecture]
@@ -82,7 +83,7 @@ def test_every_kernel_compiles(architecture):
         if problem.op == "forward":
             kernels.update(launchers.launcher_for(problem, config, gpu, torch.float32).kernels)
     for op in "forward", "depthwise":
-        general = launchers.general_launcher(Problem(op, "bfloat16", 8, 5, 5), gpu, default_config)
+        general = PLAIN.general_launcher(Problem(op, "bfloat16", 8, 5, 5), gpu, default_config)
         kernels.update(general.kernels)
     assert_fits(kernels, gpu)
 
@@ -100,7 +101,7 @@ def test_every_problem_has_candidates_and_the_full_set_holds_the_quick(
     quick, full = (list_candidates(problem, gpu, search) for search in ("quick", "full"))
     assert quick[0] == default_config(problem, gpu)
     assert set(quick) <= set(full)
-    assert is_feasible(smallest_config(problem, gpu), problem, gpu)
+    assert PLAIN.is_feasible(smallest_config(problem, gpu), problem, gpu)
 
 
 def test_blocks_are_fitted_to_the_channels():
@@ -146,6 +147,7 @@ def test_a_users_file_comes_first_and_expands_ranges(own_file):
         ("format = = 1", "line 1"),
         ("format = 1\n[[rule]]\nop = 'forward'", "'op' is not a valid key"),
         ("format = 1\n[[rule]]\nquick = [{ wraps = 4 }]", "'wraps' is not a valid config field"),
+        ("format = 1\n[[rule]]\ndesign = 'plane'", "'plane' is not a valid design"),
         ("format = 1\n[[rule]]\nquick = [{ warps = 3 }]", "warps is 3"),
         ("format = 1\n[[rule]]\nquick = [{ warps = { min = 99 } }]", "no valid value"),
         ("format = 1\n[[rule]]\ndefault = { warps = [2, 4] }", "one config"),
@@ -163,6 +165,6 @@ def test_shipped_presets_are_valid_and_found_at_any_row_count():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
         found = shipped.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
-        assert found == Config(**entry["config"])
+        assert found == PlainConfig(**entry["config"])
     assert shipped.find_preset(FORWARD, 11, HOPPER)
     assert not shipped.find_preset(FORWARD, 9, GPUS["sm_80"])

@@ -52,7 +52,7 @@ def test_any_other_layout_is_left_to_triton(layout, monkeypatch):
 
 def test_the_installed_triton_lays_parameters_out_as_we_do(monkeypatch):
     pytest.importorskip("triton")
-    from ocnn._kernels.conv.split_k import SumPartials
+    from ocnn._designs.plain._triton.split_k import SumPartials
 
     kernel = SumPartials(torch.float16, 8, norm_dtype=torch.float32).kernel
     compiled = kernel.compile(Gpu("H100", "nvidia", "sm_90", 227 * 1024, 132))

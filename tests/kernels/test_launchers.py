@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn._operands import RELU, TILE, Config, Epilogue, KernelMap, MapSpec, Problem
+from ocnn._designs import TABLE_TAPS
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._operands import RELU, Epilogue, KernelMap, MapSpec, Problem
 from ocnn._runtime import gpu_of
 from tests.conftest import INTERPRETED
 from tests.conv.oracle import dtype_of
@@ -16,9 +18,12 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
 from ocnn._backends import GroupedBackend, TritonBackend, tap_groups
-from ocnn._kernels.conv import implicit_gemm, partition_plan, plan, weight_grad
-from ocnn._kernels.conv.launchers import launcher_for
+from ocnn._designs.plain._triton import implicit_gemm, weight_grad
+from ocnn._designs.plain._triton.launchers import launcher_for
+from ocnn._designs.plain._triton.pair_plan import pair_plan
+from ocnn._kernels.tiles import partition_plan, plan
 
+TILE = plan.TILE.value
 DENSE = TritonBackend(depthwise=False)
 
 
@@ -39,9 +44,9 @@ def operands(device, dtype, targets, sources, taps, c_in, c_out):
 @pytest.mark.parametrize(
     "c_in, c_out, config",
     [
-        (32, 32, Config(128, 32, 32, stages=5, split_k=0)),
-        (40, 96, Config(128, 16, 96, stages=5, split_k=4)),
-        (7, 100, Config(64, 16, 48, stages=3, split_k=64)),
+        (32, 32, PlainConfig(128, 32, 32, stages=5, split_k=0)),
+        (40, 96, PlainConfig(128, 16, 96, stages=5, split_k=4)),
+        (7, 100, PlainConfig(64, 16, 48, stages=3, split_k=64)),
     ],
     ids=["whole", "tail-split", "ragged-split"],
 )
@@ -58,9 +63,9 @@ def test_convolution_and_adjoint(c_in, c_out, config, precision, triton_device):
 @pytest.mark.parametrize(
     "c_in, c_out, config",
     [
-        (32, 32, Config(128, 32, 32, warps=1, stages=3, split_k=0)),
-        (96, 96, Config(64, 128, 96, stages=3, split_k=1)),
-        (19, 99, Config(128, 16, 80, warps=2, stages=3, split_k=2)),
+        (32, 32, PlainConfig(128, 32, 32, warps=1, stages=3, split_k=0)),
+        (96, 96, PlainConfig(64, 128, 96, stages=3, split_k=1)),
+        (19, 99, PlainConfig(128, 16, 80, warps=2, stages=3, split_k=2)),
     ],
     ids=["whole", "tail-split", "ragged-split"],
 )
@@ -78,7 +83,7 @@ def test_an_epilogue_on_capped_registers(split_k, precision, triton_device):
     kernel_map, x, w, residual = operands(triton_device, dtype_of(precision), 300, 250, 8, 96, 96)
     gamma, beta, mean, variance = torch.rand(4, 96, device=triton_device) + 0.5
     job = DENSE.convolve_job(x, w, None, kernel_map, False)
-    config = Config(128, 32, 96, warps=4, stages=3, split_k=split_k)
+    config = PlainConfig(128, 32, 96, warps=4, stages=3, split_k=split_k)
     launcher = launcher_for(job.problem, config, gpu_of(job.device), torch.float32)
     got = launcher(*job.args, Epilogue(gamma, beta, mean, variance, residual, 1e-5, True, RELU))
     out = brute_force(kernel_map.table, x, w, residual)[0].to(triton_device)
@@ -107,7 +112,7 @@ def test_a_tail_in_a_loop_of_one_step(block_rows, transposed, triton_device):
     """ptxas 12.8 compiles this wrongly if it can tell that the loop has one step."""
     x, w = (torch.randn(shape).to(triton_device, torch.float16) for shape in ((700, 64), (64, 96)))
     job = DENSE.convolve_job(x, w.T if transposed else w, None, KernelMap.identity(700), transposed)
-    got = launch(job, Config(block_rows, 64, 96, stages=3, split_k=0))
+    got = launch(job, PlainConfig(block_rows, 64, 96, stages=3, split_k=0))
     assert_close(got, x.double() @ w.double(), torch.float16)
 
 
@@ -115,7 +120,7 @@ def test_a_tail_in_a_loop_of_one_step(block_rows, transposed, triton_device):
 def test_tf32_weights_are_turned_by_the_kernel_or_by_a_copy(rows, triton_device, monkeypatch):
     monkeypatch.setattr(implicit_gemm, "_WORK_TO_TRANSPOSE", 200 * 24 * 40)
     problem = Problem("forward", "tf32", 1, 24, 40)
-    launcher = implicit_gemm.ImplicitGemm(problem, Config(), gpu_of(triton_device))
+    launcher = implicit_gemm.ImplicitGemm(problem, PlainConfig(), gpu_of(triton_device))
     x, w = torch.randn(rows, 24, device=triton_device), torch.randn(24, 40, device=triton_device)
     assert_close(
         launcher(x, w, None, KernelMap.identity(rows), False), x.double() @ w.double(), "tf32"
@@ -129,7 +134,7 @@ def test_scaled_half_keeps_every_channel(precision, triton_device):
     x *= torch.tensor([1, 1e30, 1e-30, 0, 1e-7, 7e4, 1e-36, 1, 1], device=triton_device)
     grad *= (torch.randn_like(grad) * 2).exp() * torch.logspace(-1, 3, 21, device=triton_device)
     x[kernel_map.table[:, 0].max(), 7:] = torch.tensor([torch.inf, torch.nan], device=triton_device)
-    config = Config(64, 16, 32, stages=3, split_k=1, variant="scaled_half")
+    config = PlainConfig(64, 16, 32, stages=3, split_k=1, variant="scaled_half")
     got = launch(DENSE.weight_grad_job(x, grad, kernel_map), config).cpu()
     want = brute_force(kernel_map.table, x, w, grad)[2]
     for channel in range(7):
@@ -138,7 +143,7 @@ def test_scaled_half_keeps_every_channel(precision, triton_device):
     assert got[0, 7].isinf().all() and torch.equal(got[0, 7].double(), want[0, 7])
 
 
-@pytest.mark.parametrize("rows, taps", [(1, 27), (TILE, 8), (1100, 27), (1024, 31)])
+@pytest.mark.parametrize("rows, taps", [(1, 27), (TILE, 8), (1100, 27), (1024, TABLE_TAPS[-1])])
 def test_plans_hold_exactly_the_table(rows, taps, triton_device):
     table = random_table(rows, rows, taps, density=0.02)
     kernel_map = map_of(table.to(triton_device), rows)
@@ -153,7 +158,7 @@ def test_plans_hold_exactly_the_table(rows, taps, triton_device):
             rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
     assert torch.equal(rebuilt, table)
 
-    pairs, ends = (t.cpu() for t in kernel_map.plan(plan.pair_plan))
+    pairs, ends = (t.cpu() for t in kernel_map.plan(pair_plan))
     for column, listed, count in zip(table.t(), pairs, ends[:, -1].tolist(), strict=True):
         targets = (column >= 0).nonzero()[:, 0]
         assert listed[:, :count].tolist() == [column[targets].tolist(), targets.tolist()]
@@ -193,7 +198,7 @@ def test_a_long_weight_gradient_is_summed_over_windows(triton_device, monkeypatc
     kernel_map, x, w, grad = operands(triton_device, torch.float32, 1152, 1152, 9, 8, 8)
     kernel_map.table[:, 8] = torch.arange(1152)  # A full list, which ends where the plan does.
     kernel_map.table[300:, 2] = -1
-    got = launch(DENSE.weight_grad_job(x, grad, kernel_map), Config(64, 16, 16, split_k=1))
+    got = launch(DENSE.weight_grad_job(x, grad, kernel_map), PlainConfig(64, 16, 16, split_k=1))
     assert_close(got, brute_force(kernel_map.table, x, w, grad)[2])
 
 
@@ -242,6 +247,6 @@ def test_a_long_loop_is_halved_just_past_the_wanted_programs(c_in, splits, trito
     kernel_map, x, w, grad = operands(triton_device, torch.float16, 6 * TILE, 99, 27, c_in, 16)
     job = DENSE.convolve_job(x, w, None, kernel_map, False)
     gpu = gpu_of(triton_device)._replace(multiprocessors=11)
-    launcher = launcher_for(job.problem, Config(TILE, 16, 16, split_k=1), gpu)
+    launcher = launcher_for(job.problem, PlainConfig(TILE, 16, 16, split_k=1), gpu)
     assert [launcher._splits(programs) for programs in (5, 6, 7)] == [2, splits, 1]
     assert_close(launcher(*job.args), brute_force(kernel_map.table, x, w, grad)[0], torch.float16)

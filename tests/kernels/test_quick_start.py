@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ocnn
+from ocnn._designs import PLAIN
 from ocnn._operands import Job
 from ocnn._tuner import pace, shared_tuner, tuner
 from ocnn._tuner.shipped import preset_key
@@ -82,10 +83,10 @@ def test_idle_time_pays_for_nothing(run):
 
 
 def test_searches_take_a_bounded_share_of_the_time(run, monkeypatch):
-    run.compiled |= set(tuner.candidate_kernels(PROBLEM, tuner.gpu_of(None), "quick"))
+    run.compiled |= set(tuner.candidate_kernels(PROBLEM, tuner.gpu_of(None), "quick", (PLAIN,)))
     searches = []
 
-    def slow_search(job, mode):
+    def slow_search(job, mode, designs):
         searches.append(run.now)
         run.now += 1.2  # It finds nothing, and so each row count needs its own.
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import ocnn
-from ocnn._operands import Config, Job
+from ocnn._designs import PLAIN
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._operands import Job
 from ocnn._tuner import search
 from ocnn._tuner.candidates import list_candidates, smallest_config
 from ocnn._tuner.shipped import preset_key
@@ -77,10 +79,12 @@ def test_deterministic_mode_ignores_all_timing(world, monkeypatch):
 
 def test_other_versions_types_and_bad_entries_are_misses(world, monkeypatch):
     monkeypatch.setenv("OCNN_AUTOTUNE", "off")
-    (key, good), too_large = *entry(MINE).items(), Config(128, 256, 256, 8, 12).to_mapping()
+    (key, good), too_large = *entry(MINE).items(), PlainConfig(128, 256, 256, 8, 12).to_mapping()
     for entries in [
         {key.replace("triton=", "triton=0."): good},
-        {key.replace("kernels=", "kernels=0"): good},
+        {f"{key} kernels=0123456789ab": good},
+        {key: good | {"version": 0}},
+        {key: good | {"design": "unknown"}},
         {key.replace("float16", "tf32"): good},
         *({key: bad} for bad in (None, 3, {"config": {"warps": 3}}, {"config": too_large})),
     ]:
@@ -106,11 +110,13 @@ def test_failing_configs_are_skipped_cached_ones_too(world):
 def test_a_wrong_winner_is_passed_over(world):
     job = Job(PROBLEM, 100, (torch.ones(1),))
     with pytest.warns(UserWarning, match="wrongly"):
-        result = search.search_configs(job, "quick", is_right=lambda config: config != QUICK)
+        result = search.search_configs(
+            job, "quick", (PLAIN,), is_right=lambda config: config != QUICK
+        )
     assert result.config == list_candidates(PROBLEM, HOPPER, "quick")[-2]
     assert result.ms < result.default_ms == 1
     with pytest.warns(UserWarning), pytest.raises(FloatingPointError, match="OCNN_DISABLE_TRITON"):
-        search.search_configs(job, "quick", is_right=lambda config: False)
+        search.search_configs(job, "quick", (PLAIN,), is_right=lambda config: False)
 
 
 def test_threads_share_one_search(world):

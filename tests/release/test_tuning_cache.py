@@ -45,7 +45,7 @@ def expected(release, part):
 
 
 def test_its_results_are_still_used(release, tmp_path, monkeypatch):
-    """If this fails after an edit of the kernels, see `_RELEASED_DIGESTS`."""
+    """They count as results of version 1 of the plain design."""
     triton = pytest.importorskip("triton")
     text = (release / "tuning" / "autotune.json").read_text()
     (tmp_path / "cache.json").write_text(

@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 import torch
 
-from ocnn._backends import DEFAULT_MAX_BUFFER, TorchBackend, TritonBackend, tap_groups
+from ocnn._backends import (
+    DEFAULT_MAX_BUFFER,
+    TorchBackend,
+    TritonBackend,
+    needs_tap_groups,
+    tap_groups,
+)
+from ocnn._designs import Designs, accepting
 from ocnn._operands import Job, KernelMap, Problem
 from ocnn._ops import ConvCall
 from ocnn._runtime import Backlog, gpu_of, quiet_waits
@@ -19,6 +26,7 @@ from ocnn._support import require
 from ocnn._tuner import (
     Result,
     candidate_kernels,
+    list_candidates,
     save_presets,
     search_configs,
     user_cache,
@@ -36,7 +44,7 @@ class Tuned:
         kernel: Its op, precision, and taps x input channels x output channels.
         rows: The rows of the convolution that it was found in.
         config: The fastest config, in words. None if the budget or the GPU's memory ran out.
-        best_ms: The time of that config, or None.
+        best_ms: The time of that config, with its share of the time of its plans, or None.
         default_ms: The time of the config that would run without tuning, or None.
     """
 
@@ -56,13 +64,22 @@ class _Task(NamedTuple):
     device: torch.device
     prepare: Callable[[], tuple[Job, Callable[[], torch.Tensor]]]
 
+    @property
+    def designs(self) -> Designs:
+        return accepting(self.problem, self.rows, gpu_of(self.device))
+
 
 def tune_calls(
     calls: Sequence[ConvCall], budget: float | None, progress: bool, presets: Path | None = None
 ) -> list[Tuned]:
-    """Runs the full search for every kernel of `calls` that has no full result in the cache."""
+    """Runs the full search for every kernel of `calls` that the cache has no full result for."""
     deadline = time.monotonic() + (math.inf if budget is None else budget)
-    tasks = list({task[:2]: task for call in calls for task in _tasks_of(call)}.values())
+    by_key: dict[tuple, _Task] = {}
+    for task in (task for call in calls for task in _tasks_of(call)):
+        # Of the tasks that share a cache entry, search the one that the most designs accept.
+        if len(task.designs) >= len(by_key.get(task[:2], task).designs):
+            by_key[task[:2]] = task
+    tasks = list(by_key.values())
     user_cache.refresh()
     pending = [task for task in tasks if not _saved(task)]
     with contextlib.ExitStack() as stack:
@@ -81,7 +98,7 @@ def tune_calls(
 
     results = [(task, _saved(task)) for task in tasks]
     if presets and tasks:
-        found = [(task.problem, task.bucket, result) for task, result in results if result]
+        found = [(Job(task.problem, task.rows, ()), result) for task, result in results if result]
         save_presets(presets, gpu_of(tasks[0].device), found)
     return [
         Tuned(str(task.problem), task.rows, *((str(r.config), r.ms, r.default_ms) if r else ()))
@@ -115,15 +132,20 @@ def format_table(results: Sequence[Tuned]) -> str:
 
 
 def _saved(task: _Task) -> Result | None:
-    result = user_cache.find(task.problem, task.bucket, gpu_of(task.device))
-    return result if result and result.search == "full" else None
+    """The task's full result, if its search covered every design that one would cover now."""
+    gpu = gpu_of(task.device)
+    result = user_cache.find(task.problem, task.bucket, gpu, task.designs)
+    candidates = list_candidates(task.problem, gpu, "full", task.designs)
+    is_full = result and result.search == "full" and all(map(result.covers, candidates))
+    return result if is_full else None
 
 
 def _compile_ahead(tasks: Sequence[_Task]) -> Backlog:
     """Starts compiling the candidates on all cores, in the order in which they will be timed."""
     backlog = Backlog()
-    for problem, gpu in dict.fromkeys((task.problem, gpu_of(task.device)) for task in tasks):
-        backlog.order(candidate_kernels(problem, gpu, "full"), gpu)
+    for task in tasks:
+        gpu = gpu_of(task.device)
+        backlog.order(candidate_kernels(task.problem, gpu, "full", task.designs), gpu)
     backlog.start()
     return backlog
 
@@ -133,7 +155,7 @@ def _search(task: _Task) -> None:
     want = reference()
     limit = ERROR_LIMITS[task.problem.precision] * want.norm()
     if result := search_configs(
-        job, "full", is_right=lambda got: bool((got - want).norm() <= limit)
+        job, "full", task.designs, is_right=lambda got: bool((got - want).norm() <= limit)
     ):
         user_cache.record(task.problem, task.bucket, gpu_of(task.device), result)
 
@@ -141,7 +163,7 @@ def _search(task: _Task) -> None:
 def _tasks_of(call: ConvCall) -> Iterator[_Task]:
     if not (call.kernel_map.spec.sources and call.kernel_map.spec.targets):
         return
-    if call.kernel_map.table is not None and not call.kernel_map.spec.fits_one_launch:
+    if call.kernel_map.table is not None and needs_tap_groups(call.kernel_map.spec):
         # Groups of one size share their kernels, and those in the middle have most neighbours.
         groups = call.kernel_map.plan(tap_groups)
         middle_last = sorted(enumerate(groups), key=lambda one: -abs(one[0] - len(groups) // 2))

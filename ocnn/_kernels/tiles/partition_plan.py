@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._kernels.conv.plan import LANES, TILE
+from ocnn._kernels.tiles.plan import LANES, TILE
 from ocnn._operands import MapSpec
 from ocnn._runtime import Kernel, ceil_div, specialize
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilogue
+from ocnn._kernels import apply_epilogue, specialize_with_epilogue
 from ocnn._operands import Epilogue
 from ocnn._runtime import ceil_div
 

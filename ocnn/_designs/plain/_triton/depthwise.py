@@ -9,9 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._kernels.conv.indexing import gather, split_sizes, within
-from ocnn._kernels.conv.plan import gathering_map
-from ocnn._operands import Config, KernelMap, Problem
+from ocnn._designs.plain._triton.indexing import gather, split_sizes, within
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._kernels import gathering_map
+from ocnn._operands import KernelMap, Problem
 from ocnn._runtime import Gpu, aligned_contiguous, ceil_div, specialize
 
 
@@ -52,7 +53,7 @@ class Depthwise:
     """Launches the op "depthwise". Its transpose is the same kernel on the inverse table."""
 
     def __init__(
-        self, problem: Problem, config: Config, gpu: Gpu, is_general: bool = False
+        self, problem: Problem, config: PlainConfig, gpu: Gpu, is_general: bool = False
     ) -> None:
         self._block_rows = config.block_rows
         self._blocks = ceil_div(problem.c_out, config.block_out)

@@ -1,30 +1,28 @@
 """Rearranges a neighbour table for the matrix kernels, without synchronising with the host.
 
-A row has about 13 of its 27 neighbours on a dense surface, and about 3 on a LiDAR sweep. Both plans
-let the kernels skip the missing ones.
+A row has about 13 of its 27 neighbours on a dense surface, and about 3 on a LiDAR sweep. A plan
+lets the kernels skip the missing ones.
 
 The tile plan sorts rows by which taps they have and cuts them into tiles. A tap is live in a tile
 if any of the tile's rows has a neighbour there. Each tile is one row of an int32 matrix:
 
     TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap
 
-The pair plan lists, for each tap, the (source, target) rows that it joins, in target order.
-In both, -1 is padding. The number of taps is an argument, so one compilation serves every table.
+Padding is -1. The number of taps is an argument, so one compilation serves every table.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ocnn import _operands
 from ocnn._operands import KernelMap, MapSpec
 from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 
-TILE = tl.constexpr(_operands.TILE)
-LANES = tl.constexpr(_operands.MAX_TAPS + 1)  # the tap axis, padded to a power of two
+TILE = tl.constexpr(128)
+# The tap axis, padded to a power of two. A row's taps must fit in the 31 bits of a sort key.
+LANES = tl.constexpr(32)
 
 # Long tables are sorted in windows of rows, so that a tile's neighbours stay in the L2 cache. A
 # table of up to two windows is sorted as a whole, which is faster because it leaves fewer live
@@ -32,11 +30,6 @@ LANES = tl.constexpr(_operands.MAX_TAPS + 1)  # the tap axis, padded to a power 
 _WINDOW_BITS = 18
 
 _TABLE = unaligned(torch.int32)  # It may be some columns of a wider one.
-
-
-class PairPlan(NamedTuple):
-    pairs: torch.Tensor  # (taps, 2, capacity): sources then targets, padded to a whole TILE
-    ends: torch.Tensor  # (taps, blocks): how many pairs lie in or before each TILE of targets
 
 
 @triton.jit
@@ -122,45 +115,6 @@ def _invert_kernel(
     tl.store(pointers, row[:, None], mask=sources >= 0)
 
 
-@triton.jit
-def _count_pairs_kernel(
-    table_ptr: tl.tensor, counts_ptr: tl.tensor, rows: tl.tensor, taps: tl.tensor, stride: tl.tensor
-) -> None:
-    tap = tl.arange(0, LANES)
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    count = tl.sum((_load_rows(table_ptr, row, row < rows, taps, stride) >= 0).to(tl.int32), 0)
-    tl.store(counts_ptr + tap * tl.num_programs(0) + tl.program_id(0), count, mask=tap < taps)
-
-
-@triton.jit
-def _list_pairs_kernel(
-    table_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
-    pairs_ptr: tl.tensor,
-    rows: tl.tensor,
-    taps: tl.tensor,
-    stride: tl.tensor,
-) -> None:
-    block, blocks = tl.program_id(0), tl.num_programs(0)
-    capacity = blocks.to(tl.int64) * TILE
-    tap, slot = tl.arange(0, LANES), tl.arange(0, TILE)
-    row = block * TILE + slot
-    sources = _load_rows(table_ptr, row, row < rows, taps, stride)
-    present = sources >= 0
-    start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < taps) & (block > 0), other=0)
-    lists_ptr = (pairs_ptr + tap * 2 * capacity)[None, :]
-    pair_ptr = lists_ptr + start[None, :] + tl.cumsum(present.to(tl.int32), 0) - 1
-    tl.store(pair_ptr, sources, mask=present)
-    tl.store(pair_ptr + capacity, row[:, None], mask=present)
-
-    if block == blocks - 1:
-        count = tl.load(ends_ptr + tap * blocks + block, mask=tap < taps, other=0)
-        after = count[None, :] + slot[:, None]
-        padding = after < (tl.cdiv(count, TILE) * TILE)[None, :]
-        tl.store(lists_ptr + after, -1, mask=padding)
-        tl.store(lists_ptr + after + capacity, -1, mask=padding)
-
-
 @functools.cache
 def invert_kernel() -> Kernel:
     return specialize(_invert_kernel, (_TABLE, torch.int32))
@@ -171,14 +125,6 @@ def tile_kernels() -> tuple[Kernel, Kernel]:
     return (
         specialize(_sort_key_kernel, (_TABLE, torch.int32)),
         specialize(_tile_kernel, (_TABLE, unaligned(torch.int64), torch.int32)),
-    )
-
-
-@functools.cache
-def pair_kernels() -> tuple[Kernel, Kernel]:
-    return (
-        specialize(_count_pairs_kernel, (_TABLE, torch.int32)),
-        specialize(_list_pairs_kernel, (_TABLE, torch.int32, torch.int32)),
     )
 
 
@@ -223,16 +169,3 @@ def tile_plan(table: torch.Tensor, spec: MapSpec, is_sorted: bool = True) -> tor
     tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
     make_tiles(count, table, order, tiles, rows, int(is_sorted), taps, table.stride(0))
     return tiles
-
-
-def pair_plan(table: torch.Tensor, spec: MapSpec) -> PairPlan:
-    rows, taps = spec.targets, spec.taps
-    count_pairs, list_pairs = pair_kernels()
-    blocks = ceil_div(rows, TILE.value)
-    ends = table.new_empty(taps, blocks)
-    count_pairs(blocks, table, ends, rows, taps, table.stride(0))
-    ends.cumsum_(1)
-    # Allocate for a table with no missing neighbour, since only the device knows the true length.
-    pairs = table.new_empty(taps, 2, blocks * TILE.value)
-    list_pairs(blocks, table, ends, pairs, rows, taps, table.stride(0))
-    return PairPlan(pairs, ends)

@@ -8,31 +8,18 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn import _operands
-from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilogue
-from ocnn._kernels.conv.indexing import (
+from ocnn._designs.plain._triton.indexing import (
     gather,
     gathered_width,
     identity_rows,
     split_sizes,
     within,
 )
-from ocnn._kernels.conv.partition_plan import TAPS as PARTITION_TAPS
-from ocnn._kernels.conv.partition_plan import (
-    partition_kernels,
-    partition_plan,
-)
-from ocnn._kernels.conv.plan import (
-    LANES,
-    TILE,
-    gathering_map,
-    tile_kernels,
-    tile_plan,
-    unsorted_tile_plan,
-)
-from ocnn._kernels.conv.split_k import SumPartials
-from ocnn._kernels.conv.transpose import transpose_kernel, transpose_weights
-from ocnn._operands import Config, Epilogue, KernelMap, Problem
+from ocnn._designs.plain._triton.split_k import SumPartials
+from ocnn._designs.plain._triton.transpose import transpose_kernel, transpose_weights
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._kernels import LANES, TILE, TilePlanner, apply_epilogue, specialize_with_epilogue
+from ocnn._operands import Epilogue, KernelMap, Problem
 from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
 
 # Split-K gives each program at least this many loop steps. Fewer would not fill the software
@@ -42,14 +29,6 @@ _MIN_STEPS_PER_SPLIT = 4
 # wait for its longest tiles. So a loop of at least _LONG_LOOP steps is still split in two, as long
 # as the layer has at most _HALVED_SHARE of the wanted programs.
 _LONG_LOOP, _HALVED_SHARE = 100, 0.6
-# With fewer rows there are too few tiles for sorting to group rows that have the same taps.
-_MIN_ROWS_TO_SORT = 8 * TILE.value
-# Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
-# pays off once a layer does this many multiplications per tap (rows * c_in * c_out).
-_WORK_TO_REPAY_SORT = 3 * 10**9
-# For a kernel with more than 9 taps, that threshold is divided by 48. A 3x3x3 kernel has about four
-# times as many taps to skip, and about twelve convolutions of a level share one sorted plan.
-_MAX_TAPS_OF_SMALL_KERNEL, _LARGE_KERNEL_SORT_GAIN = 9, 48
 # Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
 # still costs less than launching another kernel to make a transposed copy.
 _WORK_TO_TRANSPOSE = 5 * 10**8
@@ -197,7 +176,7 @@ class ImplicitGemm:
     def __init__(
         self,
         problem: Problem,
-        config: Config,
+        config: PlainConfig,
         gpu: Gpu,
         norm_dtype: torch.dtype | None = None,
         is_general: bool = False,
@@ -213,10 +192,6 @@ class ImplicitGemm:
         self._most_to_halve = _HALVED_SHARE * self._wanted_programs if steps >= _LONG_LOOP else 0
 
         work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
-        work_to_sort = _WORK_TO_REPAY_SORT // (
-            _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
-        )
-        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
         # Tensor cores read 16-bit weights in either order, but TF32 only along the summed axis.
         self._rows_to_transpose = math.inf
         if problem.precision == "tf32" and problem.op == "forward":
@@ -231,13 +206,12 @@ class ImplicitGemm:
             for copies in (rows >= self._rows_to_transpose for rows in (2**31, 1))
         }
         self._sum = SumPartials(problem.dtype, problem.c_out, norm_dtype=norm_dtype)
-        may_be_partition = problem.op == "adjoint" and problem.taps == PARTITION_TAPS.value
+        self._planner = TilePlanner(problem)
         self.kernels = (
             *self._gemms.values(),
             self._sum.kernel,
             *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
-            *(tile_kernels() if problem.has_table else ()),
-            *(partition_kernels() if may_be_partition else ()),
+            *self._planner.kernels,
         )
 
     def __call__(
@@ -252,9 +226,9 @@ class ImplicitGemm:
         spec, c_out = kernel_map.spec, self._problem.c_out
         rows = spec.sources if transposed else spec.targets
         if kernel_map.table is None:
-            tiles, count, tile_size = x, ceil_div(rows, _operands.TILE), 0
+            tiles, count, tile_size = x, ceil_div(rows, TILE.value), 0
         else:
-            tiles = self._plan(kernel_map, transposed, rows)
+            tiles = self._planner.plan(kernel_map, transposed, rows)
             count, tile_size = tiles.shape
         if missing := self._c_in - self._problem.c_in:
             x = pad(x, (0, missing))
@@ -281,16 +255,10 @@ class ImplicitGemm:
         fewest = 2 if programs <= self._most_to_halve else 1
         return max(fewest, min(self._wanted_programs // programs, self._max_splits))
 
-    def _plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
-        if transposed and kernel_map.spec.partition:
-            return kernel_map.plan(partition_plan)
-        build = tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan
-        return gathering_map(kernel_map, transposed).plan(build)
-
 
 def _specialize(
     problem: Problem,
-    config: Config,
+    config: PlainConfig,
     gpu: Gpu,
     norm_dtype: torch.dtype | None,
     copies_weights: bool,

@@ -9,18 +9,19 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from ocnn import _operands
-from ocnn._kernels.conv.indexing import (
+from ocnn._designs.plain._triton.indexing import (
     gather,
     gathered_width,
     identity_rows,
     split_sizes,
     within,
 )
-from ocnn._kernels.conv.plan import LANES, TILE, pair_kernels, pair_plan
-from ocnn._kernels.conv.scaled_half import ScaleToHalf, unscale
-from ocnn._kernels.conv.split_k import SumPartials
-from ocnn._operands import Config, KernelMap, Problem
+from ocnn._designs.plain._triton.pair_plan import pair_kernels, pair_plan
+from ocnn._designs.plain._triton.scaled_half import ScaleToHalf, unscale
+from ocnn._designs.plain._triton.split_k import SumPartials
+from ocnn._designs.plain.config import PlainConfig
+from ocnn._kernels import LANES, TILE
+from ocnn._operands import KernelMap, Problem
 from ocnn._runtime import Gpu, allocate, ceil_div, specialize
 
 # A worker with fewer rows than this spends longer on its partial result than on its sum.
@@ -235,7 +236,7 @@ class WeightGrad:
     """Launches the ops "weight_grad" and "depthwise_weight_grad". The result is float32."""
 
     def __init__(
-        self, problem: Problem, config: Config, gpu: Gpu, is_general: bool = False
+        self, problem: Problem, config: PlainConfig, gpu: Gpu, is_general: bool = False
     ) -> None:
         scaled = config.variant == "scaled_half"
         dtype = torch.float16 if scaled else problem.dtype
@@ -302,7 +303,7 @@ class WeightGrad:
         if workers > taps:
             # The last `taps` values are for `_assign_pairs` to store where each tap's workers end.
             partials = allocate(a, (workers * c_in * c_out + taps,), torch.float32)
-        tiles = ceil_div(rows, _operands.TILE)
+        tiles = ceil_div(rows, TILE.value)
         is_long = rows > 2 * _WINDOW_ROWS and workers > taps >= _MIN_TAPS_FOR_WINDOWS
         windows = ceil_div(rows, _WINDOW_ROWS) if is_long else 1
         for i in range(windows):

@@ -11,17 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ocnn._kernels.concatenate import concatenate_kernel
-from ocnn._kernels.conv.indexing import GENERAL_MULTIPLE
-from ocnn._kernels.conv.launchers import Launcher, launcher_for
-from ocnn._kernels.conv.partition_plan import partition_kernels
-from ocnn._kernels.conv.plan import invert_kernel
-from ocnn._kernels.norm import NormLauncher
-from ocnn._kernels.rows import gather_kernel
-from ocnn._operands import Config, Epilogue, KernelMap, Problem
+from ocnn._designs.design import Launcher
+from ocnn._designs.plain._triton.indexing import GENERAL_MULTIPLE
+from ocnn._designs.plain._triton.launchers import launcher_for
+from ocnn._kernels import (
+    NormLauncher,
+    concatenate_kernel,
+    gather_kernel,
+    invert_kernel,
+    partition_kernels,
+)
+from ocnn._operands import Epilogue, KernelMap, Problem
 from ocnn._runtime import Gpu, Kernel, aligned_contiguous, allocate
 
-DefaultConfig = Callable[[Problem, Gpu], Config]
+DefaultConfig = Callable[[Problem, Gpu], Any]
 
 # All layers run with the default config of one that has these taps and channels.
 _TYPICAL_TAPS, _TYPICAL_CHANNELS = 27, 64

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._kernels.common.passes import TwoPasses, begin_pass, end_first_pass
+from ocnn._kernels import TwoPasses, begin_pass, end_first_pass
 from ocnn._runtime import ceil_div
 
 BLOCK_ROWS = tl.constexpr(128)

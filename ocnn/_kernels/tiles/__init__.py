@@ -1,0 +1,1 @@
+"""The tile plans and the inverse map, which all designs share."""
