@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ocnn._designs import PLAIN, Config, Designs, design_named
 from ocnn._operands import Job, Problem
 from ocnn._runtime import Gpu
-from ocnn._tuner.candidates import default_config, smallest_config
+from ocnn._tuner.candidates import default_config, list_candidates, smallest_config
 from ocnn._tuner.results import Result, UserCache
 from ocnn._tuner.shipped import find_preset
 
@@ -44,7 +44,13 @@ class Choices:
         def cached(*buckets: int) -> Iterator[Config]:
             for near in buckets:
                 result = self._cache.find(problem, near, gpu, designs)
-                if result and (mode != "full" or result.search == "full"):
+                if not result or (mode == "full" and result.search != "full"):
+                    continue
+                # A search on rows that a design declined must not keep it from rows that it takes.
+                # Full results for this bucket, and released ones, are left to `ocnn tune`.
+                is_firm = not result.searched or (result.search, near) == ("full", bucket)
+                quick = list_candidates(problem, gpu, "quick", designs)
+                if is_firm or all(map(result.covers, quick)):
                     yield result.config
 
         yield from cached(bucket)

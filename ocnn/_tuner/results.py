@@ -24,7 +24,8 @@ class Result(NamedTuple):
 
     Attributes:
         search: "quick" or "full".
-        searched: The version of each design that took part.
+        searched: The version of each design that took part. Empty if the entry does not say, in
+            which case it was version 1 of the plain design alone.
         plain: The best config of the plain design, which runs where the winner's design does not.
     """
 
@@ -39,7 +40,7 @@ class Result(NamedTuple):
     def from_entry(cls, entry: Any) -> "Result | None":
         """None if the entry cannot be read, or if its design has another version now."""
         try:
-            fields = {"design": PLAIN.name, "version": 1, "searched": {PLAIN.name: 1}} | entry
+            fields = {"design": PLAIN.name, "version": 1, "searched": {}} | entry
             design, searched = design_named(fields["design"]), dict(fields["searched"])
             config = design.config_type(**fields["config"])
             has_plain = "plain" in fields and searched.get(PLAIN.name) == PLAIN.version
@@ -61,7 +62,8 @@ class Result(NamedTuple):
 
     def covers(self, config: Config) -> bool:
         """Whether the config's design, as it is now, took part in the search."""
-        return self.searched.get(config.design) == design_named(config.design).version
+        searched = self.searched or {PLAIN.name: 1}
+        return searched.get(config.design) == design_named(config.design).version
 
 
 def cache_key(problem: Problem, bucket: int) -> str:
