@@ -64,6 +64,7 @@ from ocnn._runtime.streams import (
 )
 from ocnn._runtime.switchboard import expose_switch, switches
 from ocnn._runtime.tensor_cache import TensorCache, device_constant
+from ocnn._runtime.tensor_map import TensorMap
 from ocnn._runtime.triton_cache import writable_cache
 
 __all__ = [
@@ -80,6 +81,7 @@ __all__ = [
     "Rows",
     "RowsOfCall",
     "TensorCache",
+    "TensorMap",
     "Types",
     "Wait",
     "active_trace",

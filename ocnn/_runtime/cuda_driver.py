@@ -12,20 +12,25 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ocnn._runtime.tensor_map import TensorMap
+
 # Triton's names of the parameters' types; a tuple stands for several parameters.
-Signature = tuple["str | Signature", ...]
+Signature = tuple["str | TensorMap | Signature", ...]
 # From (programs, stream, arguments) to the driver's status, which is 0 unless nothing was launched.
 DirectLaunch = Callable[[int, int, tuple], int]
 
 _SCALAR_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 # A CUlaunchConfig (grid, block, shared memory, stream, no attributes), and the arguments' size.
-_HEADER = struct.Struct("7IPPIN")
+_HEADER = struct.Struct("=7I4xQQI4xQ")
 _MAX_ARGUMENT_BYTES = 4096
 _LAUNCH_SOURCE = """
 def launch(programs, stream, args):
     {names}, = args
     memory, extra = block.parts
-    pack(memory, 0, programs, 1, 1, {threads}, 1, 1, {shared}, stream, 0, 0, {size}, {values})
+    try:
+        pack(memory, 0, programs, 1, 1, {threads}, 1, 1, {shared}, stream, 0, 0, {size}, {values})
+    except OSError:
+        return -1
     return cuLaunchKernelEx(memory, function, None, extra)
 """
 
@@ -60,25 +65,32 @@ def direct_launcher(
     if (driver := _driver()) is None:
         return None
     handle = ctypes.c_void_p(function)
-    codes = _codes(signature, list(_parameters(driver, handle)))
-    if codes is None:
-        return None
+    parameters = list(_parameters(driver, handle))
     names = [f"arg{i}" for i in range(len(signature))]
-    values = [value for pair in zip(names, signature, strict=True) for value, _ in _fields(*pair)]
+    fields = [field for pair in zip(names, signature, strict=True) for field in _fields(*pair)]
+    # Triton appends pointers to scratch memory, which none of our kernels uses.
+    fields += [("0", "Q")] * (len(parameters) - len(fields))
+    layout = _layout([code for _, code in fields], parameters)
+    if layout is None:
+        return None
     # Written out as source, so that no launch has to loop over its arguments.
     source = _LAUNCH_SOURCE.format(
         names=", ".join(names),
         threads=threads,
         shared=shared_memory,
-        size=struct.calcsize(codes),
-        values=", ".join(values + ["0"] * (len(codes) - len(values))),
+        size=sum(parameters[-1]),
+        values=", ".join(value for value, _ in fields),
     )
     scope: dict[str, Any] = {
         "block": _block,
-        "pack": struct.Struct(_HEADER.format + codes).pack_into,
+        "pack": struct.Struct(_HEADER.format + layout).pack_into,
         "cuLaunchKernelEx": driver.cuLaunchKernelEx,
         "function": handle,
     }
+    for name, kind in zip(names, signature, strict=True):
+        if isinstance(kind, TensorMap):
+            # PyTorch's allocator hands out the same few addresses in every step.
+            scope[f"encode_{name}"] = functools.lru_cache(256)(functools.partial(kind.encode, driver))
     exec(source, scope)
     return scope["launch"]
 
@@ -92,21 +104,24 @@ def capture_id(stream: int) -> int | None:
     return number.value
 
 
-def _codes(signature: Signature, parameters: list[tuple[int, int]]) -> str | None:
-    """The `struct` format of the arguments, if it gives each parameter its (offset, size)."""
-    codes = "".join(code for _, code in _fields("", signature))
-    # Triton appends pointers to scratch memory, which none of our kernels uses.
-    codes = codes.ljust(len(parameters), "P")
-    sizes = [struct.calcsize(code) for code in codes]
-    layout = [(struct.calcsize(codes[: i + 1]) - size, size) for i, size in enumerate(sizes)]
-    return codes if layout == parameters else None
+def _layout(codes: list[str], parameters: list[tuple[int, int]]) -> str | None:
+    """The `struct` format that puts each value at its (offset, size), or None if a size differs."""
+    if [struct.calcsize(code) for code in codes] != [size for _, size in parameters]:
+        return None
+    ends = [0, *map(sum, parameters)]
+    gaps = [offset - end for (offset, _), end in zip(parameters, ends, strict=False)]
+    return "".join(f"{gap}x{code}" for gap, code in zip(gaps, codes, strict=True))
 
 
-def _fields(name: str, kind: "str | Signature") -> list[tuple[str, str]]:
+def _fields(name: str, kind: "str | TensorMap | Signature") -> list[tuple[str, str]]:
     """The expression and the `struct` code of each value in the argument `name`."""
     if isinstance(kind, tuple):
         return [field for i, item in enumerate(kind) for field in _fields(f"{name}[{i}]", item)]
-    return [(f"{name}.data_ptr()", "P") if kind[0] == "*" else (name, _SCALAR_CODES[kind])]
+    if isinstance(kind, TensorMap):  # Triton passes the matrix's shape and strides after its map.
+        rows, width = f"{name}.shape[0]", str(kind.width)
+        encoded = f"encode_{name}({name}.data_ptr(), {rows})"
+        return [(encoded, "128s"), (rows, "i"), (width, "i"), (width, "q"), ("1", "q")]
+    return [(f"{name}.data_ptr()", "Q") if kind[0] == "*" else (name, _SCALAR_CODES[kind])]
 
 
 def _parameters(driver: Any, function: ctypes.c_void_p) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ import torch
 from ocnn._runtime.cuda_driver import DirectLaunch, Signature, direct_launcher
 from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.settings import flag
+from ocnn._runtime.tensor_map import TensorMap
 from ocnn._runtime.triton_cache import compile_once, find_compiled
 
 _POINTER_TYPES = {
@@ -28,16 +29,16 @@ _POINTER_TYPES = {
 }
 
 
-Types = tuple["torch.dtype | str | Types", ...]
+Types = tuple["torch.dtype | str | TensorMap | Types", ...]
 
 
 class Kernel:
-    """A `@triton.jit` function with its constants filled in.
+    """A `@triton.jit` or `@gluon.jit` function with its constants filled in.
 
     `types` describes the first of the other parameters. A dtype stands for a 16-byte aligned
     tensor, a string for a Triton type such as "fp32" or `unaligned(dtype)`, and a tuple for a tuple
-    of these. Any further parameters are int32. The very first must be a tensor, and no constant may
-    come before an aligned one. A launch checks none of this.
+    of these. A `TensorMap` stands for a matrix. Any further parameters are int32. The very first must
+    be a tensor, and no constant may come before an aligned one. A launch checks none of this.
     """
 
     def __init__(
@@ -113,12 +114,19 @@ class Kernel:
 
     def _with_constants(self, args: tuple) -> list[Any]:
         values = dict(zip(self._parameters, _as_declared(args), strict=True)) | self._constants
+        for name, kind in zip(self._parameters, self._types, strict=False):
+            if isinstance(kind, TensorMap):
+                values[name] = kind.for_triton(values[name])
         return [values[name] for name in self._function.arg_names]
 
     def _source(self) -> Any:
-        from triton.compiler import ASTSource
+        if self._function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
+        else:
+            from triton.compiler import ASTSource
 
-        given = dict(zip(self._parameters, self.signature, strict=True))
+        spelled = (kind.triton_type if isinstance(kind, TensorMap) else kind for kind in self.signature)
+        given = dict(zip(self._parameters, spelled, strict=True))
         types = {name: given.get(name, "constexpr") for name in self._function.arg_names}
         aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
         return ASTSource(self._function, types, self._constants, aligned)
