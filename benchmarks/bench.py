@@ -45,7 +45,8 @@ class Step:
             # A classifier has a row for each cloud, and random labels serve it as well.
             if len(labels := batch.labels[: len(logits)]) < len(logits):
                 labels = labels.repeat(8)[: len(logits)]  # A backbone makes voxels.
-            loss = cross_entropy(logits, labels)
+            # The built-in mean runs in one thread block, and takes 2 ms for a million points.
+            loss = cross_entropy(logits, labels, reduction="none").mean()
         loss.backward()
         self.optimizer.step()
         return loss.detach()
