@@ -25,7 +25,8 @@ def record_relus():
     def recorded_norm(norm, y, residual, activation, tape):
         out = fused_norm(norm, y, residual, activation, tape)
         if activation is stages.ACTIVATIONS[True]:
-            masks.append(out > 0)
+            # A head that runs on nodes has a mask for each query in the oracle.
+            masks.append(out[norm.repeats[0][1]] > 0 if norm.repeats else out > 0)
         return out
 
     with pytest.MonkeyPatch.context() as patch:

@@ -3,6 +3,7 @@
 Fusing changes the time that a block takes, and not its result.
 """
 
+from ocnn._fusion.head import run_head
 from ocnn._fusion.layers import ChainLayers, StageLayers, fuse
 from ocnn._fusion.matching import AS_LINEAR, ChainOperands, StageOperands, run_chains
 from ocnn._fusion.norm import Norm, normalize
@@ -31,4 +32,5 @@ __all__ = [
     "normalize",
     "plain_state",
     "run_chains",
+    "run_head",
 ]

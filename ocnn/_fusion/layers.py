@@ -30,13 +30,19 @@ class ChainLayers(NamedTuple):
 
 
 @unwatched
-def fuse(data: Tensor, layers: Callable[..., Sequence[ChainLayers]], *args: Any) -> Tensor | None:
+def fuse(
+    data: Tensor,
+    layers: Callable[..., Sequence[ChainLayers]],
+    *args: Any,
+    run: Callable[[Tensor, list[ChainOperands]], Tensor | None] = run_chains,
+) -> Tensor | None:
     """Runs a block as one op. Returns None, and logs why, if the block must call its children.
 
     Bad input is never fused, so that it gets the layers' own errors.
 
     Args:
         layers: Gives the block's layers when called with `args`, or raises `NotFusable`.
+        run: Computes the result from the features and the operands of those layers.
     """
     if not isinstance(data, Tensor) or choose_route(data.device, data.dtype) is not Route.TRITON:
         return None
@@ -49,7 +55,7 @@ def fuse(data: Tensor, layers: Callable[..., Sequence[ChainLayers]], *args: Any)
     except NotFusable as reason:
         log.debug("A block is not fused, because %s.", reason)
         return None
-    return run_chains(data, chains)
+    return run(data, chains)
 
 
 def _branch(stages: list[StageLayers]) -> list[StageOperands]:

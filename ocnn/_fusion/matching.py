@@ -52,8 +52,12 @@ def _rows(data: Tensor, chains: Sequence[ChainOperands]) -> RowsOfCall:
 
 
 @deferrable(_rows, role="chains")
-def run_chains(data: Tensor, chains: Sequence[ChainOperands]) -> Tensor | None:
-    """Runs them as one op. Returns None, and logs why, if their parts must run one by one."""
+def run_chains(data: Tensor, chains: Sequence[ChainOperands], *repeats: tuple) -> Tensor | None:
+    """Runs them as one op. Returns None, and logs why, if their parts must run one by one.
+
+    Args:
+        repeats: For a single stage, its `BatchNorm.repeats`.
+    """
     if type(data) is not Tensor or data.dtype not in _DTYPES or data.dim() != 2:
         return None
     dtype = compute_dtype(data)
@@ -65,6 +69,7 @@ def run_chains(data: Tensor, chains: Sequence[ChainOperands]) -> Tensor | None:
     except NotFusable as reason:
         log.debug("A block is not fused, because %s.", reason)
         return None
+    op.stages[0].norm.repeats = repeats
     x = cast_to(data, dtype)
     return op.train(x) if training else op.infer(x)
 

@@ -36,7 +36,8 @@ def normalize(x: Tensor, norm: Norm, has_relu: bool = False) -> Tensor:
     elif suits_row_kernels(x) and all(_suits_kernel(one, norm.gamma) for one in vectors):
         return _Normalize.apply(norm.part(), ACTIVATIONS[has_relu], aligned_contiguous(x), *affine)
     else:
-        out = masked_batch_norm(x, count, running, affine, norm.momentum, norm.eps)
+        is_true = torch.arange(x.shape[0], device=x.device) < count
+        out = masked_batch_norm(x, is_true, running, affine, norm.momentum, norm.eps)
     return out.relu() if has_relu else out
 
 

@@ -28,7 +28,7 @@ def fusable(cls: _Class) -> _Class:
 
     Fusion and graphs may then skip it. It is noted, so that a later patch of it is noticed.
     """
-    _original_forwards[cls] = cls.forward
+    _original_forwards.setdefault(cls, cls.forward)
     return cls
 
 

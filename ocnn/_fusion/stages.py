@@ -23,7 +23,7 @@ from ocnn._backends import (
     weight_gradient,
 )
 from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap
-from ocnn._ops import general_backend
+from ocnn._ops import general_backend, masked_batch_norm
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
 
 # Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
@@ -108,7 +108,11 @@ ACTIVATIONS = (
 
 @dataclass(eq=False, slots=True)
 class BatchNorm:
-    """A batch norm over two rows or more. Its kernels also add the residual and activate."""
+    """A batch norm over two rows or more. Its kernels also add the residual and activate.
+
+    Attributes:
+        repeats: The weights of the rows as the launcher takes them, if there are any.
+    """
 
     gamma: Tensor
     beta: Tensor
@@ -119,6 +123,7 @@ class BatchNorm:
     eps: float
     training: bool
     launcher: Any = None
+    repeats: tuple[Any, ...] = ()
 
     @property
     def parameters(self) -> tuple[Tensor, ...]:
@@ -128,11 +133,12 @@ class BatchNorm:
         self, y: Tensor, residual: Tensor | None, activation: Activation, tape: ByPart
     ) -> Tensor:
         (rows, channels), epilogue = y.shape, self.epilogue(y, residual, activation)
-        self.launcher = launcher = _norm_launcher(y.device, y.dtype, self.gamma.dtype, channels)
-        count = true_row_count(rows)
+        settings = y.device, y.dtype, self.gamma.dtype, channels, bool(self.repeats)
+        self.launcher = launcher = _norm_launcher(*settings)
+        count = None if self.repeats else true_row_count(rows)  # Padding has the weight 0.
         if (batches := self.batches_tracked) is None:  # The kernel counts in any case.
             batches = y.new_empty((), dtype=torch.int64)
-        out, stats = launcher.forward(y, count, epilogue, batches, self.momentum)
+        out, stats = launcher.forward(y, count, epilogue, batches, self.momentum, *self.repeats)
         saves_output = residual is not None and activation.saves_output
         tape[self] = y, count, stats, out if saves_output else None
         return out
@@ -149,7 +155,7 @@ class BatchNorm:
         """The gradients of `y` and of the residual. With `in_place`, one of them reuses `grad`."""
         terms = grad if has_residual or grad[1] is None else (summed(grad), None)
         grad_y, grad_gamma, grad_beta, grad_residual = self.launcher.backward(
-            terms, tape.pop(self), has_residual, activation.code, in_place
+            terms, tape.pop(self), has_residual, activation.code, in_place, *self.repeats
         )
         grads[self] = grad_gamma, grad_beta
         return grad_y, grad_residual
@@ -162,6 +168,9 @@ class BatchNorm:
 
     def reference(self, y: Tensor, parameters: ByPart) -> Tensor:
         gamma, beta = parameters[self]
+        if self.repeats:
+            ((weights, *_),) = self.repeats
+            return masked_batch_norm(y, weights, (None, None), (gamma, beta), 0.0, self.eps)
         return torch.nn.functional.batch_norm(y, None, None, gamma, beta, True, eps=self.eps)
 
 

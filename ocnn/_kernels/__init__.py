@@ -10,7 +10,14 @@ from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilog
 from ocnn._kernels.common.passes import TwoPasses, begin_pass, end_first_pass
 from ocnn._kernels.concatenate import Concatenation, concatenate_kernel
 from ocnn._kernels.norm import NormLauncher, norm_launcher
-from ocnn._kernels.rows import gather_kernel, gather_rows, max_pool, max_unpool, scatter_add_rows
+from ocnn._kernels.rows import (
+    count_reads,
+    gather_kernel,
+    gather_rows,
+    max_pool,
+    max_unpool,
+    scatter_add_rows,
+)
 from ocnn._kernels.segments import run_means
 from ocnn._kernels.tiles.partition_plan import partition_kernels
 from ocnn._kernels.tiles.plan import (
@@ -34,6 +41,7 @@ __all__ = [
     "apply_epilogue",
     "begin_pass",
     "concatenate_kernel",
+    "count_reads",
     "end_first_pass",
     "gather_kernel",
     "gather_rows",

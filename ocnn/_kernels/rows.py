@@ -1,9 +1,10 @@
-"""Kernels that move rows: gather, scatter-add, and max pooling over a table.
+"""Kernels that move rows: gather, scatter-add, their counts, and max pooling over a table.
 
 Channel counts are run-time arguments, so one compilation serves a whole network.
 """
 
 import functools
+import math
 
 import torch
 import triton
@@ -15,20 +16,23 @@ from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unal
 # The rows of one program. A gather with small programs is limited by how fast the GPU starts them.
 GATHER_ROWS, POOL_ROWS = tl.constexpr(128), tl.constexpr(32)
 BLOCK_CHANNELS = tl.constexpr(32)
+_COUNTED_ENTRIES = tl.constexpr(512)
 
 
 @triton.jit
 def _program_block(
-    rows: tl.tensor, channels: tl.tensor, MULTIPLE: tl.constexpr, BLOCK_ROWS: tl.constexpr
+    rows: tl.tensor,
+    channels: tl.tensor,
+    MULTIPLE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Returns (channel count, row indices, channel indices, mask) of this program's block."""
     # This keeps the value, and tells the compiler that it can vectorise.
     channels = channels // MULTIPLE * MULTIPLE
-    channel_blocks = tl.cdiv(channels, BLOCK_CHANNELS)
+    channel_blocks = tl.cdiv(channels, WIDTH)
     row = (tl.program_id(0) // channel_blocks).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    channel = (tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS))[
-        None, :
-    ]
+    channel = (tl.program_id(0) % channel_blocks * WIDTH + tl.arange(0, WIDTH))[None, :]
     return channels, row, channel, (row < rows)[:, None] & (channel < channels)
 
 
@@ -40,10 +44,11 @@ def _gather_kernel(
     rows: tl.tensor,
     channels: tl.tensor,
     MULTIPLE: tl.constexpr,
+    WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
     """Computes `gathered[i] = indexed[index[i]]`, or its transpose, a scatter-add."""
-    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, GATHER_ROWS)
+    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, GATHER_ROWS, WIDTH)
     index = tl.load(index_ptr + row, mask=row < rows, other=-1).to(tl.int64)[:, None]
     gathered, indexed = (
         gathered_ptr + row[:, None] * channels + channel,
@@ -57,6 +62,27 @@ def _gather_kernel(
         tl.atomic_add(indexed, value, mask & (index >= 0) & adds, sem="relaxed")
     else:
         tl.store(gathered, tl.load(indexed, mask & (index >= 0), 0.0), mask)
+
+
+@triton.jit
+def _count_kernel(
+    index_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    length_ptr: tl.tensor,
+    is_padded: tl.tensor,
+    length: tl.tensor,
+    rows: tl.tensor,
+    zero_rows: tl.tensor,
+) -> None:
+    entry = tl.program_id(0).to(tl.int64) * _COUNTED_ENTRIES + tl.arange(0, _COUNTED_ENTRIES)
+    is_true = entry < tl.load(length_ptr, mask=is_padded != 0, other=length)
+    index = tl.load(index_ptr + entry, is_true, -1)
+    place = tl.where(index >= 0, index, rows + entry.to(tl.int32) % zero_rows)
+    tl.store(places_ptr + entry, tl.where(is_true, place, -1), entry < length)
+    tl.store(sources_ptr + place, index, index >= 0)
+    tl.atomic_add(counts_ptr + place, 1, is_true, sem="relaxed")
 
 
 @triton.jit
@@ -76,7 +102,9 @@ def _max_pool_kernel(
 
     The transposed kernel writes each coarse value to that slot, and zeros to the others.
     """
-    channels, row, channel, mask = _program_block(rows, channels, MULTIPLE, POOL_ROWS)
+    channels, row, channel, mask = _program_block(
+        rows, channels, MULTIPLE, POOL_ROWS, BLOCK_CHANNELS
+    )
     offsets = row[:, None] * channels + channel
     if TRANSPOSED:
         best, winner = tl.load(coarse_ptr + offsets, mask), tl.load(slots_ptr + offsets, mask)
@@ -102,10 +130,20 @@ def _max_pool_kernel(
 
 @functools.cache
 def gather_kernel(
-    dtype: torch.dtype, index: torch.dtype, multiple: int, transposed: bool
+    dtype: torch.dtype,
+    index: torch.dtype,
+    multiple: int,
+    transposed: bool,
+    width: int = BLOCK_CHANNELS.value,
 ) -> Kernel:
     types = dtype, torch.float32 if transposed else dtype, unaligned(index)
-    return specialize(_gather_kernel, types, MULTIPLE=multiple, TRANSPOSED=transposed)
+    return specialize(_gather_kernel, types, MULTIPLE=multiple, WIDTH=width, TRANSPOSED=transposed)
+
+
+@functools.cache
+def count_kernel() -> Kernel:
+    types = torch.int64, torch.int64, torch.int32, torch.int64, unaligned(torch.int32)
+    return specialize(_count_kernel, types)
 
 
 @functools.cache
@@ -120,6 +158,16 @@ def _slot_dtype(taps: int) -> torch.dtype:
 
 def _multiple(matrix: Tensor) -> int:
     return 1 if matrix.shape[1] % 8 else 8
+
+
+def _gather_kernel_for(data: Tensor, index: Tensor, transposed: bool) -> Kernel:
+    """Class scores are narrow, and seldom a multiple of 8, so they get the widest access that fits.
+
+    A narrower block still covers all channels, and lets one warp take several rows at a time.
+    """
+    multiple = math.gcd(data.shape[1], 8)
+    width = 16 if multiple < 8 and data.shape[1] < 16 else BLOCK_CHANNELS.value
+    return gather_kernel(data.dtype, index.dtype, multiple, transposed, width)
 
 
 def _launch_over(
@@ -137,7 +185,7 @@ def _launch_over(
 def gather_rows(data: Tensor, index: Tensor) -> Tensor:
     """`data[index]`, with zeros for -1."""
     out = data.new_empty(index.shape[0], data.shape[1])
-    kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), False)
+    kernel = _gather_kernel_for(data, index, False)
     _launch_over(kernel, GATHER_ROWS, out, (aligned_contiguous(data), index.contiguous()))
     return out
 
@@ -145,9 +193,31 @@ def gather_rows(data: Tensor, index: Tensor) -> Tensor:
 def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
     """The transpose of `gather_rows`. It adds with float32 atomics, so the last bits can vary."""
     total = data.new_zeros(rows, data.shape[1], dtype=torch.float32)
-    kernel = gather_kernel(data.dtype, index.dtype, _multiple(data), True)
+    kernel = _gather_kernel_for(data, index, True)
     _launch_over(kernel, GATHER_ROWS, aligned_contiguous(data), (total, index.contiguous()))
     return total.to(data.dtype)
+
+
+def count_reads(
+    index: Tensor, length: Tensor | None, rows: int, zero_rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits `gather_rows` by an int64 index in two: by `sources`, and then by `places`.
+
+    Between them lie `rows + zero_rows` rows. Those that are read keep their place, all others are
+    zeros, and the entries of -1 take the last `zero_rows` in turn.
+
+    Args:
+        length: The int32 number of true entries, if padding follows them. Its place is -1.
+
+    Returns:
+        `sources`, `places`, and the int32 count of each row in `places`.
+    """
+    entries, sources = index.shape[0], index.new_full((rows + zero_rows,), -1)
+    places, counts = torch.empty_like(index), torch.zeros_like(sources, dtype=torch.int32)
+    extent = counts if length is None else length, length is not None, entries, rows, zero_rows
+    programs = ceil_div(entries, _COUNTED_ENTRIES.value)
+    count_kernel()(programs, aligned_contiguous(index), places, counts, sources, *extent)
+    return sources, places, counts
 
 
 def max_pool(data: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,7 +90,9 @@ def direct_launcher(
     for name, kind in zip(names, signature, strict=True):
         if isinstance(kind, TensorMap):
             # PyTorch's allocator hands out the same few addresses in every step.
-            scope[f"encode_{name}"] = functools.lru_cache(256)(functools.partial(kind.encode, driver))
+            scope[f"encode_{name}"] = functools.lru_cache(256)(
+                functools.partial(kind.encode, driver)
+            )
     exec(source, scope)
     return scope["launch"]
 

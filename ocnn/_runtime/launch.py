@@ -125,7 +125,9 @@ class Kernel:
         else:
             from triton.compiler import ASTSource
 
-        spelled = (kind.triton_type if isinstance(kind, TensorMap) else kind for kind in self.signature)
+        spelled = (
+            kind.triton_type if isinstance(kind, TensorMap) else kind for kind in self.signature
+        )
         given = dict(zip(self._parameters, spelled, strict=True))
         types = {name: given.get(name, "constexpr") for name in self._function.arg_names}
         aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}

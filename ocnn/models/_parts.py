@@ -1,9 +1,8 @@
 """Building blocks and checks that several models share."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from ocnn.modules import Conv1x1, Conv1x1BnRelu, OctreeConvBnRelu, OctreeDeconvBnRelu
-from ocnn.nn import OctreeInterp
 
 
 def down(in_channels: int, out_channels: int, nempty: bool = False) -> nn.Module:
@@ -22,20 +21,6 @@ def head(in_channels: int, out_channels: int, hidden_channels: int = 64) -> nn.S
         Conv1x1BnRelu(in_channels, hidden_channels),
         Conv1x1(hidden_channels, out_channels, use_bias=True),
     )
-
-
-def interp_before_head(method: str, nempty: bool) -> OctreeInterp:
-    """An interpolation that gives the head's batch norm no NaN. `with_nan_filled` follows it."""
-    interp = OctreeInterp(method, nempty)
-    interp._fills_nan = False
-    return interp
-
-
-def with_nan_filled(scores: Tensor, interp: nn.Module, query_pts: Tensor, depth: int) -> Tensor:
-    """The scores, with NaN for each query that `interp` would have refused on the CPU."""
-    if isinstance(interp, OctreeInterp):
-        return interp._with_nan_filled(scores, query_pts, int(depth))
-    return scores
 
 
 def doubling_widths(stages: int, last: int) -> list[int]:

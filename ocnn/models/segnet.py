@@ -5,13 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ocnn.models._parts import (
-    check_depth,
-    doubling_widths,
-    head,
-    interp_before_head,
-    with_nan_filled,
-)
+from ocnn.models._parts import check_depth, doubling_widths, head
+from ocnn.models._point_scores import interp_before_head, point_scores
 from ocnn.modules import OctreeConvBnRelu
 from ocnn.nn import OctreeMaxPool, OctreeMaxUnpool
 from ocnn.octree import Octree
@@ -94,5 +89,4 @@ class SegNet(nn.Module):
         for unpool, conv in zip(self.unpools, self.deconvs, strict=True):
             data = conv(unpool(data, winners.pop(), octree, depth), octree, depth + 1)
             depth = depth + 1
-        scores = self.header(self.octree_interp(data, octree, depth, query_pts))
-        return with_nan_filled(scores, self.octree_interp, query_pts, depth)
+        return point_scores(self.octree_interp, self.header, data, octree, depth, query_pts)

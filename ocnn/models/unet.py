@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn.models._parts import check_depth, down, head, interp_before_head, up, with_nan_filled
+from ocnn.models._parts import check_depth, down, head, up
+from ocnn.models._point_scores import interp_before_head, point_scores
 from ocnn.modules import OctreeConvBnRelu, OctreeResBlock2, OctreeResBlocks
 from ocnn.octree import Octree
 
@@ -178,5 +179,4 @@ class UNet(nn.Module):
         if query_pts is None:
             return self.header(data)
         depth = coarsest + self.decoder_stages
-        scores = self.header(self.octree_interp(data, octree, depth, query_pts))
-        return with_nan_filled(scores, self.octree_interp, query_pts, depth)
+        return point_scores(self.octree_interp, self.header, data, octree, depth, query_pts)

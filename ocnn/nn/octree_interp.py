@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ocnn._fusion import ChainOperands, run_head
 from ocnn._ops import blend_rows, gather_rows
 from ocnn._runtime import Level, RowsOfCall, deferrable
 from ocnn._support import check_floating, sum_dtype
@@ -192,6 +194,18 @@ class OctreeInterp(nn.Module):
             self._fills_nan,
         )
 
+    def _through_head(
+        self,
+        data: Tensor,
+        octree: Octree,
+        depth: int,
+        pts: Tensor,
+        head: tuple[list[ChainOperands], tuple[Tensor, Any]],
+    ) -> Tensor | None:
+        """`run_head` on what a nearest `forward` reads, for a model that fills in NaN itself."""
+        grid = grid_of(as_box(-1, 1), int(depth)) if self.rescale_pts else CELL_UNITS
+        return _nearest_head(data, *head, octree, depth, pts, grid, self.nempty, self.bound_check)
+
     def _with_nan_filled(self, result: Tensor, pts: Tensor, depth: int) -> Tensor:
         """Does to a model's result what `forward` has left undone."""
         return _fill_nan(result, pts, depth)
@@ -299,18 +313,46 @@ def _interpolate(
 ) -> Tensor:
     check_rows(data, octree, depth, nempty)
     depth = int(depth)
-    pts, lost = as_query(pts, data.device, depth), None
-    if host_can_check(pts):
-        check_queries(pts, grid, depth, bound_check)
-    elif fills_nan:
-        lost = lost_queries(pts)
-    else:  # NaN finds no node, whereas an infinity would be moved to a face.
-        pts = pts.nan_to_num(torch.nan, torch.nan, torch.nan)
+    pts, lost = _screened(as_query(pts, data.device, depth), grid, depth, bound_check, fills_nan)
     out = _read(method, data, octree, depth, pts, grid, nempty, bound_check)
     if lost is None:
         return out
     fill = torch.nan if out.is_floating_point() else False  # It keeps any dtype, even bool.
     return torch.where(lost.view(-1, *[1] * (out.dim() - 1)), fill, out)
+
+
+@deferrable(
+    lambda data, chains, last, *query: _rows_at_points("nearest", data, *query), role="chains"
+)
+def _nearest_head(
+    data: Tensor,
+    chains: list[ChainOperands],
+    last: tuple[Tensor, Any],
+    octree: Octree,
+    depth: int,
+    pts: Tensor,
+    grid: Grid,
+    nempty: bool,
+    bound_check: bool,
+) -> Tensor | None:
+    check_rows(data, octree, depth, nempty)
+    depth = int(depth)
+    pts, _ = _screened(as_query(pts, data.device, depth), grid, depth, bound_check, False)
+    rows = rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp=not bound_check)
+    return run_head(data, rows, chains, last)
+
+
+def _screened(
+    pts: Tensor, grid: Grid, depth: int, bound_check: bool, fills_nan: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The queries to search for, and the mask of the results to fill with NaN, if any."""
+    if host_can_check(pts):
+        check_queries(pts, grid, depth, bound_check)
+        return pts, None
+    if fills_nan:
+        return pts, lost_queries(pts)
+    # NaN finds no node, whereas an infinity would be moved to a face.
+    return pts.nan_to_num(torch.nan, torch.nan, torch.nan), None
 
 
 def _read(

@@ -30,7 +30,9 @@ def assert_same(function, x, node, precision):
         assert_close(a, b, precision)
 
 
-@pytest.mark.parametrize("channels, index_type", [(7, torch.int32), (40, torch.int64)])
+@pytest.mark.parametrize(
+    "channels, index_type", [(7, torch.int32), (20, torch.int64), (40, torch.int64)]
+)
 def test_gather_with_missing_and_repeated_rows(channels, index_type, precision, triton_device):
     x = torch.randn(channels, 50).to(triton_device, dtype_of(precision)).t()
     index = torch.randint(-1, 50, (301,), dtype=index_type)[1:]

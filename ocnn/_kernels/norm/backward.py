@@ -15,9 +15,11 @@ from ocnn._kernels.norm.blocks import (
     block_rows,
     load_stat,
     program_share,
+    row_weights,
     store_stat,
     submit_sums,
     total_sums,
+    total_weight,
     true_rows,
 )
 
@@ -42,6 +44,7 @@ def backward_kernel(
     is_padded: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
+    repeats: tl.tensor,
     MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -76,7 +79,9 @@ def backward_kernel(
             centred = tl.load(y_ptr + offsets, mask) - mean
             if has_residual == 0:
                 grad = activate_backward(grad, centred * scale + shift, activation)
-            grad_y = tl.where(row < count, (grad - grad_mean - centred * grad_slope) * scale, 0.0)
+            weight, is_used = row_weights(repeats, row, count)
+            grad_y = (grad - weight * grad_mean - weight * centred * grad_slope) * scale
+            grad_y = tl.where(is_used, grad_y, 0.0)
             tl.store(grad_y_ptr + offsets, grad_y, (row < rows) & inside)
             is_padding = (row >= count) & (row < rows)
             tl.store(grad_residual_ptr + offsets, 0.0, is_padding & inside & adds)
@@ -112,6 +117,7 @@ def backward_kernel(
             grad_gamma = product * inverse_std
             tl.store(grad_gamma_ptr + channel, grad_gamma, inside)
             tl.store(grad_beta_ptr + channel, grad_beta, inside)
-            store_stat(stats_ptr, GRAD_MEAN, share, grad_beta / count)
-            store_stat(stats_ptr, GRAD_SLOPE, share, grad_gamma * inverse_std / count)
+            samples = total_weight(repeats, count)
+            store_stat(stats_ptr, GRAD_MEAN, share, grad_beta / samples)
+            store_stat(stats_ptr, GRAD_SLOPE, share, grad_gamma * inverse_std / samples)
         end_first_pass(counters_ptr, PASSES)

@@ -39,6 +39,26 @@ def true_rows(count_ptr: tl.tensor, is_padded: tl.tensor, rows: tl.tensor) -> tl
 
 
 @triton.jit
+def total_weight(repeats: tl.tensor, count: tl.tensor) -> tl.tensor:
+    if repeats is not None:
+        _, _, count_ptr, is_padded, length = repeats
+        count = true_rows(count_ptr, is_padded, length)
+    return count
+
+
+@triton.jit
+def row_weights(repeats: tl.tensor, row: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The weights of these rows, and which of them are written as other than zeros."""
+    if repeats is None:
+        return 1.0, row < count
+    else:
+        # Loaded as a column, they would make the compiler pass whole tiles through shared memory.
+        flat = tl.reshape(row, (row.shape[0],))
+        weight = tl.load(repeats[0] + flat, flat < count, 0)[:, None]
+        return weight.to(tl.float32), weight > 0
+
+
+@triton.jit
 def block_rows(block: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
     """The rows of a block, as an int64 column."""
     return (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]).to(tl.int64)

@@ -13,9 +13,11 @@ from ocnn._kernels.norm.blocks import (
     block_rows,
     load_stat,
     program_share,
+    row_weights,
     store_stat,
     submit_sums,
     total_sums,
+    total_weight,
     true_rows,
 )
 
@@ -74,6 +76,7 @@ def forward_kernel(
     is_padded: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
+    repeats: tl.tensor,
     MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -95,14 +98,18 @@ def forward_kernel(
             offsets, mask = row * channels + channel, (row < count) & inside
             z = (tl.load(y_ptr + offsets, mask) - mean) * scale + shift
             z += tl.load(residual_ptr + offsets, mask & (has_residual != 0), 0.0)
-            out = tl.where(row < count, activate(z, activation), 0.0)
+            _weight, is_used = row_weights(repeats, row, count)
+            out = tl.where(is_used, activate(z, activation), 0.0)
             tl.store(out_ptr + offsets, out, (row < rows) & inside)
     else:
         # Only the last program needs these, but by then the whole GPU would wait for the loads.
         vectors = _load_vectors(epilogue, share)
         # Squares are taken around the mean of some evenly spaced rows, so that a large mean
         # cancels no digits.
-        spaced = tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64) * count // BLOCK_ROWS
+        samples = total_weight(repeats, count)
+        spaced = tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64) * samples // BLOCK_ROWS
+        if repeats is not None:
+            spaced = tl.load(repeats[1] + spaced, spaced < samples, 0)
         sample = tl.load(y_ptr + spaced * channels + channel, inside, 0.0).to(tl.float32)
         origin = tl.sum(sample, 0, keep_dims=True) / BLOCK_ROWS
         total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
@@ -112,15 +119,16 @@ def forward_kernel(
             mask = (row < count) & inside
             y = tl.load(y_ptr + row * channels + channel, mask)
             deviation = tl.where(mask, y - origin, 0.0)
-            total += deviation
-            squares += deviation * deviation
+            weight, _is_used = row_weights(repeats, row, count)
+            total += weight * deviation
+            squares += weight * deviation * deviation
         if submit_sums(counters_ptr, stats_ptr, share, total, squares):
             deviations, all_squares = total_sums(stats_ptr, share, BLOCK_CHANNELS)
-            offset = deviations / count
-            variance = all_squares / count - offset * offset
+            offset = deviations / samples
+            variance = all_squares / samples - offset * offset
             variance = tl.where(variance < 0, 0.0, variance)  # Unlike a maximum, it keeps a NaN.
             _store_statistics(
-                stats_ptr, share, epilogue, vectors, momentum, count, origin + offset, variance
+                stats_ptr, share, epilogue, vectors, momentum, samples, origin + offset, variance
             )
             if channel_block == 0:
                 tl.atomic_add(batches_ptr, 1, sem="relaxed")

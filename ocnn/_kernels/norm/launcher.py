@@ -1,6 +1,7 @@
 """Allocates for the norm's kernels, and launches them."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,15 +31,25 @@ _STAGES = 3
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _MIN_BLOCKS = 2
 
+# The int32 weight of each row, the int64 index that was counted for them, the number of its true
+# entries on the device, whether to read that number, and the length of the index.
+Repeats = tuple[Tensor, Tensor, Tensor, bool, int]
+
 
 class NormLauncher:
     """Launches the kernels for matrices of one type and width.
 
     `count` is the int32 number of true rows on the device, or None if all rows are true ones.
+    A launcher that `is_weighted` also takes one `Repeats`, and no residual.
     """
 
     def __init__(
-        self, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int, multiprocessors: int
+        self,
+        dtype: torch.dtype,
+        norm_dtype: torch.dtype,
+        channels: int,
+        multiprocessors: int,
+        is_weighted: bool = False,
     ) -> None:
         self._block_rows = _BLOCK_BYTES // (_BLOCK_CHANNELS * dtype.itemsize)
         self._channel_blocks = ceil_div(channels, _BLOCK_CHANNELS)
@@ -48,32 +59,42 @@ class NormLauncher:
         self._grid = functools.lru_cache(32)(self._find_grid)
         self._multiple = 1 if channels % 8 else 8
 
-        passes = functools.partial(
+        no_repeats: dict[str, Any] = {} if is_weighted else {"repeats": None}
+        passes: Any = functools.partial(
             TwoPasses,
             own_counters=self._channel_blocks,
             MULTIPLE=self._multiple,
             BLOCK_ROWS=self._block_rows,
             BLOCK_CHANNELS=_BLOCK_CHANNELS,
             STAGES=_STAGES,
+            **no_repeats,
         )
         single, count, vector = torch.float32, unaligned(torch.int32), unaligned(norm_dtype)
         epilogue = epilogue_types(dtype, norm_dtype)
         forward: Types = dtype, single, dtype, unaligned(torch.int64), epilogue, "fp32", count
         backward: Types = *[dtype] * 4, single, dtype, dtype, vector, vector, *["i32"] * 4, count
-        self._forward = passes(forward_kernel, forward)
-        self._backward = passes(backward_kernel, backward)
+        repeats = count, unaligned(torch.int64), count, "i32", "i32"
+        rest: Types = ("i32", "i32", "i32", repeats) if is_weighted else ()
+        self._forward = passes(forward_kernel, forward + rest)
+        self._backward = passes(backward_kernel, backward + rest)
         self._norm_dtype = norm_dtype
         self.kernels = self._forward.kernels + self._backward.kernels
 
     def forward(
-        self, y: Tensor, count: Tensor | None, epilogue: Epilogue, batches: Tensor, momentum: float
+        self,
+        y: Tensor,
+        count: Tensor | None,
+        epilogue: Epilogue,
+        batches: Tensor,
+        momentum: float,
+        *repeats: Repeats,
     ) -> tuple[Tensor, Tensor]:
         """The output, and the statistics that `backward` needs. Updates the running ones."""
         rows, channels = y.shape
         programs, stats_rows = self._grid(rows)
         stats = allocate(y, (stats_rows, channels), torch.float32)
         out = allocate(y, (rows, channels), y.dtype)
-        extent = y if count is None else count, count is not None, rows, channels
+        extent = y if count is None else count, count is not None, rows, channels, *repeats
         self._forward(
             programs, rows * channels, y, stats, out, batches, epilogue, momentum, *extent
         )
@@ -86,6 +107,7 @@ class NormLauncher:
         has_residual: bool,
         activation: int,
         in_place: bool,
+        *repeats: Repeats,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of y, gamma, beta and the residual.
 
@@ -108,7 +130,7 @@ class NormLauncher:
         inputs = grad, y if more_grad is None else more_grad, y, y if out is None else out, stats
         outputs = grad_y, grad_residual, grad_gamma, grad_beta
         flags = more_grad is not None, has_residual, activation
-        extent = y if count is None else count, count is not None, rows, channels
+        extent = y if count is None else count, count is not None, rows, channels, *repeats
         programs, _ = self._grid(rows)
         self._backward(programs, rows * channels, *inputs, *outputs, stride, *flags, *extent)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
@@ -123,8 +145,12 @@ class NormLauncher:
 
 
 def norm_launcher(
-    device: torch.device, dtype: torch.dtype, norm_dtype: torch.dtype, channels: int
+    device: torch.device,
+    dtype: torch.dtype,
+    norm_dtype: torch.dtype,
+    channels: int,
+    is_weighted: bool,
 ) -> NormLauncher:
-    norm = NormLauncher(dtype, norm_dtype, channels, gpu_of(device).multiprocessors)
+    norm = NormLauncher(dtype, norm_dtype, channels, gpu_of(device).multiprocessors, is_weighted)
     load_all(norm.kernels, device)  # An error comes again at the launch.
     return norm
