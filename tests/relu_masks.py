@@ -22,8 +22,8 @@ def record_relus():
         masks.append(out > 0)
         return out
 
-    def recorded_norm(norm, y, residual, activation, tape):
-        out = fused_norm(norm, y, residual, activation, tape)
+    def recorded_norm(norm, y, sums, residual, activation, tape):
+        out = fused_norm(norm, y, sums, residual, activation, tape)
         if activation is stages.ACTIVATIONS[True]:
             # A head that runs on nodes has a mask for each query in the oracle.
             masks.append(out[norm.repeats[0][1]] > 0 if norm.repeats else out > 0)

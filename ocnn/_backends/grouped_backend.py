@@ -38,6 +38,9 @@ class GroupedBackend(NamedTuple):
             total += convolve(x, group_weights, None, group, transposed)
         return epilogue[0].apply(total.to(x.dtype)) if epilogue else total.to(x.dtype)
 
+    def summing(self, *operands: object) -> None:
+        """No launch sees the whole sum, so none can do a part of a norm's work."""
+
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
         weight_grad = TritonBackend(*self).weight_grad
         grads = [weight_grad(at_sources, at_targets, one) for one in kernel_map.plan(tap_groups)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ocnn._backends.triton_backend import TritonBackend
+from ocnn._designs import SummingLauncher
 from ocnn._operands import Epilogue, Job, KernelMap
 from ocnn._runtime import switches
 from ocnn._tuner import shared_tuner
@@ -44,6 +45,15 @@ class LayerBackend:
             job = self.plain.convolve_job(x, weights, bias, kernel_map, transposed)
             launcher = self._find(product, job._replace(norm_dtype=norm_dtype), not epilogue)
         return launcher(x, weights, bias, kernel_map, transposed, *epilogue)
+
+    def summing(
+        self, x: Tensor, weights: Tensor, kernel_map: KernelMap, transposed: bool
+    ) -> SummingLauncher | None:
+        """The launcher of this convolution, if it can do a part of a norm's work."""
+        if (launcher := self._launchers.get(product := (transposed, None))) is None:
+            job = self.plain.convolve_job(x, weights, None, kernel_map, transposed)
+            launcher = self._find(product, job, True)
+        return launcher if hasattr(launcher, "output_with_sums") else None
 
     def weight_grad(self, at_sources: Tensor, at_targets: Tensor, kernel_map: KernelMap) -> Tensor:
         if (launcher := self._launchers.get(None)) is None:

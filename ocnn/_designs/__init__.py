@@ -3,7 +3,7 @@
 Importing this package does not import Triton.
 """
 
-from ocnn._designs.design import Config, Design
+from ocnn._designs.design import Config, Design, SummingLauncher
 from ocnn._designs.plain.design import TABLE_TAPS, pair_plan
 from ocnn._designs.registry import (
     PLAIN,
@@ -20,6 +20,7 @@ __all__ = [
     "Config",
     "Design",
     "Designs",
+    "SummingLauncher",
     "accepting",
     "design_named",
     "launcher_for",

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
+from torch import Tensor
 
-from ocnn._operands import Problem
+from ocnn._operands import KernelMap, NormTape, Problem
 from ocnn._runtime import Gpu, Kernel
 
 
@@ -52,6 +53,38 @@ class Launcher(Protocol):
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """What has to be compiled before it can run, the kernels of its plans included."""
+
+
+class SummingLauncher(Launcher, Protocol):
+    """A convolution that can also do the first pass of a neighbouring norm, on what it stores.
+
+    The sums have the shape (parts, 2, channels), as `_kernels/norm/given.py` takes them.
+    """
+
+    def output_with_sums(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        kernel_map: KernelMap,
+        transposed: bool,
+        count: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the sums of its first `count` rows and of their squares."""
+
+    def gradient_with_sums(
+        self,
+        grad: Tensor,
+        weights: Tensor,
+        kernel_map: KernelMap,
+        transposed: bool,
+        added: Tensor | None,
+        norm: NormTape | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The convolution of `grad`, plus `added`.
+
+        With `norm`, that is the gradient of the norm's output `out`. It is then taken back through
+        the ReLU, and comes with the sums of that norm's backward pass.
+        """
 
 
 class Design(Protocol):

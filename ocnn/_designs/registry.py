@@ -10,13 +10,14 @@ import torch
 
 from ocnn._designs.design import Config, Design, Launcher
 from ocnn._designs.plain.design import Plain
+from ocnn._designs.ring.design import Ring
 from ocnn._operands import Problem
 from ocnn._runtime import Gpu, Kernel, load_all
 
 Designs = tuple[Design, ...]
 
 PLAIN = Plain()
-DESIGNS: Designs = (PLAIN,)
+DESIGNS: Designs = PLAIN, Ring()
 
 _log = logging.getLogger("ocnn.designs")
 

@@ -18,7 +18,6 @@ from ocnn._fusion.stages import (
     Convolution,
     Gradient,
     Stage,
-    summed,
 )
 from ocnn._ops import cast_together, releases_context
 from ocnn._runtime import (
@@ -63,15 +62,16 @@ class FusedOp:
     def backward(self, grad: Tensor, needs_x: bool, tape: ByPart) -> list[Tensor | None]:
         """The gradients of the input and of `parameters`."""
         grads: ByPart = {}
-        terms: Gradient = grad, None
+        terms = Gradient(grad)
         first, last = self.chains[0], self.chains[-1]
         for chain in reversed(self.chains):
             # The gradient that autograd handed to the last chain is not ours to overwrite.
             terms = chain.backward(
                 terms, needs_x or chain is not first, chain is not last, tape, grads
             )
+        grad_x = terms.total()
         join_side_stream()
-        return [summed(terms), *itertools.chain.from_iterable(map(grads.pop, self.parts))]
+        return [grad_x, *itertools.chain.from_iterable(map(grads.pop, self.parts))]
 
     def reference_backward(self, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         """`backward` for higher derivatives and for vmap: autograd's, over the reference forms."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm
 
-from ocnn._fusion.stages import ACTIVATIONS, Activation, BatchNorm, ByPart
+from ocnn._fusion.stages import ACTIVATIONS, Activation, BatchNorm, ByPart, Gradient
 from ocnn._ops import masked_batch_norm, suits_row_kernels
 from ocnn._runtime import aligned_contiguous, true_row_count
 
@@ -53,7 +53,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, norm: BatchNorm, activation: Activation, x: Tensor, *_: Tensor) -> Tensor:
         tape: ByPart = {}
-        out = norm.forward(x, None, activation, tape)
+        out = norm.forward(x, None, None, activation, tape)
         ctx.save_for_backward(*tape[norm])
         ctx.parts = norm, activation
         return out
@@ -62,5 +62,5 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (norm, activation), grads = ctx.parts, ByPart()
         tape: ByPart = {norm: ctx.saved_tensors}
-        grad_x, _ = norm.backward((grad, None), False, activation, False, tape, grads)
+        grad_x, _ = norm.backward(Gradient(grad), False, activation, False, tape, grads)
         return None, None, grad_x, *grads[norm]

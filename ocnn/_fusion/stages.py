@@ -22,20 +22,48 @@ from ocnn._backends import (
     input_gradient,
     weight_gradient,
 )
-from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap
+from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap, NormTape
 from ocnn._ops import general_backend, masked_batch_norm
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
 
 # Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
 ByPart = dict[object, tuple[Any, ...]]
 
-# A gradient as one term and None, or as two terms of our own, which the next norm adds as it reads.
-Gradient = tuple[Any, Tensor | None]
 
+@dataclass(eq=False, slots=True)
+class Gradient:
+    """A sum of up to two terms, which is left for its one reader to compute.
 
-def summed(grad: Gradient) -> Any:
-    first, second = grad
-    return first if second is None else first.add_(second)
+    A norm can add them as it reads. If the first is a convolution that is not launched yet, that
+    may add the second, and also do the norm's first pass.
+
+    Attributes:
+        first: A tensor or None, or what `launcher` is to convolve.
+        launcher: A `SummingLauncher`, or None.
+        operands: Its weights, its kernel map and its direction.
+        output: The tensor whose gradient this is, if that was saved.
+        second: A contiguous tensor of our own, or None.
+    """
+
+    first: Any
+    launcher: Any = None
+    operands: tuple[Any, ...] = ()
+    output: Tensor | None = None
+    second: Tensor | None = None
+
+    def take(self, norm: NormTape | None = None) -> tuple[Any, Tensor | None, Tensor | None]:
+        """Hands over the terms, and any sums for the norm with ReLU that gave the output."""
+        first, second, output = self.first, self.second, self.output
+        self.first = self.second = self.output = None
+        if self.launcher is None:
+            return first, second, None
+        norm = None if norm is None or output is None else norm._replace(out=output)
+        grad, sums = self.launcher.gradient_with_sums(first, *self.operands, second, norm)
+        return grad, None, sums
+
+    def total(self) -> Any:
+        first, second, _ = self.take()
+        return first if second is None else first.add_(second)
 
 
 @dataclass(eq=False, slots=True)
@@ -52,18 +80,27 @@ class Convolution:
     def parameters(self) -> tuple[Tensor, ...]:
         return (self.weights,) if self.bias is None else (self.weights, self.bias)
 
-    def forward(self, x: Tensor, cast: Tensor, tape: ByPart) -> Tensor:
+    def forward(self, x: Tensor, cast: Tensor, tape: ByPart) -> tuple[Tensor, Tensor | None]:
+        """The output, and the sums for its norm if there are any."""
         tape[self] = x if self.weights.requires_grad else None, cast
-        return self.infer(x, cast)
+        operands, spec = (x, cast, self.kernel_map, self.transposed), self.kernel_map.spec
+        if self.bias is None and (launcher := self.backend.summing(*operands)):
+            count = true_row_count(spec.sources if self.transposed else spec.targets)
+            return launcher.output_with_sums(*operands, count)
+        return self.infer(x, cast), None
 
-    def backward(self, grad: Tensor, needs_x: bool, tape: ByPart, grads: ByPart) -> Any:
+    def backward(self, grad: Tensor, needs_x: bool, tape: ByPart, grads: ByPart) -> Gradient:
         x, cast = tape.pop(self)
-        operator = self.backend, self.kernel_map, self.transposed
         grads[self] = (None if x is None else on_side_stream(self._weight_gradient, grad, x),)
         if self.bias is not None:  # The norm that follows subtracts it again, with the mean.
             grads[self] += (torch.zeros_like(self.bias),)
+        if not needs_x:
+            return Gradient(None)
+        operands = cast, self.kernel_map, not self.transposed
+        if launcher := self.backend.summing(grad, *operands):
+            return Gradient(grad, launcher, operands, x)
         del x  # Its memory can now hold the input's gradient.
-        return input_gradient(*operator, grad, cast) if needs_x else None
+        return Gradient(input_gradient(self.backend, self.kernel_map, self.transposed, grad, cast))
 
     def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         """In the layout of the weights, into which autograd would copy it later."""
@@ -130,7 +167,12 @@ class BatchNorm:
         return self.gamma, self.beta
 
     def forward(
-        self, y: Tensor, residual: Tensor | None, activation: Activation, tape: ByPart
+        self,
+        y: Tensor,
+        sums: Tensor | None,
+        residual: Tensor | None,
+        activation: Activation,
+        tape: ByPart,
     ) -> Tensor:
         (rows, channels), epilogue = y.shape, self.epilogue(y, residual, activation)
         settings = y.device, y.dtype, self.gamma.dtype, channels, bool(self.repeats)
@@ -138,7 +180,9 @@ class BatchNorm:
         count = None if self.repeats else true_row_count(rows)  # Padding has the weight 0.
         if (batches := self.batches_tracked) is None:  # The kernel counts in any case.
             batches = y.new_empty((), dtype=torch.int64)
-        out, stats = launcher.forward(y, count, epilogue, batches, self.momentum, *self.repeats)
+        out, stats = launcher.forward(
+            y, count, epilogue, batches, self.momentum, sums, *self.repeats
+        )
         saves_output = residual is not None and activation.saves_output
         tape[self] = y, count, stats, out if saves_output else None
         return out
@@ -153,9 +197,11 @@ class BatchNorm:
         grads: ByPart,
     ) -> tuple[Tensor, Any]:
         """The gradients of `y` and of the residual. With `in_place`, one of them reuses `grad`."""
-        terms = grad if has_residual or grad[1] is None else (summed(grad), None)
+        saved = NormTape(*tape.pop(self))
+        first, second, sums = grad.take(saved if activation.code == RELU else None)
+        terms = (first, second) if has_residual or second is None else (first.add_(second), None)
         grad_y, grad_gamma, grad_beta, grad_residual = self.launcher.backward(
-            terms, tape.pop(self), has_residual, activation.code, in_place, *self.repeats
+            terms, saved, has_residual, activation.code, in_place, sums, *self.repeats
         )
         grads[self] = grad_gamma, grad_beta
         return grad_y, grad_residual
@@ -189,8 +235,8 @@ class Stage(NamedTuple):
     activation: Activation
 
     def forward(self, casts: dict, tape: ByPart, x: Tensor, residual: Tensor | None) -> Tensor:
-        y = self.conv.forward(x, casts[self.conv], tape)
-        return self.norm.forward(y, residual, self.activation, tape)
+        y, sums = self.conv.forward(x, casts[self.conv], tape)
+        return self.norm.forward(y, sums, residual, self.activation, tape)
 
     def infer(self, casts: dict, x: Tensor, residual: Tensor | None) -> Tensor:
         epilogue = self.norm.epilogue(x, residual, self.activation)
@@ -233,10 +279,13 @@ class Chain(NamedTuple):
             self.main, grad, has_residual, needs_x, in_place, tape, grads
         )
         if self.shortcut:
+            of_residual = Gradient(of_residual)
             of_residual, _ = _backward(
-                self.shortcut, (of_residual, None), False, needs_x, True, tape, grads
+                self.shortcut, of_residual, False, needs_x, True, tape, grads
             )
-        return of_main, of_residual if needs_x else None
+            of_residual = of_residual.total()
+        of_main.second = of_residual if needs_x else None
+        return of_main
 
 
 def _backward(
@@ -247,7 +296,7 @@ def _backward(
     in_place: bool,
     tape: ByPart,
     grads: ByPart,
-) -> tuple[Any, Any]:
+) -> tuple[Gradient, Any]:
     """The gradients of a branch's input, and of the residual that its last stage added."""
     grad_residual = None
     for stage in reversed(stages):
@@ -255,6 +304,7 @@ def _backward(
         grad_y, of_residual = norm.backward(grad, has_residual, activation, in_place, tape, grads)
         if has_residual:
             grad_residual, has_residual = of_residual, False
-        grad = conv.backward(grad_y, needs_x or stage is not stages[0], tape, grads), None
+        grad = conv.backward(grad_y, needs_x or stage is not stages[0], tape, grads)
+        del grad_y, of_residual  # The next norm can reuse this memory.
         in_place = True  # From here on, the gradient is a tensor of our own.
-    return grad[0], grad_residual
+    return grad, grad_residual

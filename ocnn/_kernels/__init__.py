@@ -6,10 +6,10 @@ that depends only on the inputs, the config and the GPU model, so a repeated cal
 bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
 
-from ocnn._kernels.common.epilogue import apply_epilogue, specialize_with_epilogue
+from ocnn._kernels.common.epilogue import apply_epilogue, scale_and_shift, specialize_with_epilogue
 from ocnn._kernels.common.passes import TwoPasses, begin_pass, end_first_pass
 from ocnn._kernels.concatenate import Concatenation, concatenate_kernel
-from ocnn._kernels.norm import NormLauncher, norm_launcher
+from ocnn._kernels.norm import NormLauncher, given_sums_kernels, norm_launcher
 from ocnn._kernels.rows import (
     count_reads,
     gather_kernel,
@@ -23,9 +23,9 @@ from ocnn._kernels.tiles.partition_plan import partition_kernels
 from ocnn._kernels.tiles.plan import (
     LANES,
     TILE,
-    _load_rows,
     gathering_map,
     invert_kernel,
+    load_rows,
     tile_plan,
 )
 from ocnn._kernels.tiles.planner import TilePlanner
@@ -37,7 +37,6 @@ __all__ = [
     "NormLauncher",
     "TilePlanner",
     "TwoPasses",
-    "_load_rows",
     "apply_epilogue",
     "begin_pass",
     "concatenate_kernel",
@@ -46,12 +45,15 @@ __all__ = [
     "gather_kernel",
     "gather_rows",
     "gathering_map",
+    "given_sums_kernels",
     "invert_kernel",
+    "load_rows",
     "max_pool",
     "max_unpool",
     "norm_launcher",
     "partition_kernels",
     "run_means",
+    "scale_and_shift",
     "scatter_add_rows",
     "specialize_with_epilogue",
     "tile_plan",

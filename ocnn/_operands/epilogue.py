@@ -9,6 +9,15 @@ from torch.nn.functional import batch_norm
 NO_ACTIVATION, RELU = range(2)
 
 
+class NormTape(NamedTuple):
+    """What a batch norm keeps for its backward pass."""
+
+    y: Tensor  # Its input.
+    true_rows: Tensor | None  # Their number, if padding follows them.
+    stats: Tensor
+    out: Tensor | None  # Its output, if the activation's input cannot be recomputed from `y`.
+
+
 class Epilogue(NamedTuple):
     """A batch norm, a residual and an activation. A kernel takes all of it as one argument."""
 

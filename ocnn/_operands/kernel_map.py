@@ -1,6 +1,6 @@
 """Which input row meets which weight slice in which output row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -59,6 +59,11 @@ class KernelMap:
         """`build(table, spec)`, kept for the next caller. The identity has no plans."""
         assert self._plans is not None
         return self._plans.get(build, build, self.table, self.spec)
+
+    def derived(self, key: Hashable, build: Callable[..., Plan], *args: Any) -> Plan:
+        """`build(*args)`, kept under `key`, for a plan that is made of other plans."""
+        assert self._plans is not None
+        return self._plans.get(key, build, *args)
 
     def record_stream(self, stream: Any) -> None:
         """As `Tensor.record_stream`, for the table. The plans see to this themselves."""

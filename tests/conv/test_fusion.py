@@ -130,6 +130,10 @@ def test_bad_input_gets_the_layers_own_errors(name, octree):
         block(x, None, depth)
 
 
+def trained(block, x, *_):
+    return [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
+
+
 def assert_same_step_with_shared_relus(ours, exact, precision):
     with record_relus() as masks:
         got = call(*ours)
@@ -137,8 +141,8 @@ def assert_same_step_with_shared_relus(ours, exact, precision):
         want = call(*exact)
     assert node_name(got) == "_FusedBackward"
     grad = torch.randn(got.shape).to(got.dtype)
-    got_grads = torch.autograd.grad(got, [ours[1], *ours[0].parameters()], grad.to(got.device))
-    want_grads = torch.autograd.grad(want, [exact[1], *exact[0].parameters()], grad.double())
+    got_grads = torch.autograd.grad(got, trained(*ours), grad.to(got.device))
+    want_grads = torch.autograd.grad(want, trained(*exact), grad.double())
     assert_each_close([got, *got_grads], [want, *want_grads], ("layers", precision))
     assert_same_buffers(ours, exact, precision)
 

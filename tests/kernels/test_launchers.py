@@ -21,7 +21,7 @@ from ocnn._backends import GroupedBackend, TritonBackend, tap_groups
 from ocnn._designs.plain._triton import implicit_gemm, weight_grad
 from ocnn._designs.plain._triton.launchers import launcher_for
 from ocnn._designs.plain._triton.pair_plan import pair_plan
-from ocnn._kernels.tiles import partition_plan, plan
+from ocnn._kernels.tiles import partition_plan, plan, planner
 
 TILE = plan.TILE.value
 DENSE = TritonBackend(depthwise=False)
@@ -143,20 +143,35 @@ def test_scaled_half_keeps_every_channel(precision, triton_device):
     assert got[0, 7].isinf().all() and torch.equal(got[0, 7].double(), want[0, 7])
 
 
-@pytest.mark.parametrize("rows, taps", [(1, 27), (TILE, 8), (1100, 27), (1024, TABLE_TAPS[-1])])
-def test_plans_hold_exactly_the_table(rows, taps, triton_device):
+@pytest.mark.parametrize(
+    "rows, taps, groups",
+    [
+        (1, 27, 1),
+        (TILE, 8, 1),
+        (300, 15, 1),
+        (1100, 27, 1),
+        (1024, TABLE_TAPS[-1], 1),
+        (300, 27, 2),
+        (300, 27, 3),
+    ],
+)
+def test_plans_hold_exactly_the_table(rows, taps, groups, triton_device):
     table = random_table(rows, rows, taps, density=0.02)
     kernel_map = map_of(table.to(triton_device), rows)
 
-    rebuilt = torch.full_like(table, -2)
-    for tile in kernel_map.plan(plan.tile_plan).cpu():
-        targets, (*live, count), sources = tile.split([TILE, plan.LANES.value, taps * TILE])
-        assert (rebuilt[targets[targets >= 0]] == -2).all()
-        rebuilt[targets[targets >= 0]] = -1
-        for tap, column in zip(live[:count], sources.view(taps, TILE), strict=False):
+    rebuilt, seen = torch.full_like(table, -1), torch.zeros(rows)
+    widths = [TILE, plan.LANES.value, *[TILE] * -(-taps // groups), plan.LANES.value]
+    for tile in plan.tile_plan(kernel_map.table, kernel_map.spec, groups=groups).cpu():
+        targets, (*live, count), *sources, masks = tile.split(widths)
+        seen[targets[targets >= 0]] += 1
+        halves = torch.zeros(2, dtype=torch.int32)
+        for tap, column in zip(live[:count], sources, strict=False):
             assert (column >= 0).any() and (column[targets < 0] == -1).all()
+            assert (rebuilt[targets[targets >= 0], tap] == -1).all()
             rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
-    assert torch.equal(rebuilt, table)
+            halves += (column >= 0).view(2, -1).any(1).int() << tap
+        assert torch.equal(masks[:2], halves)
+    assert torch.equal(rebuilt, table) and (seen == groups).all()
 
     pairs, ends = (t.cpu() for t in kernel_map.plan(pair_plan))
     for column, listed, count in zip(table.t(), pairs, ends[:, -1].tolist(), strict=True):
@@ -208,6 +223,33 @@ def test_sorting_leaves_fewer_live_taps(triton_device):
     table[torch.arange(rows), torch.arange(rows) % 8] = 0
     tiles = map_of(table.to(triton_device), 1).plan(plan.tile_plan)
     assert tiles[:, TILE + plan.LANES.value - 1].tolist() == [1] * 8
+
+
+def test_each_group_of_taps_is_sorted_by_its_own_masks(triton_device):
+    """Each row has one tap in each group, and no one order suits all three."""
+    rows = 4 * TILE
+    table = torch.full((rows, 27), -1, dtype=torch.int32)
+    for first in 0, 9, 18:
+        table[torch.arange(rows), first + torch.randperm(rows) % 4] = 0
+    tiles = plan.tile_plan(table.to(triton_device), MapSpec(1, rows, 27), groups=3)
+    assert tiles[:, TILE + plan.LANES.value - 1].tolist() == [1] * 12
+
+
+@pytest.mark.parametrize("split_k", [1, 64])
+def test_a_sum_that_is_split_anyway_is_split_into_groups(split_k, triton_device, monkeypatch):
+    monkeypatch.setattr(planner, "_MIN_ROWS_TO_SORT", 0)
+    monkeypatch.setattr(planner, "_WORK_TO_REPAY_SORT", 0)
+    kernel_map, x, w, grad = operands(triton_device, torch.float16, 140, 150, 27, 16, 16)
+    bias = torch.randn(16, device=triton_device)
+    out, grad_x, _ = brute_force(kernel_map.table, x, w, grad)
+    gpu = gpu_of(triton_device)._replace(multiprocessors=7)
+    for job, want in [
+        (DENSE.convolve_job(x, w, bias, kernel_map, False), out + bias.cpu()),
+        (DENSE.convolve_job(grad, w, None, kernel_map, True), grad_x),
+    ]:
+        launcher = implicit_gemm.ImplicitGemm(job.problem, PlainConfig(TILE, split_k=split_k), gpu)
+        assert launcher._groups(job.rows) == 3
+        assert_close(launcher(*job.args), want, torch.float16)
 
 
 def test_long_tables_are_sorted_in_windows(triton_device, monkeypatch):

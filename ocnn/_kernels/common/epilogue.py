@@ -28,6 +28,19 @@ def specialize_with_epilogue(
 
 
 @triton.jit
+def scale_and_shift(
+    channel: tl.tensor, channels: tl.tensor, epilogue: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The norm of these channels, as a factor and a term in float32."""
+    gamma_ptr, beta_ptr, mean_ptr, variance_ptr, _, eps, _, _ = epilogue
+    inside = channel < channels
+    variance = tl.load(variance_ptr + channel, mask=inside, other=1.0).to(tl.float32)
+    scale = tl.load(gamma_ptr + channel, mask=inside, other=0.0) * tl.rsqrt(variance + eps)
+    shift = tl.load(beta_ptr + channel, mask=inside, other=0.0)
+    return scale, shift - tl.load(mean_ptr + channel, mask=inside, other=0.0) * scale
+
+
+@triton.jit
 def apply_epilogue(
     y: tl.tensor,
     offsets: tl.tensor,
@@ -40,14 +53,8 @@ def apply_epilogue(
 
     `channel` holds the channel of each position along the last axis of `y`.
     """
-    gamma_ptr, beta_ptr, mean_ptr, variance_ptr, residual_ptr, eps, has_residual, activation = (
-        epilogue
-    )
-    inside = channel < channels
-    variance = tl.load(variance_ptr + channel, mask=inside, other=1.0).to(tl.float32)
-    scale = tl.load(gamma_ptr + channel, mask=inside, other=0.0) * tl.rsqrt(variance + eps)
-    shift = tl.load(beta_ptr + channel, mask=inside, other=0.0)
-    shift -= tl.load(mean_ptr + channel, mask=inside, other=0.0) * scale
+    _, _, _, _, residual_ptr, _, has_residual, activation = epilogue
+    scale, shift = scale_and_shift(channel, channels, epilogue)
     if len(y.shape) == 2:
         # A sum over an axis of length one changes no value, but it stops the compiler from
         # computing `scale` and `shift` in the tile's layout. In that layout every thread would

@@ -69,6 +69,9 @@ class TwoPasses:
         # Rounded up, so that nearly all kernels share one buffer.
         self._counters = ceil_div(OWN_COUNTERS.value + own_counters, 256) * 256
 
+    def second_only(self, programs: int, *args: Any) -> None:
+        self.kernels[1](programs, args[0], *args)  # Alone, it reads no counter.
+
     def __call__(self, programs: tuple[int, int], elements: int, *args: Any) -> None:
         """`programs` are those of each pass. In one launch, both have as many as the first."""
         first, second, both = self.kernels

@@ -10,6 +10,8 @@ from ocnn._kernels.norm.blocks import (
     GRAD_SLOPE,
     INVERSE_STD,
     MEAN,
+    PARTIAL_SUMS,
+    PARTS_PER_LOAD,
     SCALE,
     SHIFT,
     block_rows,
@@ -22,6 +24,26 @@ from ocnn._kernels.norm.blocks import (
     total_weight,
     true_rows,
 )
+
+
+@triton.jit
+def store_gradients(
+    stats_ptr: tl.tensor,
+    share: tl.tensor,
+    grad_gamma_ptr: tl.tensor,
+    grad_beta_ptr: tl.tensor,
+    count: tl.tensor,
+    inverse_std: tl.tensor,
+    grad_beta: tl.tensor,
+    product: tl.tensor,
+) -> None:
+    """Stores those of gamma and beta, and leaves the second pass its coefficients."""
+    channels, _, channel, _, _ = share
+    grad_gamma = product * inverse_std
+    tl.store(grad_gamma_ptr + channel, grad_gamma, channel < channels)
+    tl.store(grad_beta_ptr + channel, grad_beta, channel < channels)
+    store_stat(stats_ptr, GRAD_MEAN, share, grad_beta / count)
+    store_stat(stats_ptr, GRAD_SLOPE, share, grad_gamma * inverse_std / count)
 
 
 @triton.jit
@@ -113,11 +135,16 @@ def backward_kernel(
                 grads += grad
                 products += grad * centred
         if submit_sums(counters_ptr, stats_ptr, share, grads, products):
-            grad_beta, product = total_sums(stats_ptr, share, BLOCK_CHANNELS)
-            grad_gamma = product * inverse_std
-            tl.store(grad_gamma_ptr + channel, grad_gamma, inside)
-            tl.store(grad_beta_ptr + channel, grad_beta, inside)
-            samples = total_weight(repeats, count)
-            store_stat(stats_ptr, GRAD_MEAN, share, grad_beta / samples)
-            store_stat(stats_ptr, GRAD_SLOPE, share, grad_gamma * inverse_std / samples)
+            sums_ptr, samples = stats_ptr + PARTIAL_SUMS * channels, total_weight(repeats, count)
+            grad_beta, product = total_sums(sums_ptr, share, PARTS_PER_LOAD)
+            store_gradients(
+                stats_ptr,
+                share,
+                grad_gamma_ptr,
+                grad_beta_ptr,
+                samples,
+                inverse_std,
+                grad_beta,
+                product,
+            )
         end_first_pass(counters_ptr, PASSES)

@@ -11,7 +11,7 @@ from ocnn._kernels.common.passes import OWN_COUNTERS
 MEAN, INVERSE_STD, SCALE, SHIFT, GRAD_MEAN, GRAD_SLOPE, PARTIAL_SUMS = map(tl.constexpr, range(7))
 # The whole GPU waits for the one program that adds up the partial sums. So it keeps several small
 # loads in flight, which together cover about as many parts as there are multiprocessors.
-_PARTS_PER_LOAD, _LOADS = tl.constexpr(16), tl.constexpr(9)
+PARTS_PER_LOAD, _LOADS = tl.constexpr(16), tl.constexpr(9)
 
 
 @triton.jit
@@ -104,16 +104,16 @@ def submit_sums(
 
 @triton.jit
 def total_sums(
-    stats_ptr: tl.tensor, share: tl.tensor, BLOCK_CHANNELS: tl.constexpr
+    sums_ptr: tl.tensor, share: tl.tensor, PARTS_PER_LOAD: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two sums over all parts."""
     channels, _, channel, _, parts = share
-    first = tl.zeros((_PARTS_PER_LOAD, BLOCK_CHANNELS), tl.float32)
-    second = tl.zeros((_PARTS_PER_LOAD, BLOCK_CHANNELS), tl.float32)
-    for start in range(0, parts, _LOADS * _PARTS_PER_LOAD):
+    first = tl.zeros((PARTS_PER_LOAD, channel.shape[1]), tl.float32)
+    second = tl.zeros((PARTS_PER_LOAD, channel.shape[1]), tl.float32)
+    for start in range(0, parts, _LOADS * PARTS_PER_LOAD):
         for load in tl.static_range(_LOADS):
-            part = start + load * _PARTS_PER_LOAD + tl.arange(0, _PARTS_PER_LOAD)[:, None]
-            pointers = stats_ptr + (PARTIAL_SUMS + 2 * part) * channels + channel
+            part = start + load * PARTS_PER_LOAD + tl.arange(0, PARTS_PER_LOAD)[:, None]
+            pointers = sums_ptr + 2 * part * channels + channel
             mask = (part < parts) & (channel < channels)
             # Past the L1 cache, since other multiprocessors wrote them during this launch.
             first += tl.load(pointers, mask, 0.0, cache_modifier=".cg")

@@ -8,6 +8,8 @@ from ocnn._kernels.common.passes import begin_pass, end_first_pass
 from ocnn._kernels.norm.blocks import (
     INVERSE_STD,
     MEAN,
+    PARTIAL_SUMS,
+    PARTS_PER_LOAD,
     SCALE,
     SHIFT,
     block_rows,
@@ -23,7 +25,7 @@ from ocnn._kernels.norm.blocks import (
 
 
 @triton.jit
-def _load_vectors(epilogue: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_vectors(epilogue: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, ...]:
     """Gamma, beta, the running mean and the running variance of this program's channels."""
     gamma_ptr, beta_ptr, mean_ptr, variance_ptr, _, _, _, _ = epilogue
     channels, _, channel, _, _ = share
@@ -37,11 +39,12 @@ def _load_vectors(epilogue: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, ...
 
 
 @triton.jit
-def _store_statistics(
+def store_statistics(
     stats_ptr: tl.tensor,
     share: tl.tensor,
     epilogue: tl.tensor,
     vectors: tl.tensor,
+    batches_ptr: tl.tensor,
     momentum: tl.tensor,
     count: tl.tensor,
     mean: tl.tensor,
@@ -50,8 +53,11 @@ def _store_statistics(
     """Leaves the second pass its coefficients, and moves the running statistics."""
     _, _, mean_ptr, variance_ptr, _, eps, _, _ = epilogue
     gamma, beta, old_mean, old_variance = vectors
-    channels, _, channel, _, _ = share
+    channels, channel_block, channel, _, _ = share
     inside = channel < channels
+    if channel_block == 0:
+        tl.atomic_add(batches_ptr, 1, sem="relaxed")
+    variance = tl.where(variance < 0, 0.0, variance)  # Unlike a maximum, it keeps a NaN.
     unbiased = variance * count / (count - 1)
     tl.store(mean_ptr + channel, (1 - momentum) * old_mean + momentum * mean, inside)
     tl.store(variance_ptr + channel, (1 - momentum) * old_variance + momentum * unbiased, inside)
@@ -85,11 +91,11 @@ def forward_kernel(
 ) -> None:
     program, programs, is_second = begin_pass(counters_ptr, PASSES)
     share = program_share(program, programs, channels, MULTIPLE, BLOCK_CHANNELS)
-    channels, channel_block, channel, part, parts = share
+    channels, _, channel, part, parts = share
     count, inside = true_rows(count_ptr, is_padded, rows), channel < channels
 
     if is_second:
-        _, _, _, _, residual_ptr, _, has_residual, activation = epilogue
+        residual_ptr, _eps, has_residual, activation = epilogue[4:]
         mean = load_stat(stats_ptr, MEAN, share)
         scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
         blocks = tl.cdiv(rows, BLOCK_ROWS)
@@ -103,7 +109,7 @@ def forward_kernel(
             tl.store(out_ptr + offsets, out, (row < rows) & inside)
     else:
         # Only the last program needs these, but by then the whole GPU would wait for the loads.
-        vectors = _load_vectors(epilogue, share)
+        vectors = load_vectors(epilogue, share)
         # Squares are taken around the mean of some evenly spaced rows, so that a large mean
         # cancels no digits.
         samples = total_weight(repeats, count)
@@ -123,13 +129,11 @@ def forward_kernel(
             total += weight * deviation
             squares += weight * deviation * deviation
         if submit_sums(counters_ptr, stats_ptr, share, total, squares):
-            deviations, all_squares = total_sums(stats_ptr, share, BLOCK_CHANNELS)
+            sums_ptr = stats_ptr + PARTIAL_SUMS * channels
+            deviations, all_squares = total_sums(sums_ptr, share, PARTS_PER_LOAD)
             offset = deviations / samples
-            variance = all_squares / samples - offset * offset
-            variance = tl.where(variance < 0, 0.0, variance)  # Unlike a maximum, it keeps a NaN.
-            _store_statistics(
-                stats_ptr, share, epilogue, vectors, momentum, samples, origin + offset, variance
+            mean, variance = origin + offset, all_squares / samples - offset * offset
+            store_statistics(
+                stats_ptr, share, epilogue, vectors, batches_ptr, momentum, samples, mean, variance
             )
-            if channel_block == 0:
-                tl.atomic_add(batches_ptr, 1, sem="relaxed")
         end_first_pass(counters_ptr, PASSES)

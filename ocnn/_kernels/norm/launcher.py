@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ocnn._kernels.common.epilogue import epilogue_types
 from ocnn._kernels.common.passes import TwoPasses
+from ocnn._kernels.norm import given
 from ocnn._kernels.norm.backward import backward_kernel
 from ocnn._kernels.norm.blocks import PARTIAL_SUMS
 from ocnn._kernels.norm.forward import forward_kernel
-from ocnn._operands import Epilogue
+from ocnn._operands import Epilogue, NormTape
 from ocnn._runtime import (
     Types,
     aligned_contiguous,
@@ -40,6 +41,7 @@ class NormLauncher:
     """Launches the kernels for matrices of one type and width.
 
     `count` is the int32 number of true rows on the device, or None if all rows are true ones.
+    `sums` are those of the first pass, if a `SummingLauncher` has made them, and otherwise None.
     A launcher that `is_weighted` also takes one `Repeats`, and no residual.
     """
 
@@ -77,7 +79,7 @@ class NormLauncher:
         rest: Types = ("i32", "i32", "i32", repeats) if is_weighted else ()
         self._forward = passes(forward_kernel, forward + rest)
         self._backward = passes(backward_kernel, backward + rest)
-        self._norm_dtype = norm_dtype
+        self._dtype, self._norm_dtype = dtype, norm_dtype
         self.kernels = self._forward.kernels + self._backward.kernels
 
     def forward(
@@ -87,6 +89,7 @@ class NormLauncher:
         epilogue: Epilogue,
         batches: Tensor,
         momentum: float,
+        sums: Tensor | None,
         *repeats: Repeats,
     ) -> tuple[Tensor, Tensor]:
         """The output, and the statistics that `backward` needs. Updates the running ones."""
@@ -95,18 +98,22 @@ class NormLauncher:
         stats = allocate(y, (stats_rows, channels), torch.float32)
         out = allocate(y, (rows, channels), y.dtype)
         extent = y if count is None else count, count is not None, rows, channels, *repeats
-        self._forward(
-            programs, rows * channels, y, stats, out, batches, epilogue, momentum, *extent
-        )
+        args = y, stats, out, batches, epilogue, momentum, *extent
+        if sums is None:
+            self._forward(programs, rows * channels, *args)
+        else:
+            self._finish(0, sums, y, stats, batches, epilogue, momentum, *extent)
+            self._forward.second_only(programs[1], *args)
         return out, stats
 
     def backward(
         self,
         grads: tuple[Tensor, Tensor | None],
-        saved: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+        saved: NormTape,
         has_residual: bool,
         activation: int,
         in_place: bool,
+        sums: Tensor | None,
         *repeats: Repeats,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of y, gamma, beta and the residual.
@@ -114,8 +121,8 @@ class NormLauncher:
         Args:
             grads: The output's gradient, in any layout. With a residual it may have a second,
                 contiguous term, which is added on the way.
-            saved: y, its count, the statistics, and the output if ReLU followed a residual.
             in_place: Whether the first gradient is contiguous and may be overwritten.
+            sums: With these, there is one term, which has been through the activation already.
         """
         (grad, more_grad), (y, count, stats, out) = grads, saved
         (rows, channels), (stride, step) = y.shape, grad.stride()
@@ -132,8 +139,18 @@ class NormLauncher:
         flags = more_grad is not None, has_residual, activation
         extent = y if count is None else count, count is not None, rows, channels, *repeats
         programs, _ = self._grid(rows)
-        self._backward(programs, rows * channels, *inputs, *outputs, stride, *flags, *extent)
+        args = *inputs, *outputs, stride, *flags, *extent
+        if sums is None:
+            self._backward(programs, rows * channels, *args)
+        else:
+            self._finish(1, sums, stats, grad_gamma, grad_beta, *extent)
+            self._backward.second_only(programs[1], *args)
         return grad_y, grad_gamma, grad_beta, grad_residual if has_residual else None
+
+    def _finish(self, direction: int, sums: Tensor, *args: Any) -> None:
+        parts, _, channels = sums.shape
+        kernel = given.given_sums_kernels(self._dtype, self._norm_dtype)[direction]
+        kernel(channels // given.BLOCK_CHANNELS.value, sums, *args, parts)
 
     def _find_grid(self, rows: int) -> tuple[tuple[int, int], int]:
         """The programs of each pass, and the rows of the statistics."""

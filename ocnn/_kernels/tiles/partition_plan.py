@@ -40,6 +40,16 @@ def _store_slots(
 
 
 @triton.jit
+def _field(tap: tl.tensor) -> tl.tensor:
+    return (tap % 4 * 16).to(tl.int64)
+
+
+@triton.jit
+def _counter(low: tl.tensor, high: tl.tensor, tap: tl.tensor) -> tl.tensor:
+    return (tl.where(tap < 4, low, high) >> _field(tap)).to(tl.int32) & 0xFFFF
+
+
+@triton.jit
 def _group_kernel(positions_ptr: tl.tensor, tiles_ptr: tl.tensor, rows: tl.tensor) -> None:
     """Groups one window's rows by tap. Each tap starts a new tile, and unused tiles get no tap."""
     first = tl.program_id(0) * WINDOW
@@ -49,14 +59,21 @@ def _group_kernel(positions_ptr: tl.tensor, tiles_ptr: tl.tensor, rows: tl.tenso
     valid = tl.arange(0, WINDOW) < rows - first
     position = tl.load(positions_ptr + row, mask=valid, other=0)
 
-    slot, tap_of_tile, start = tl.zeros_like(row), tl.zeros_like(index), 0
-    for tap in range(TAPS):
-        has_tap = (valid & (position % TAPS == tap)).to(tl.int32)
-        slot += has_tap * (start + tl.cumsum(has_tap, 0) - 1)
-        tap_of_tile = tl.where(index * TILE >= start, tap, tap_of_tile)
-        end = start + tl.sum(has_tap)
-        start = tl.cdiv(end, TILE) * TILE
-        _store_slots(tiles_ptr, end + index, -1, -1, end + index < start)
+    # Each of two words holds the counters of four taps, so two scans rank the rows of all eight.
+    tap, each = position % TAPS, tl.arange(0, TAPS)
+    one = valid.to(tl.int64) << _field(tap)
+    low, high = tl.where(tap < 4, one, 0), tl.where(tap < 4, 0, one)
+    counts = _counter(tl.sum(low), tl.sum(high), each)
+    padded = tl.cdiv(counts, TILE) * TILE
+    starts, start = tl.cumsum(padded, 0) - padded, tl.sum(padded)
+    packed = starts.to(tl.int64) << _field(each)
+    low = tl.cumsum(low, 0) + tl.sum(tl.where(each < 4, packed, 0))
+    high = tl.cumsum(high, 0) + tl.sum(tl.where(each < 4, 0, packed))
+    slot = _counter(low, high, tap) - 1
+
+    tap_of_tile = tl.sum((index[None, :] * TILE >= starts[:, None]).to(tl.int32), 0) - 1
+    after = (starts + counts)[:, None] + index[None, :]
+    _store_slots(tiles_ptr, after, -1, -1, after < (starts + padded)[:, None])
     _store_slots(tiles_ptr, slot, row, position // TAPS, valid)
     spare = start + tl.arange(0, TAPS * TILE)
     _store_slots(tiles_ptr, spare, -1, -1, spare < tiles * TILE)

@@ -6,9 +6,14 @@ lets the kernels skip the missing ones.
 The tile plan sorts rows by which taps they have and cuts them into tiles. A tap is live in a tile
 if any of the tile's rows has a neighbour there. Each tile is one row of an int32 matrix:
 
-    TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap
+    TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap | masks
 
-Padding is -1. The number of taps is an argument, so one compilation serves every table.
+The last LANES values begin with two bit masks, of the taps that each half of the tile has. Padding
+is -1. The number of taps is an argument, so one compilation serves every table.
+
+One sort over 27 taps leaves about 1.5 live taps for each that a row has. So the taps may be cut
+into groups, each of which sorts all rows by its own masks and gives a partial sum. The tiles of one
+group then follow those of another.
 """
 
 import functools
@@ -33,12 +38,25 @@ _TABLE = unaligned(torch.int32)  # It may be some columns of a wider one.
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     table_ptr: tl.tensor, row: tl.tensor, valid: tl.tensor, taps: tl.tensor, stride: tl.tensor
 ) -> tl.tensor:
     tap = tl.arange(0, LANES)[None, :]
     pointers = table_ptr + row.to(tl.int64)[:, None] * stride + tap
     return tl.load(pointers, mask=valid[:, None] & (tap < taps), other=-1)
+
+
+@triton.jit
+def _share(rows: tl.tensor, taps: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's TILE rows, the place of its group, that group's first tap, and its taps.
+
+    Of three groups, the middle one has the most neighbours, and so comes first.
+    """
+    tiles, width = tl.cdiv(rows, TILE), tl.cdiv(taps, groups)
+    place = tl.program_id(0) // tiles
+    first_tap = (place + 1) % groups * width
+    row = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    return row, place, first_tap, tl.minimum(width, taps - first_tap)
 
 
 @triton.jit
@@ -49,29 +67,32 @@ def _sort_key_kernel(
     window_bits: tl.tensor,
     dropped_bits: tl.tensor,
     taps: tl.tensor,
+    groups: tl.tensor,
     stride: tl.tensor,
 ) -> None:
     """Computes each row's sort key: the position of its bit mask of taps in Gray code order.
 
     Masks that are close in that order differ in few taps.
     """
-    tap = tl.arange(0, LANES)
-    bit = tap
+    row, place, first_tap, own_taps = _share(rows, taps, groups)
+    bit = tl.arange(0, LANES)
     if taps == 27:
         # The rarest taps (corners, then edges) get the most significant bits, and opposite taps get
         # adjacent bits.
+        tap = first_tap + bit
         distance = tl.abs(tap // 9 - 1) + tl.abs(tap // 3 % 3 - 1) + tl.abs(tap % 3 - 1)
-        rarity = tl.where(tap < taps, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
+        rarity = distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap
+        rarity = tl.where(bit < own_taps, rarity, 4096)
         bit = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.int32), 1)
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    present = _load_rows(table_ptr, row, row < rows, taps, stride) >= 0
+    present = load_rows(table_ptr + first_tap, row, row < rows, own_taps, stride) >= 0
     key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
     for power in tl.static_range(5):
         key ^= key >> (1 << power)
-    # The index of the row's window goes in the highest bits. If the key then exceeds 31 bits, its
+    # The group and the row's window go in the highest bits. If the key then exceeds 31 bits, its
     # lowest bits are dropped.
-    key = ((row >> window_bits).to(tl.int64) << taps | key) >> dropped_bits
-    tl.store(keys_ptr + row, key, mask=row < rows)
+    section = (groups - 1 - place) * (((rows - 1) >> window_bits) + 1) + (row >> window_bits)
+    key = (section.to(tl.int64) << tl.cdiv(taps, groups) | key) >> dropped_bits
+    tl.store(keys_ptr + place.to(tl.int64) * rows + row, key, mask=row < rows)
 
 
 @triton.jit
@@ -82,23 +103,28 @@ def _tile_kernel(
     rows: tl.tensor,
     is_sorted: tl.tensor,
     taps: tl.tensor,
+    groups: tl.tensor,
     stride: tl.tensor,
 ) -> None:
-    slot = tl.arange(0, TILE)
-    row = tl.program_id(0) * TILE + slot
-    valid = row < rows
+    row, place, first_tap, own_taps = _share(rows, taps, groups)
+    slot, tap, valid = tl.arange(0, TILE), first_tap + tl.arange(0, LANES), row < rows
     if is_sorted:
-        row = tl.load(order_ptr + row, mask=valid, other=0).to(tl.int32)
-    sources = _load_rows(table_ptr, row, valid, taps, stride)
-    live = tl.max(sources, 0) >= 0
-    column = tl.cumsum(live.to(tl.int32), 0) - 1
+        start = place.to(tl.int64) * rows
+        row = (tl.load(order_ptr + start + row, mask=valid, other=0) - start).to(tl.int32)
+    sources = load_rows(table_ptr + first_tap, row, valid, own_taps, stride)
+    in_half = (tl.max(tl.reshape(sources, (2, TILE // 2, LANES)), 1) >= 0).to(tl.int32)
+    live = tl.max(in_half, 0)
+    column = tl.cumsum(live, 0) - 1
 
-    tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * (TILE + LANES + taps * TILE)
+    tile_size = TILE + 2 * LANES + tl.cdiv(taps, groups) * TILE
+    tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * tile_size
     tl.store(tile_ptr + slot, tl.where(valid, row, -1))
-    tl.store(tile_ptr + TILE + column, tl.arange(0, LANES), mask=live)
-    tl.store(tile_ptr + TILE + LANES - 1, tl.sum(live.to(tl.int32)))
+    tl.store(tile_ptr + TILE + column, tap, mask=live != 0)
+    tl.store(tile_ptr + TILE + LANES - 1, tl.sum(live))
     sources_ptr = tile_ptr + TILE + LANES + column[None, :] * TILE + slot[:, None]
-    tl.store(sources_ptr, sources, mask=live[None, :])
+    tl.store(sources_ptr, sources, mask=(live != 0)[None, :])
+    masks = tl.sum(in_half << (tap % LANES)[None, :], 1)
+    tl.store(tile_ptr + tile_size - LANES + tl.arange(0, 2), masks)
 
 
 @triton.jit
@@ -110,7 +136,7 @@ def _invert_kernel(
     stride: tl.tensor,
 ) -> None:
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    sources = _load_rows(table_ptr, row, row < rows, taps, stride)
+    sources = load_rows(table_ptr, row, row < rows, taps, stride)
     pointers = inverse_ptr + sources.to(tl.int64) * taps + tl.arange(0, LANES)[None, :]
     tl.store(pointers, row[:, None], mask=sources >= 0)
 
@@ -121,11 +147,21 @@ def invert_kernel() -> Kernel:
 
 
 @functools.cache
-def tile_kernels() -> tuple[Kernel, Kernel]:
+def tile_kernels(key_dtype: torch.dtype) -> tuple[Kernel, Kernel]:
     return (
-        specialize(_sort_key_kernel, (_TABLE, torch.int32)),
+        specialize(_sort_key_kernel, (_TABLE, key_dtype)),
         specialize(_tile_kernel, (_TABLE, unaligned(torch.int64), torch.int32)),
     )
+
+
+def key_dtype(taps: int, groups: int, windows: int = 1) -> torch.dtype:
+    """A radix sort takes one pass for each byte of its keys."""
+    bits = _key_bits(taps, groups, windows)
+    return torch.uint8 if bits <= 8 else torch.int16 if bits < 16 else torch.int32
+
+
+def _key_bits(taps: int, groups: int, windows: int) -> int:
+    return (groups * windows - 1).bit_length() + ceil_div(taps, groups)
 
 
 def gathering_map(kernel_map: KernelMap, transposed: bool) -> KernelMap:
@@ -149,23 +185,22 @@ def _inverse_map(table: torch.Tensor, spec: MapSpec) -> KernelMap:
     return KernelMap(inverse, MapSpec(rows, spec.sources, taps))
 
 
-def unsorted_tile_plan(table: torch.Tensor, spec: MapSpec) -> torch.Tensor:
-    return tile_plan(table, spec, is_sorted=False)
-
-
-def tile_plan(table: torch.Tensor, spec: MapSpec, is_sorted: bool = True) -> torch.Tensor:
+def tile_plan(
+    table: torch.Tensor, spec: MapSpec, is_sorted: bool = True, groups: int = 1
+) -> torch.Tensor:
     rows, taps = spec.targets, spec.taps
-    make_keys, make_tiles = tile_kernels()
-    count = ceil_div(rows, TILE.value)
+    window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
+    windows = (rows - 1 >> window_bits) + 1
+    make_keys, make_tiles = tile_kernels(dtype := key_dtype(taps, groups, windows))
+    count, shape = groups * ceil_div(rows, TILE.value), (taps, groups, table.stride(0))
     order = table  # not read unless sorted
     if is_sorted:
-        keys = table.new_empty(rows)
-        window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
-        dropped_bits = max(0, (rows - 1 >> window_bits).bit_length() + taps - 31)
-        make_keys(count, table, keys, rows, window_bits, dropped_bits, taps, table.stride(0))
+        keys = table.new_empty(groups * rows, dtype=dtype)
+        dropped_bits = max(0, _key_bits(taps, groups, windows) - 31)
+        make_keys(count, table, keys, rows, window_bits, dropped_bits, *shape)
         # Sort in descending order, so that the cheapest tiles run last and fill idle
         # multiprocessors.
         order = keys.argsort(descending=True, stable=True)
-    tiles = table.new_empty(count, TILE.value + LANES.value + taps * TILE.value)
-    make_tiles(count, table, order, tiles, rows, int(is_sorted), taps, table.stride(0))
+    tiles = table.new_empty(count, (1 + ceil_div(taps, groups)) * TILE.value + 2 * LANES.value)
+    make_tiles(count, table, order, tiles, rows, int(is_sorted), *shape)
     return tiles

@@ -6,11 +6,12 @@ from ocnn._kernels.tiles.partition_plan import TAPS, partition_kernels, partitio
 from ocnn._kernels.tiles.plan import (
     TILE,
     gathering_map,
+    key_dtype,
     tile_kernels,
     tile_plan,
-    unsorted_tile_plan,
 )
 from ocnn._operands import KernelMap, Problem
+from ocnn._runtime import Kernel
 
 # With fewer rows there are too few tiles for sorting to group rows that have the same taps.
 _MIN_ROWS_TO_SORT = 8 * TILE.value
@@ -31,15 +32,31 @@ class TilePlanner:
             _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
         )
         self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
-        may_be_partition = problem.op == "adjoint" and problem.taps == TAPS.value
-        self.kernels = (
-            *(tile_kernels() if problem.has_table else ()),
+        self._problem = problem
+
+    def kernels(self, groups: int = 1) -> tuple[Kernel, ...]:
+        op, _, taps, _, _ = self._problem
+        if not self._problem.has_table:
+            return ()
+        # A table in several windows has longer keys.
+        dtypes = dict.fromkeys(key_dtype(taps, groups, 2**bits) for bits in range(14))
+        may_be_partition = op == "adjoint" and taps == TAPS.value
+        return (
+            *dict.fromkeys(kernel for dtype in dtypes for kernel in tile_kernels(dtype)),
             *(partition_kernels() if may_be_partition else ()),
         )
 
-    def plan(self, kernel_map: KernelMap, transposed: bool, rows: int) -> Tensor:
+    def sorts(self, rows: int) -> bool:
+        return rows >= self._rows_to_sort
+
+    def plan(self, kernel_map: KernelMap, transposed: bool, rows: int, groups: int = 1) -> Tensor:
         """The int32 matrix of tiles for a launch that writes `rows` rows."""
         if transposed and kernel_map.spec.partition:
             return kernel_map.plan(partition_plan)
-        build = tile_plan if rows >= self._rows_to_sort else unsorted_tile_plan
-        return gathering_map(kernel_map, transposed).plan(build)
+        kernel_map, kind = (
+            gathering_map(kernel_map, transposed),
+            (rows >= self._rows_to_sort, groups),
+        )
+        return kernel_map.derived(
+            (tile_plan, kind), tile_plan, kernel_map.table, kernel_map.spec, *kind
+        )

@@ -29,6 +29,9 @@ _MIN_STEPS_PER_SPLIT = 4
 # wait for its longest tiles. So a loop of at least _LONG_LOOP steps is still split in two, as long
 # as the layer has at most _HALVED_SHARE of the wanted programs.
 _LONG_LOOP, _HALVED_SHARE = 100, 0.6
+# Where the sum over a 3x3x3 kernel is split anyway, it is split into groups of taps, each sorted by
+# its own masks.
+_TAPS_TO_GROUP, _GROUPS = 27, 3
 # Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
 # still costs less than launching another kernel to make a transposed copy.
 _WORK_TO_TRANSPOSE = 5 * 10**8
@@ -85,6 +88,7 @@ def _implicit_gemm_kernel(
     rows: tl.tensor,
     tile_size: tl.tensor,
     splits: tl.tensor,
+    groups: tl.tensor,
     has_bias: tl.tensor,
     mirrored: tl.tensor,
     epilogue: tl.tensor,
@@ -145,9 +149,11 @@ def _implicit_gemm_kernel(
             tail_acc = tl.dot(x, tail_w, tail_acc, input_precision=PRECISION)
 
     row = tl.load(tile_ptr + slots) if HAS_TABLE else identity_rows(tile * TILE + slots, rows)
+    if groups > 1:  # Each group of taps has partial results of its own.
+        split += tile // tl.cdiv(rows, TILE) * splits
     add_bias = (has_bias != 0) & (split == 0)
     # `splits` is a run-time value, so that a new row count does not recompile the kernel.
-    if splits == 1:
+    if splits * groups == 1:
         _store_output(y_ptr, bias_ptr, acc, row, outs, add_bias, epilogue, c_out, BLOCK_OUT)
         if TAIL:
             _store_output(
@@ -207,11 +213,13 @@ class ImplicitGemm:
         }
         self._sum = SumPartials(problem.dtype, problem.c_out, norm_dtype=norm_dtype)
         self._planner = TilePlanner(problem)
+        self._may_group = problem.taps == _TAPS_TO_GROUP and config.split_k > 0
         self.kernels = (
             *self._gemms.values(),
             self._sum.kernel,
             *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
-            *self._planner.kernels,
+            *self._planner.kernels(),
+            *(self._planner.kernels(_GROUPS) if self._may_group else ()),
         )
 
     def __call__(
@@ -225,10 +233,11 @@ class ImplicitGemm:
     ) -> Tensor:
         spec, c_out = kernel_map.spec, self._problem.c_out
         rows = spec.sources if transposed else spec.targets
+        groups = self._groups(rows)
         if kernel_map.table is None:
             tiles, count, tile_size = x, ceil_div(rows, TILE.value), 0
         else:
-            tiles = self._planner.plan(kernel_map, transposed, rows)
+            tiles = self._planner.plan(kernel_map, transposed, rows, groups)
             count, tile_size = tiles.shape
         if missing := self._c_in - self._problem.c_in:
             x = pad(x, (0, missing))
@@ -238,20 +247,37 @@ class ImplicitGemm:
 
         programs = count * self._programs_per_tile
         has_one_tap = transposed and spec.partition
-        splits = 1 if has_one_tap else self._splits(programs)
+        splits = 1 if has_one_tap else self._splits(programs, groups)
+        parts = splits * groups
         partials = y = allocate(x, (rows, c_out), x.dtype)
-        if splits > 1:
-            partials = allocate(x, (splits, rows, c_out), torch.float32)
+        if parts > 1:
+            partials = allocate(x, (parts, rows, c_out), torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
         flags = bias is not None, transposed and spec.symmetric
         self._gemms[copies_weights](
-            programs * splits, *pointers, rows, tile_size, splits, *flags, *epilogue, *self._sizes
+            programs * splits,
+            *pointers,
+            rows,
+            tile_size,
+            splits,
+            groups,
+            *flags,
+            *epilogue,
+            *self._sizes,
         )
-        if splits > 1:
-            self._sum(partials, y, splits, rows * c_out, False, *epilogue)
+        if parts > 1:
+            self._sum(partials, y, parts, rows * c_out, False, *epilogue)
         return y
 
-    def _splits(self, programs: int) -> int:
+    def _groups(self, rows: int) -> int:
+        if not (self._may_group and self._planner.sorts(rows)):
+            return 1
+        programs = ceil_div(rows, TILE.value) * self._programs_per_tile
+        return _GROUPS if self._splits(programs) > 1 else 1
+
+    def _splits(self, programs: int, groups: int = 1) -> int:
+        if groups > 1:
+            return max(1, min(self._wanted_programs // programs, self._max_splits // groups))
         fewest = 2 if programs <= self._most_to_halve else 1
         return max(fewest, min(self._wanted_programs // programs, self._max_splits))
 
@@ -272,7 +298,7 @@ def _specialize(
         options += (("maxnreg", 168),)
     return specialize_with_epilogue(
         _implicit_gemm_kernel,
-        (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 5),
+        (dtype, dtype, torch.float32, dtype, torch.float32, torch.int32, *["i32"] * 6),
         dtype,
         norm_dtype,
         options=options,

@@ -1,0 +1,99 @@
+"""The ring design's config and limits."""
+
+import dataclasses
+from typing import ClassVar
+
+import torch
+
+from ocnn._designs.design import Config, Design, Launcher
+from ocnn._operands import Problem
+from ocnn._runtime import Gpu, ceil_div
+
+# A tile with fewer taps is done before the ring has filled.
+_MIN_TAPS = 9
+# The sum is never split, so smaller levels would leave multiprocessors idle.
+_MAX_ROWS_DECLINED = 2**14
+# The loads of one tap are unrolled.
+_MAX_C_IN = 2048
+# With more, a thread spills registers.
+_MAX_SUMS_PER_THREAD = 128
+# Beside the ring: the loader's indices, the barriers, and room to add up the sums of four warps.
+_OTHER_SHARED_BYTES = 7 * 1024
+# What a stage costs beyond its products, counted in input channels.
+_STAGE_OVERHEAD = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class RingConfig(Config):
+    """Each field is an upper limit, which `Ring.fit` lowers to suit the layer.
+
+    Attributes:
+        block_rows: Output rows of a job, half for each of the two multiplying partitions.
+        block_in: Input channels of a stage.
+        block_out: Output channels of a job.
+        stages: Stages of the ring.
+        groups: Groups of taps. Each is sorted by its own masks, and is a launch of its own.
+    """
+
+    design = "ring"
+    allowed: ClassVar = {
+        "block_rows": (128, 256),
+        "block_in": (32, 64, 96),
+        "block_out": (32, 64, 96, 128, 160, 192, 256),
+        "stages": range(3, 13),
+        "groups": (1, 2),
+    }
+
+    block_rows: int = 256
+    block_in: int = 96
+    block_out: int = 256
+    stages: int = 12
+    groups: int = 1
+
+
+class Ring(Design):
+    name, version, config_type = RingConfig.design, 1, RingConfig
+
+    def accepts(self, problem: Problem, rows: int, gpu: Gpu) -> bool:
+        return (
+            gpu.architecture == "sm_90"
+            and problem.op in ("forward", "adjoint")
+            and problem.precision != "float32"
+            and problem.taps >= _MIN_TAPS
+            and problem.c_in % 8 == problem.c_out % 8 == 0
+            and problem.c_in <= _MAX_C_IN
+            and self._has_enough_work(problem, rows)
+        )
+
+    def _has_enough_work(self, problem: Problem, rows: int) -> bool:
+        return rows > _MAX_ROWS_DECLINED
+
+    def fit(self, config: RingConfig, problem: Problem, gpu: Gpu) -> RingConfig:
+        blocks = ceil_div(problem.c_out, config.block_out)
+        block_out = next(n for n in config.allowed["block_out"] if n * blocks >= problem.c_out)
+        block_rows = config.block_rows if block_out < _MAX_SUMS_PER_THREAD else 128
+        limit = 32 if problem.precision == "tf32" else config.block_in
+        if problem.c_in % 64 == 0:  # Rows of 128 bytes are copied fastest.
+            limit = min(limit, 64)
+        block_in = min(
+            (width for width in config.allowed["block_in"] if width <= limit),
+            key=lambda width: ceil_div(problem.c_in, width) * (width + _STAGE_OVERHEAD),
+        )
+        stage_bytes = (block_rows + block_out) * block_in * problem.dtype.itemsize
+        stages = min(config.stages, (gpu.shared_memory - _OTHER_SHARED_BYTES) // stage_bytes)
+        return RingConfig(block_rows, block_in, block_out, stages, config.groups)
+
+    def is_feasible(self, config: RingConfig, problem: Problem, gpu: Gpu) -> bool:
+        stage_bytes = (config.block_rows + config.block_out) * config.block_in
+        return (
+            config.block_rows * config.block_out <= 256 * _MAX_SUMS_PER_THREAD
+            and config.stages * stage_bytes * problem.dtype.itemsize + _OTHER_SHARED_BYTES
+            <= gpu.shared_memory
+        )
+
+    def launcher(
+        self, problem: Problem, config: RingConfig, gpu: Gpu, norm_dtype: torch.dtype | None
+    ) -> Launcher:
+        from ocnn._designs.ring._triton.launcher import RingLauncher
+
+        return RingLauncher(problem, config, gpu, norm_dtype)
