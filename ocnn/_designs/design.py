@@ -46,8 +46,8 @@ class Config:
 class Launcher(Protocol):
     """It is called with a job's arguments, and then with the epilogue if the job has one.
 
-    It writes only to tensors that it allocates, and takes its plans from `KernelMap.plan`, so that
-    layers share them and a search can tell what they cost.
+    Without an epilogue, it writes only to tensors that it allocates. It keeps its plans in the
+    `KernelMap`, so that layers share them and a search can tell what they cost.
     """
 
     @property
@@ -80,7 +80,7 @@ class SummingLauncher(Launcher, Protocol):
         added: Tensor | None,
         norm: NormTape | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The convolution of `grad`, plus `added`.
+        """The convolution of `grad`, plus `added`, which may be overwritten.
 
         With `norm`, that is the gradient of the norm's output `out`. It is then taken back through
         the ReLU, and comes with the sums of that norm's backward pass.

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ocnn._fusion.matching import ChainOperands, run_chains
-from ocnn._ops import gather_rows, suits_row_kernels
-from ocnn._runtime import true_row_count
+from ocnn._ops import gather_rows, project, suits_row_kernels
+from ocnn._runtime import compute_dtype, true_row_count
 
 # Entries of -1 read these in turn. With a single row all their atomics would queue, and the sum of
 # their gradients would lose digits, or overflow float16.
@@ -42,7 +42,20 @@ def run_head(
     sources, places, counts = _kernels.count_reads(index, length, rows, _ZERO_ROWS)
     repeats = counts, places, counts if length is None else length, length is not None, entries
     hidden = run_chains(_RowsInUse.apply(data, sources), chains, repeats)
-    return None if hidden is None else gather_rows(linear(hidden, *last), places)
+    if hidden is None:
+        return None
+    return gather_rows((project if _fits(hidden, *last) else linear)(hidden, *last), places)
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Otherwise PyTorch raises its own error, or broadcasts."""
+    has_shapes = weight.shape[1:] == x.shape[1:] and (
+        bias is None or bias.shape == weight.shape[:1]
+    )
+    return has_shapes and all(
+        one is None or (one.device, compute_dtype(one)) == (x.device, x.dtype)
+        for one in (weight, bias)
+    )
 
 
 class _RowsInUse(torch.autograd.Function):

@@ -54,7 +54,8 @@ class FusedOp:
 
     def infer(self, x: Tensor) -> Tensor:
         """Normalises by the running statistics, and has no gradients."""
-        return self._run(Stage.infer, (self._cast_weights(x.dtype),), aligned_contiguous(x))
+        x = aligned_contiguous(x)
+        return self._run(Stage.infer, (self._cast_weights(x.dtype), x), x)
 
     def forward(self, x: Tensor, tape: ByPart) -> Tensor:
         return self._run(Stage.forward, (self._cast_weights(x.dtype), tape), aligned_contiguous(x))

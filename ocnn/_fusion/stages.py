@@ -22,7 +22,7 @@ from ocnn._backends import (
     input_gradient,
     weight_gradient,
 )
-from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, KernelMap, NormTape
+from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, InPlaceEpilogue, KernelMap, NormTape
 from ocnn._ops import general_backend, masked_batch_norm
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
 
@@ -238,8 +238,11 @@ class Stage(NamedTuple):
         y, sums = self.conv.forward(x, casts[self.conv], tape)
         return self.norm.forward(y, sums, residual, self.activation, tape)
 
-    def infer(self, casts: dict, x: Tensor, residual: Tensor | None) -> Tensor:
+    def infer(self, casts: dict, given: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Any tensor but `given`, the fused op's input, was made by an earlier stage."""
         epilogue = self.norm.epilogue(x, residual, self.activation)
+        if residual is not None and residual is not given and residual is not x:
+            epilogue = InPlaceEpilogue(*epilogue)
         return self.conv.infer(x, casts[self.conv], epilogue)
 
     def reference(

@@ -65,6 +65,27 @@ def _gather_kernel(
 
 
 @triton.jit
+def _fill_lost_kernel(
+    out_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    points_ptr: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    fills_nan: tl.tensor,
+    MULTIPLE: tl.constexpr,
+) -> None:
+    channels, row, channel, mask = _program_block(
+        rows, channels, MULTIPLE, GATHER_ROWS, BLOCK_CHANNELS
+    )
+    offsets, is_finite = row[:, None] * channels + channel, row < rows
+    for axis in tl.static_range(3):
+        is_finite &= tl.abs(tl.load(points_ptr + row * 4 + axis, row < rows, 0.0)) < float("inf")
+    fill = tl.where(fills_nan != 0, float("nan"), 0.0)
+    values = tl.where(is_finite[:, None], tl.load(data_ptr + offsets, mask), fill)
+    tl.store(out_ptr + offsets, values, mask)
+
+
+@triton.jit
 def _count_kernel(
     index_ptr: tl.tensor,
     places_ptr: tl.tensor,
@@ -141,6 +162,13 @@ def gather_kernel(
 
 
 @functools.cache
+def fill_lost_kernel(dtype: torch.dtype, multiple: int) -> Kernel:
+    return specialize(
+        _fill_lost_kernel, (dtype, dtype, unaligned(torch.float32)), MULTIPLE=multiple
+    )
+
+
+@functools.cache
 def count_kernel() -> Kernel:
     types = torch.int64, torch.int64, torch.int32, torch.int64, unaligned(torch.int32)
     return specialize(_count_kernel, types)
@@ -196,6 +224,18 @@ def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
     kernel = _gather_kernel_for(data, index, True)
     _launch_over(kernel, GATHER_ROWS, aligned_contiguous(data), (total, index.contiguous()))
     return total.to(data.dtype)
+
+
+def fill_lost_rows(data: Tensor, points: Tensor, fills_nan: bool) -> Tensor:
+    """A copy with NaN or zeros in each row whose float32 point (x, y, z, _) is not finite."""
+    out, kernel = (
+        data.new_empty(data.shape),
+        fill_lost_kernel(data.dtype, math.gcd(data.shape[1], 8)),
+    )
+    _launch_over(
+        kernel, GATHER_ROWS, out, (aligned_contiguous(data), points.contiguous()), fills_nan
+    )
+    return out
 
 
 def count_reads(

@@ -31,6 +31,10 @@ class Epilogue(NamedTuple):
     has_residual: bool
     activation: int
 
+    @property
+    def may_overwrite_residual(self) -> bool:
+        return False
+
     def apply(self, y: Tensor) -> Tensor:
         """The same in PyTorch, for a convolution that no one kernel completes."""
         vectors = self.mean, self.variance, self.gamma, self.beta
@@ -39,3 +43,11 @@ class Epilogue(NamedTuple):
         if self.has_residual:
             z += self.residual
         return z.relu_() if self.activation == RELU else z
+
+
+class InPlaceEpilogue(Epilogue):
+    """Its residual is of no further use, and is not the convolution's input."""
+
+    @property
+    def may_overwrite_residual(self) -> bool:
+        return True

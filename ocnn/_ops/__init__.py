@@ -6,6 +6,7 @@ from ocnn._ops.conv import (
     convolve,
     general_backend,
     noted_calls,
+    project,
 )
 from ocnn._ops.copies import cast_together
 from ocnn._ops.groups import Groups, blend_repeatably
@@ -13,7 +14,14 @@ from ocnn._ops.mapped import MappedConv, convolve_mapped, rows_through
 from ocnn._ops.masked_norm import masked_batch_norm
 from ocnn._ops.pool import TritonMaxPool, TritonRunMeans
 from ocnn._ops.release import releases_context
-from ocnn._ops.rows import blend_rows, dense, gather_rows, scatter_rows, suits_row_kernels
+from ocnn._ops.rows import (
+    blend_rows,
+    dense,
+    fill_lost_rows,
+    gather_rows,
+    scatter_rows,
+    suits_row_kernels,
+)
 from ocnn._ops.windows import window_maxima, window_means, window_sums
 
 __all__ = [
@@ -29,10 +37,12 @@ __all__ = [
     "convolve",
     "convolve_mapped",
     "dense",
+    "fill_lost_rows",
     "gather_rows",
     "general_backend",
     "masked_batch_norm",
     "noted_calls",
+    "project",
     "releases_context",
     "rows_through",
     "scatter_rows",

@@ -11,6 +11,7 @@ from ocnn._backends import (
     CompositeBackend,
     ConvOptions,
     GroupedBackend,
+    TritonBackend,
     choose_backend,
     convolve_backward,
     weight_grad_backward,
@@ -92,6 +93,12 @@ def convolve(
     if route is Route.COMPOSITE:
         return backend.convolve(x, weights, bias, kernel_map, options.transposed)
     return _Convolve.apply(x, weights, bias, kernel_map, options.transposed, backend)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` on the Triton route. cuBLAS takes twice as long if a width is no multiple of 8."""
+    x, rows = cast_to(x, compute_dtype(x)), KernelMap.identity(x.shape[0])
+    return _Convolve.apply(x, weight, bias, rows, True, TritonBackend(depthwise=False))
 
 
 def general_backend(backend: Any, grad: Tensor) -> Backend[KernelMap]:

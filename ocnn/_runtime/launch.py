@@ -39,8 +39,8 @@ class Kernel:
 
     `types` describes the first of the other parameters. A dtype stands for a 16-byte aligned
     tensor, a string for a Triton type such as "fp32" or `unaligned(dtype)`, and a tuple for a tuple
-    of these. A `TensorMap` stands for a matrix. Any further parameters are int32. The very first must
-    be a tensor, and no constant may come before an aligned one. A launch checks none of this.
+    of these. A `TensorMap` stands for a matrix. Any further parameters are int32. The very first
+    must be a tensor, and no constant may come before an aligned one. A launch checks none of this.
     """
 
     def __init__(

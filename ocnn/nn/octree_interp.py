@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._fusion import ChainOperands, run_head
-from ocnn._ops import blend_rows, gather_rows
+from ocnn._ops import blend_rows, fill_lost_rows, gather_rows, suits_row_kernels
 from ocnn._runtime import Level, RowsOfCall, deferrable
 from ocnn._support import check_floating, sum_dtype
 from ocnn.nn._rows import (
@@ -283,7 +283,11 @@ def _upsample(data: Tensor, octree: Octree, depth: int, target: int, nempty: boo
 @deferrable(lambda result, pts, depth: ([(result, len(pts)), (pts, len(pts))], [len(pts)]))
 def _fill_nan(result: Tensor, pts: Tensor, depth: int) -> Tensor:
     pts = as_query(pts, result.device, depth)
-    return result if host_can_check(pts) else torch.where(lost_queries(pts), torch.nan, result)
+    if host_can_check(pts):
+        return result
+    if pts.dtype is torch.float32 and suits_row_kernels(result) and len(result) == len(pts):
+        return fill_lost_rows(result, pts.detach())
+    return torch.where(lost_queries(pts), torch.nan, result)
 
 
 def _rows_at_points(

@@ -49,7 +49,7 @@ def has_ring(triton_device):
 
 @pytest.fixture
 def finished(has_ring, monkeypatch):
-    """Makes 3x3x3 layers give sums at any size. Yields the direction of each norm that took some."""
+    """Makes 3x3x3 layers give sums at any size. Yields the direction of each norm that took any."""
     from ocnn._kernels import NormLauncher
 
     def summing(backend, x, weights, kernel_map, transposed):
@@ -62,7 +62,7 @@ def finished(has_ring, monkeypatch):
     directions = []
     monkeypatch.setattr(NormLauncher, "_finish", finish)
     if has_ring:
-        monkeypatch.setattr(design.Ring, "_has_enough_work", lambda *_: True)
+        monkeypatch.setattr(design.Ring, "_has_enough_work", lambda _, one, rows: one.c_in > 8)
     else:
         monkeypatch.setattr(LayerBackend, "summing", summing)
     shared_tuner.forget()

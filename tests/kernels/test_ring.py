@@ -101,19 +101,24 @@ def test_a_schedule_holds_each_pair_of_the_table_once(
     halves = tiles[:, :TILE].cpu().reshape(-1, half)
     assert sorted(jobs[..., 0][jobs[..., 0] >= 0].tolist()) == list(range(-(-rows // block_rows)))
 
+    def follow(program, step, job, tap, has):
+        assert codes[program, step] == tap + (has[0] + 2 * has[1]) * schedule.HAS_TAP.value
+        for which in itertools.compress(range(2), has):
+            start, targets = starts[program, step, which] * LANES, halves[2 * job + which]
+            yield targets[targets >= 0], flat[start : start + half][targets >= 0]
+
     rebuilt = torch.full_like(table, -1)
     for program in range(programs):
         step = 0
-        for (job, *masks), tap in itertools.product(jobs[:, program].tolist(), range(9)):
-            has = [mask >> tap & 1 for mask in masks]
-            if not any(has):
-                continue
-            assert codes[program, step] == tap + (has[0] + 2 * has[1]) * schedule.HAS_TAP.value
-            for which in itertools.compress(range(2), has):
-                start, targets = starts[program, step, which] * LANES, halves[2 * job + which]
-                sources = flat[start : start + half][targets >= 0]
-                assert (sources >= 0).any() and (rebuilt[targets[targets >= 0], tap] == -1).all()
-                rebuilt[targets[targets >= 0], tap] = sources
+        for job, *masks in (job for job in jobs[:, program].tolist() if job[0] >= 0):
+            for tap in (tap for tap in range(9) if (masks[0] | masks[1]) >> tap & 1):
+                has = [mask >> tap & 1 for mask in masks]
+                for targets, sources in follow(program, step, job, tap, has):
+                    assert (sources >= 0).any() and (rebuilt[targets, tap] == -1).all()
+                    rebuilt[targets, tap] = sources
+                step += 1
+            has = [1, int(2 * job + 1 < len(halves))]
+            assert all(torch.equal(*both) for both in follow(program, step, job, LANES - 1, has))
             step += 1
         assert counts[program] == step
         read = starts[program, : step + 3 * schedule.CHUNK.value] * LANES
@@ -128,7 +133,7 @@ def test_programs_get_about_equal_shares(triton_device):
     tiles = torch.zeros(len(taps), LANES, dtype=torch.int32)
     tiles[:, :2] = ((1 << taps) - 1)[:, None]
     steps = schedule.schedule(tiles.to(triton_device), 27, TILE, programs).counts
-    assert steps.sum() == taps.sum() and steps.max() <= 1.06 * taps.sum() / programs
+    assert steps.sum() == (taps + 1).sum() and steps.max() <= 1.06 * steps.sum() / programs
 
 
 def launcher_of(job, norm_dtype=None, programs=None, **limits):
@@ -172,7 +177,7 @@ def test_convolution_and_adjoint(c_in, c_out, precision):
 @on_hopper
 @pytest.mark.parametrize(
     "limits",
-    [{"groups": 2}, {"block_rows": 128, "stages": 3}, {"block_in": 32, "block_out": 32}],
+    [{"block_rows": 128, "stages": 3}, {"block_in": 32, "block_out": 32}],
     ids=str,
 )
 def test_other_configs(limits):
@@ -225,10 +230,12 @@ def test_the_epilogue_and_the_sums_for_norms(c_in, c_out, precision):
     assert_close(sums.sum(0)[0], true.sum(0))
     assert_close(sums.sum(0)[1], true.square().sum(0))
 
-    assert_close(launcher.gradient_with_sums(*args, other, None)[0], out + other, precision)
+    assert_close(launcher.gradient_with_sums(*args, other.clone(), None)[0], out + other, precision)
     norm_y, norm_out = torch.randn_like(other), torch.randn_like(other).relu()
     for term in None, other:
-        grad, sums = launcher.gradient_with_sums(*args, term, NormTape(norm_y, count, x, norm_out))
+        grad, sums = launcher.gradient_with_sums(
+            *args, term if term is None else term.clone(), NormTape(norm_y, count, x, norm_out)
+        )
         want = (out if term is None else out + term) * (norm_out > 0)
         want[1234:] = 0
         assert_close(grad, want, precision)
@@ -266,7 +273,9 @@ def test_offsets_beyond_int32(rows, channels):
     for transposed, (end, first) in itertools.product((False, True), ends):
         near = (table[end] - first).masked_fill_(table[end] >= first + 1000, -1).clamp(min=-1)
         want = brute_force(near, x[end], w, x[end])[transposed] + x[end].cpu()
-        got = launcher.gradient_with_sums(x, w, kernel_map, transposed, x, None)[0][end].clone()
+        got = launcher.gradient_with_sums(x, w, kernel_map, transposed, x.clone(), None)[0][
+            end
+        ].clone()
         inner = slice(100, None) if first else slice(900)
         assert_close(got[inner], want[inner])
     del kernel_map, table, x

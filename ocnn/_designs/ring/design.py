@@ -11,16 +11,19 @@ from ocnn._runtime import Gpu, ceil_div
 
 # A tile with fewer taps is done before the ring has filled.
 _MIN_TAPS = 9
-# The sum is never split, so smaller levels would leave multiprocessors idle.
-_MAX_ROWS_DECLINED = 2**14
+# The sum is never split, so a small level would leave multiprocessors idle. Each entry is the input
+# channels and the output channels that a layer must have, and the rows that it must then exceed.
+_ENOUGH_WORK = {
+    "half": ((96, 104, 2**14), (64, 104, 2**15), (80, 80, 2**15), (32, 32, 2**17)),
+    "tf32": ((128, 104, 2**14), (96, 96, 2**15)),
+    "float32": (),
+}
 # The loads of one tap are unrolled.
 _MAX_C_IN = 2048
 # With more, a thread spills registers.
 _MAX_SUMS_PER_THREAD = 128
 # Beside the ring: the loader's indices, the barriers, and room to add up the sums of four warps.
 _OTHER_SHARED_BYTES = 7 * 1024
-# What a stage costs beyond its products, counted in input channels.
-_STAGE_OVERHEAD = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,6 @@ class RingConfig(Config):
         block_in: Input channels of a stage.
         block_out: Output channels of a job.
         stages: Stages of the ring.
-        groups: Groups of taps. Each is sorted by its own masks, and is a launch of its own.
     """
 
     design = "ring"
@@ -41,14 +43,12 @@ class RingConfig(Config):
         "block_in": (32, 64, 96),
         "block_out": (32, 64, 96, 128, 160, 192, 256),
         "stages": range(3, 13),
-        "groups": (1, 2),
     }
 
     block_rows: int = 256
     block_in: int = 96
     block_out: int = 256
     stages: int = 12
-    groups: int = 1
 
 
 class Ring(Design):
@@ -58,7 +58,6 @@ class Ring(Design):
         return (
             gpu.architecture == "sm_90"
             and problem.op in ("forward", "adjoint")
-            and problem.precision != "float32"
             and problem.taps >= _MIN_TAPS
             and problem.c_in % 8 == problem.c_out % 8 == 0
             and problem.c_in <= _MAX_C_IN
@@ -66,22 +65,21 @@ class Ring(Design):
         )
 
     def _has_enough_work(self, problem: Problem, rows: int) -> bool:
-        return rows > _MAX_ROWS_DECLINED
+        return any(
+            problem.c_in >= c_in and problem.c_out >= c_out and rows > fewest
+            for c_in, c_out, fewest in _ENOUGH_WORK[problem.precision_class]
+        )
 
     def fit(self, config: RingConfig, problem: Problem, gpu: Gpu) -> RingConfig:
-        blocks = ceil_div(problem.c_out, config.block_out)
-        block_out = next(n for n in config.allowed["block_out"] if n * blocks >= problem.c_out)
+        block_out = _cheapest(problem.c_out, config.allowed["block_out"], config.block_out, 48)
         block_rows = config.block_rows if block_out < _MAX_SUMS_PER_THREAD else 128
         limit = 32 if problem.precision == "tf32" else config.block_in
         if problem.c_in % 64 == 0:  # Rows of 128 bytes are copied fastest.
             limit = min(limit, 64)
-        block_in = min(
-            (width for width in config.allowed["block_in"] if width <= limit),
-            key=lambda width: ceil_div(problem.c_in, width) * (width + _STAGE_OVERHEAD),
-        )
+        block_in = _cheapest(problem.c_in, config.allowed["block_in"], limit, 16)
         stage_bytes = (block_rows + block_out) * block_in * problem.dtype.itemsize
         stages = min(config.stages, (gpu.shared_memory - _OTHER_SHARED_BYTES) // stage_bytes)
-        return RingConfig(block_rows, block_in, block_out, stages, config.groups)
+        return RingConfig(block_rows, block_in, block_out, stages)
 
     def is_feasible(self, config: RingConfig, problem: Problem, gpu: Gpu) -> bool:
         stage_bytes = (config.block_rows + config.block_out) * config.block_in
@@ -97,3 +95,9 @@ class Ring(Design):
         from ocnn._designs.ring._triton.launcher import RingLauncher
 
         return RingLauncher(problem, config, gpu, norm_dtype)
+
+
+def _cheapest(channels: int, widths: tuple[int, ...], limit: int, overhead: int) -> int:
+    """The width of block that covers the channels best, if each costs so many channels more."""
+    allowed = (width for width in widths if width <= limit)
+    return min(allowed, key=lambda width: ceil_div(channels, width) * (width + overhead))

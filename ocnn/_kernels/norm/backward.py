@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ocnn._kernels.common.activation import RELU, activate_backward
-from ocnn._kernels.common.passes import begin_pass, end_first_pass
+from ocnn._kernels.common.passes import BOTH, begin_pass, end_first_pass
 from ocnn._kernels.norm.blocks import (
     GRAD_MEAN,
     GRAD_SLOPE,
@@ -15,7 +15,9 @@ from ocnn._kernels.norm.blocks import (
     SCALE,
     SHIFT,
     block_rows,
+    count_patches,
     load_stat,
+    patch,
     program_share,
     row_weights,
     store_stat,
@@ -70,6 +72,8 @@ def backward_kernel(
     MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
+    LINES: tl.constexpr,
+    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
     PASSES: tl.constexpr,
 ) -> None:
@@ -83,31 +87,32 @@ def backward_kernel(
     share = program_share(program, programs, channels, MULTIPLE, BLOCK_CHANNELS)
     channels, _, channel, part, parts = share
     count, inside = true_rows(count_ptr, is_padded, rows), channel < channels
-    mean = load_stat(stats_ptr, MEAN, share)
-    scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
     adds = has_residual != 0
 
     if is_second:
-        grad_mean = load_stat(stats_ptr, GRAD_MEAN, share)
-        grad_slope = load_stat(stats_ptr, GRAD_SLOPE, share)
         if adds:
             grad_ptr, grad_stride = grad_residual_ptr, channels
         grad_stride = grad_stride // MULTIPLE * MULTIPLE
-        blocks = tl.cdiv(rows, BLOCK_ROWS)
-        for from_end in range(part, blocks, parts):
-            row = block_rows(blocks - 1 - from_end, BLOCK_ROWS)
-            offsets, mask = row * channels + channel, (row < count) & inside
-            grad = tl.load(grad_ptr + row * grad_stride + channel, mask).to(tl.float32)
-            centred = tl.load(y_ptr + offsets, mask) - mean
+        patches = count_patches(rows, channels, LINES, STRIP)
+        for turn in range(tl.cdiv(patches - program, programs) if PASSES == BOTH else 1):
+            at, column = patch(
+                patches - 1 - program - turn * programs, channels, repeats, LINES, STRIP
+            )
+            places, is_true, stat_ptr = at * channels + column, at < count, stats_ptr + column
+            passed = tl.load(grad_ptr + at * grad_stride + column, is_true).to(tl.float32)
+            offset = tl.load(y_ptr + places, is_true) - tl.load(stat_ptr + MEAN * channels)
+            factor = tl.load(stat_ptr + SCALE * channels)
             if has_residual == 0:
-                grad = activate_backward(grad, centred * scale + shift, activation)
-            weight, is_used = row_weights(repeats, row, count)
-            grad_y = (grad - weight * grad_mean - weight * centred * grad_slope) * scale
-            grad_y = tl.where(is_used, grad_y, 0.0)
-            tl.store(grad_y_ptr + offsets, grad_y, (row < rows) & inside)
-            is_padding = (row >= count) & (row < rows)
-            tl.store(grad_residual_ptr + offsets, 0.0, is_padding & inside & adds)
+                z = offset * factor + tl.load(stat_ptr + SHIFT * channels)
+                passed = activate_backward(passed, z, activation)
+            weight, is_used = row_weights(repeats, at, count)
+            passed -= weight * tl.load(stat_ptr + GRAD_MEAN * channels)
+            passed -= weight * offset * tl.load(stat_ptr + GRAD_SLOPE * channels)
+            tl.store(grad_y_ptr + places, tl.where(is_used, passed * factor, 0.0), at < rows)
+            tl.store(grad_residual_ptr + places, 0.0, (at >= count) & (at < rows) & adds)
     else:
+        mean = load_stat(stats_ptr, MEAN, share)
+        scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
         stride = grad_stride // MULTIPLE * MULTIPLE
         inverse_std = load_stat(stats_ptr, INVERSE_STD, share)
         grads = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)

@@ -34,6 +34,45 @@ def program_share(
 
 
 @triton.jit
+def _line(channels: tl.tensor, STRIP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the strips of a *line*: the fewest rows that are a whole number of strips."""
+    common = tl.minimum(channels & -channels, STRIP)
+    return STRIP // common, channels // common
+
+
+@triton.jit
+def count_patches(
+    rows: tl.tensor, channels: tl.tensor, LINES: tl.constexpr, STRIP: tl.constexpr
+) -> tl.tensor:
+    rows_of_line, strips = _line(channels, STRIP)
+    return tl.cdiv(rows, rows_of_line * LINES) * strips
+
+
+@triton.jit
+def patch(
+    index: tl.tensor,
+    channels: tl.tensor,
+    repeats: tl.tensor,
+    LINES: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the channels of what the second pass takes at a time: one strip of some lines.
+
+    A strip is whole cache lines at any width, and a thread still keeps to the same channels.
+    With weights, STRIP divides the channels, so that the rows are a column.
+    """
+    rows_of_line, strips = _line(channels, STRIP)
+    line, place = (
+        block_rows(index // strips, LINES),
+        index % strips * STRIP + tl.arange(0, STRIP)[None, :],
+    )
+    if repeats is None:
+        return line * rows_of_line + place // channels, place % channels
+    else:
+        return line, place
+
+
+@triton.jit
 def true_rows(count_ptr: tl.tensor, is_padded: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return tl.load(count_ptr.to(tl.pointer_type(tl.int32)), mask=is_padded != 0, other=rows)
 
@@ -61,7 +100,7 @@ def row_weights(repeats: tl.tensor, row: tl.tensor, count: tl.tensor) -> tuple[t
 @triton.jit
 def block_rows(block: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
     """The rows of a block, as an int64 column."""
-    return (block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]).to(tl.int64)
+    return (tl.arange(0, BLOCK_ROWS)[:, None] + block * BLOCK_ROWS).to(tl.int64)
 
 
 @triton.jit

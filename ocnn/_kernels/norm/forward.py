@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ocnn._kernels.common.activation import activate
-from ocnn._kernels.common.passes import begin_pass, end_first_pass
+from ocnn._kernels.common.passes import BOTH, begin_pass, end_first_pass
 from ocnn._kernels.norm.blocks import (
     INVERSE_STD,
     MEAN,
@@ -13,7 +13,8 @@ from ocnn._kernels.norm.blocks import (
     SCALE,
     SHIFT,
     block_rows,
-    load_stat,
+    count_patches,
+    patch,
     program_share,
     row_weights,
     store_stat,
@@ -86,6 +87,8 @@ def forward_kernel(
     MULTIPLE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
+    LINES: tl.constexpr,
+    STRIP: tl.constexpr,
     STAGES: tl.constexpr,
     PASSES: tl.constexpr,
 ) -> None:
@@ -96,17 +99,17 @@ def forward_kernel(
 
     if is_second:
         residual_ptr, _eps, has_residual, activation = epilogue[4:]
-        mean = load_stat(stats_ptr, MEAN, share)
-        scale, shift = load_stat(stats_ptr, SCALE, share), load_stat(stats_ptr, SHIFT, share)
-        blocks = tl.cdiv(rows, BLOCK_ROWS)
-        for from_end in range(part, blocks, parts):
-            row = block_rows(blocks - 1 - from_end, BLOCK_ROWS)
-            offsets, mask = row * channels + channel, (row < count) & inside
-            z = (tl.load(y_ptr + offsets, mask) - mean) * scale + shift
-            z += tl.load(residual_ptr + offsets, mask & (has_residual != 0), 0.0)
-            _weight, is_used = row_weights(repeats, row, count)
-            out = tl.where(is_used, activate(z, activation), 0.0)
-            tl.store(out_ptr + offsets, out, (row < rows) & inside)
+        patches = count_patches(rows, channels, LINES, STRIP)
+        for turn in range(tl.cdiv(patches - program, programs) if PASSES == BOTH else 1):
+            at, column = patch(
+                patches - 1 - program - turn * programs, channels, repeats, LINES, STRIP
+            )
+            places, is_true, stat_ptr = at * channels + column, at < count, stats_ptr + column
+            z = tl.load(y_ptr + places, is_true) - tl.load(stat_ptr + MEAN * channels)
+            z = z * tl.load(stat_ptr + SCALE * channels) + tl.load(stat_ptr + SHIFT * channels)
+            z += tl.load(residual_ptr + places, is_true & (has_residual != 0), 0.0)
+            _weight, is_used = row_weights(repeats, at, count)
+            tl.store(out_ptr + places, tl.where(is_used, activate(z, activation), 0.0), at < rows)
     else:
         # Only the last program needs these, but by then the whole GPU would wait for the loads.
         vectors = load_vectors(epilogue, share)

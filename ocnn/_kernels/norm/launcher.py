@@ -1,6 +1,7 @@
 """Allocates for the norm's kernels, and launches them."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _BLOCK_CHANNELS = 32
 # The backward pass keeps eight blocks in shared memory, and every supported card has room for that.
 _BLOCK_BYTES = 8192
 _STAGES = 3
+_STRIP, _PATCH_BYTES = 64, 8192
 # Each program of the first pass adds a partial sum that one of them has to read. So there are few,
 # and each takes several blocks unless multiprocessors would idle.
 _PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -54,12 +56,14 @@ class NormLauncher:
         is_weighted: bool = False,
     ) -> None:
         self._block_rows = _BLOCK_BYTES // (_BLOCK_CHANNELS * dtype.itemsize)
+        self._strip = math.gcd(channels, _STRIP) if is_weighted else _STRIP
+        self._lines = _PATCH_BYTES // (self._strip * dtype.itemsize)
         self._channel_blocks = ceil_div(channels, _BLOCK_CHANNELS)
         self._min_parts = ceil_div(multiprocessors, self._channel_blocks)
         programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         self._max_parts = max(1, programs // self._channel_blocks)
         self._grid = functools.lru_cache(32)(self._find_grid)
-        self._multiple = 1 if channels % 8 else 8
+        self._channels, self._multiple = channels, 1 if channels % 8 else 8
 
         no_repeats: dict[str, Any] = {} if is_weighted else {"repeats": None}
         passes: Any = functools.partial(
@@ -68,6 +72,8 @@ class NormLauncher:
             MULTIPLE=self._multiple,
             BLOCK_ROWS=self._block_rows,
             BLOCK_CHANNELS=_BLOCK_CHANNELS,
+            LINES=self._lines,
+            STRIP=self._strip,
             STAGES=_STAGES,
             **no_repeats,
         )
@@ -136,7 +142,8 @@ class NormLauncher:
         grad_beta = allocate(y, (channels,), self._norm_dtype)
         inputs = grad, y if more_grad is None else more_grad, y, y if out is None else out, stats
         outputs = grad_y, grad_residual, grad_gamma, grad_beta
-        flags = more_grad is not None, has_residual, activation
+        # As after a residual, the second pass then finds the gradient past the activation.
+        flags = more_grad is not None, has_residual or sums is not None, activation
         extent = y if count is None else count, count is not None, rows, channels, *repeats
         programs, _ = self._grid(rows)
         args = *inputs, *outputs, stride, *flags, *extent
@@ -157,8 +164,10 @@ class NormLauncher:
         blocks = ceil_div(rows, self._block_rows)
         parts = max(blocks // _MIN_BLOCKS, self._min_parts)
         parts = min(parts, self._max_parts, blocks)
-        programs = parts * self._channel_blocks, blocks * self._channel_blocks
-        return programs, PARTIAL_SUMS.value + 2 * parts
+        common = math.gcd(self._channels, self._strip)
+        strips, rows_of_line = self._channels // common, self._strip // common
+        patches = ceil_div(rows, rows_of_line * self._lines) * strips
+        return (parts * self._channel_blocks, patches), PARTIAL_SUMS.value + 2 * parts
 
 
 def norm_launcher(

@@ -18,6 +18,8 @@ _MIN_ROWS_TO_SORT = 8 * TILE.value
 # Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
 # pays off once a layer does this many multiplications per tap (rows * c_in * c_out).
 _WORK_TO_REPAY_SORT = 3 * 10**9
+# Up to 8 taps, a key is one byte, and the sort takes a third of that time.
+_TAPS_IN_A_BYTE, _BYTE_SORT_GAIN = 8, 3
 # For a kernel with more than 9 taps, that threshold is divided by 48. A 3x3x3 kernel has about four
 # times as many taps to skip, and about twelve convolutions of a level share one sorted plan.
 _MAX_TAPS_OF_SMALL_KERNEL, _LARGE_KERNEL_SORT_GAIN = 9, 48
@@ -31,6 +33,8 @@ class TilePlanner:
         work_to_sort = _WORK_TO_REPAY_SORT // (
             _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
         )
+        if problem.taps <= _TAPS_IN_A_BYTE:
+            work_to_sort //= _BYTE_SORT_GAIN
         self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
         self._problem = problem
 

@@ -18,7 +18,13 @@ from ocnn._designs.plain._triton.indexing import (
 from ocnn._designs.plain._triton.split_k import SumPartials
 from ocnn._designs.plain._triton.transpose import transpose_kernel, transpose_weights
 from ocnn._designs.plain.config import PlainConfig
-from ocnn._kernels import LANES, TILE, TilePlanner, apply_epilogue, specialize_with_epilogue
+from ocnn._kernels import (
+    LANES,
+    TILE,
+    TilePlanner,
+    apply_epilogue,
+    specialize_with_epilogue,
+)
 from ocnn._operands import Epilogue, KernelMap, Problem
 from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
 
@@ -29,9 +35,14 @@ _MIN_STEPS_PER_SPLIT = 4
 # wait for its longest tiles. So a loop of at least _LONG_LOOP steps is still split in two, as long
 # as the layer has at most _HALVED_SHARE of the wanted programs.
 _LONG_LOOP, _HALVED_SHARE = 100, 0.6
-# Where the sum over a 3x3x3 kernel is split anyway, it is split into groups of taps, each sorted by
-# its own masks.
-_TAPS_TO_GROUP, _GROUPS = 27, 3
+# A 3x3x3 layer's sum may be split into three groups of taps, each sorted by its own masks. That
+# skips more taps, but each group writes a float32 result. So it pays only where the products are
+# dear: from so many input channels, and on levels that are too small to be bound by memory.
+_GROUPS, _TAPS_TO_GROUP = 3, 27
+_C_IN_TO_GROUP = {"half": 384, "tf32": 256, "float32": 64}
+_ROWS_TO_GROUP = range(2**13 + 1, 2**14 + 1)
+# True float32 gains on all levels with this much work for each tap, and with results of this size.
+_FLOAT32_WORK_TO_GROUP, _MAX_GROUPED_ELEMENTS = 10**8, 2**23
 # Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
 # still costs less than launching another kernel to make a transposed copy.
 _WORK_TO_TRANSPOSE = 5 * 10**8
@@ -213,13 +224,13 @@ class ImplicitGemm:
         }
         self._sum = SumPartials(problem.dtype, problem.c_out, norm_dtype=norm_dtype)
         self._planner = TilePlanner(problem)
-        self._may_group = problem.taps == _TAPS_TO_GROUP and config.split_k > 0
+        self._grouped_rows = _grouped_rows(problem) if config.split_k else range(0)
         self.kernels = (
             *self._gemms.values(),
             self._sum.kernel,
             *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
             *self._planner.kernels(),
-            *(self._planner.kernels(_GROUPS) if self._may_group else ()),
+            *(self._planner.kernels(_GROUPS) if self._grouped_rows else ()),
         )
 
     def __call__(
@@ -233,7 +244,7 @@ class ImplicitGemm:
     ) -> Tensor:
         spec, c_out = kernel_map.spec, self._problem.c_out
         rows = spec.sources if transposed else spec.targets
-        groups = self._groups(rows)
+        groups = _GROUPS if rows in self._grouped_rows else 1
         if kernel_map.table is None:
             tiles, count, tile_size = x, ceil_div(rows, TILE.value), 0
         else:
@@ -249,7 +260,8 @@ class ImplicitGemm:
         has_one_tap = transposed and spec.partition
         splits = 1 if has_one_tap else self._splits(programs, groups)
         parts = splits * groups
-        partials = y = allocate(x, (rows, c_out), x.dtype)
+        in_place = epilogue and epilogue[0].may_overwrite_residual
+        partials = y = epilogue[0].residual if in_place else allocate(x, (rows, c_out), x.dtype)
         if parts > 1:
             partials = allocate(x, (parts, rows, c_out), torch.float32)
         pointers = x, weights, y if bias is None else bias, y, partials, tiles
@@ -269,17 +281,20 @@ class ImplicitGemm:
             self._sum(partials, y, parts, rows * c_out, False, *epilogue)
         return y
 
-    def _groups(self, rows: int) -> int:
-        if not (self._may_group and self._planner.sorts(rows)):
-            return 1
-        programs = ceil_div(rows, TILE.value) * self._programs_per_tile
-        return _GROUPS if self._splits(programs) > 1 else 1
-
     def _splits(self, programs: int, groups: int = 1) -> int:
         if groups > 1:
             return max(1, min(self._wanted_programs // programs, self._max_splits // groups))
         fewest = 2 if programs <= self._most_to_halve else 1
         return max(fewest, min(self._wanted_programs // programs, self._max_splits))
+
+
+def _grouped_rows(problem: Problem) -> range:
+    if problem.taps != _TAPS_TO_GROUP or problem.c_in < _C_IN_TO_GROUP[problem.precision_class]:
+        return range(0)
+    if problem.precision != "float32":
+        return _ROWS_TO_GROUP if problem.c_out >= 128 else range(0)
+    fewest = _FLOAT32_WORK_TO_GROUP // (problem.c_in * problem.c_out)
+    return range(max(fewest, 2**11), _MAX_GROUPED_ELEMENTS // problem.c_out)
 
 
 def _specialize(

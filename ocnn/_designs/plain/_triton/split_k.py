@@ -9,6 +9,8 @@ from ocnn._kernels import apply_epilogue, specialize_with_epilogue
 from ocnn._operands import Epilogue
 from ocnn._runtime import ceil_div
 
+FEW_PARTIALS = 4, 512
+
 
 @triton.jit
 def _sum_partials_kernel(
@@ -52,7 +54,7 @@ class SumPartials:
 
     The partials form `segments` consecutive groups, and each group is summed separately. With more
     than one group, the index at which each ends is stored after the last partial, as a float32.
-    `many_partials` selects a block shape that suits many small partials.
+    `block` is the partials and the values that a program adds at a time.
     """
 
     def __init__(
@@ -60,19 +62,20 @@ class SumPartials:
         dtype: torch.dtype,
         width: int,
         segments: int = 1,
-        many_partials: bool = False,
+        block: tuple[int, int] = FEW_PARTIALS,
         norm_dtype: torch.dtype | None = None,
     ) -> None:
-        self._block = 64 if many_partials else 512
+        depth, self._block = block
         self._width, self._segments = width, segments
         self.kernel = specialize_with_epilogue(
             _sum_partials_kernel,
             (torch.float32, dtype, *["i32"] * 4),
             dtype,
             norm_dtype,
+            options=(("num_warps", 8 if depth > 64 else 4),),
             SEGMENTED=segments > 1,
             SIZE_MULTIPLE=4 if width % 4 == 0 else 1,
-            BLOCK_PARTIALS=64 if many_partials else 4,
+            BLOCK_PARTIALS=depth,
             BLOCK=self._block,
         )
 

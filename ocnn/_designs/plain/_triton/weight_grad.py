@@ -18,7 +18,7 @@ from ocnn._designs.plain._triton.indexing import (
 )
 from ocnn._designs.plain._triton.pair_plan import pair_kernels, pair_plan
 from ocnn._designs.plain._triton.scaled_half import ScaleToHalf, unscale
-from ocnn._designs.plain._triton.split_k import SumPartials
+from ocnn._designs.plain._triton.split_k import FEW_PARTIALS, SumPartials
 from ocnn._designs.plain.config import PlainConfig
 from ocnn._kernels import LANES, TILE
 from ocnn._operands import KernelMap, Problem
@@ -26,9 +26,9 @@ from ocnn._runtime import Gpu, allocate, ceil_div, specialize
 
 # A worker with fewer rows than this spends longer on its partial result than on its sum.
 _MIN_ROWS_PER_WORKER = 512
-# With at most this many weights, there are hundreds of partial results to add up and not just a
-# few.
-_SMALL_WEIGHTS = 27 * 64 * 64
+# The fewer the weights, the more workers there are, and the more partial results to add up. Each
+# entry is a number of weights, and the block of `SumPartials` for that many or fewer.
+_SUM_BLOCKS = (27 * 32 * 32, (128, 64)), (27 * 56 * 56, (64, 64)), (27 * 96 * 128, (16, 256))
 # Each tap's pairs are dense in different parts of the table. Over a long table, the workers of
 # different taps therefore drift apart and stop sharing rows in the L2 cache. A table of more than
 # two windows is processed with one launch per window.
@@ -277,8 +277,9 @@ class WeightGrad:
             BLOCK_PAIRS=config.block_rows,
             **constants,
         )
-        many_partials = not is_general and taps * c_in * c_out <= _SMALL_WEIGHTS
-        self._sum = SumPartials(torch.float32, c_out, segments=taps, many_partials=many_partials)
+        blocks = (block for most, block in _SUM_BLOCKS if taps * c_in * c_out <= most)
+        block = FEW_PARTIALS if is_general else next(blocks, FEW_PARTIALS)
+        self._sum = SumPartials(torch.float32, c_out, taps, block)
         self.kernels = (
             self._multiply,
             self._sum.kernel,

@@ -6,22 +6,26 @@ import torch
 from torch import Tensor
 
 from ocnn._designs.ring._triton import output
-from ocnn._designs.ring._triton.kernel import ring_kernel
-from ocnn._designs.ring._triton.schedule import Schedule, schedule, schedule_kernels
+from ocnn._designs.ring._triton.kernel import REGISTERS, ring_kernel
+from ocnn._designs.ring._triton.schedule import schedule, schedule_kernels
 from ocnn._designs.ring._triton.weights import arrange_kernel
 from ocnn._designs.ring.design import RingConfig
 from ocnn._kernels import TilePlanner, given_sums_kernels, specialize_with_epilogue
 from ocnn._operands import NO_ACTIVATION, Epilogue, KernelMap, NormTape, Problem
-from ocnn._runtime import Gpu, TensorMap, allocate, ceil_div, specialize, unaligned
+from ocnn._runtime import Gpu, Kernel, TensorMap, allocate, ceil_div, specialize, unaligned
+
+_STORE, _AFFINE = output.STORE.value, output.AFFINE.value
+_SUM_OUTPUT, _SUM_GRADIENT = output.SUM_OUTPUT.value, output.SUM_GRADIENT.value
 
 
 class _Output(NamedTuple):
-    """What the kernel does with its sums. `output.py` describes the modes."""
+    """What the kernel does with its products. `output.py` describes the modes."""
 
     mode: int
+    term: Tensor | None = None
+    overwrites_term: bool = False
     activation: int = NO_ACTIVATION
-    added: Tensor | None = None
-    count: Tensor | None = None
+    true_rows: Tensor | None = None
     norm: NormTape | None = None
 
 
@@ -34,42 +38,22 @@ class RingLauncher:
         self._problem, self._config, self._programs = problem, config, gpu.multiprocessors
         self._planner, dtype = TilePlanner(problem), problem.dtype
         self._width = width = min(config.block_in & -config.block_in, 128 // dtype.itemsize)
-        self._in_blocks = ceil_div(problem.c_in, config.block_in) * config.block_in // width
+        slices = ceil_div(problem.c_in, config.block_in) * config.block_in // width
         padded_out = ceil_div(problem.c_out, config.block_out) * config.block_out
-        self._arranged_rows = problem.taps * self._in_blocks * padded_out
+        self._arranged_rows = problem.taps * slices * padded_out
+        self._sizes = problem.taps, problem.c_in, problem.c_out, slices, config.block_out
 
-        single, index = torch.float32, torch.int32
-        types = dtype, dtype, single, single, "i32", "i32"
+        types = dtype, dtype, torch.float32, torch.float32, "i32", "i32"
         self._arrange = specialize_with_epilogue(
             arrange_kernel, types, dtype, norm_dtype, WIDTH=width
         )
-        head = 1 << config.block_out.bit_length() - 1
-        maps = (
-            TensorMap(dtype, height, width) for height in (head, config.block_out - head or head)
-        )
-        results = dtype, "i32", "i32", single, (dtype, "i32", "i32"), (dtype, dtype, single)
-        extent, plan = (unaligned(index), "i32", "i32"), (index, "i32", "i32")
-        # A thread of the loader keeps the address of each row that it copies from.
-        has_many_rows = config.block_rows * width * dtype.itemsize > 128 * 128
-        self._multiply = specialize(
-            ring_kernel,
-            (dtype, *maps, results, extent, plan, (index,) * 4),
-            (("num_warps", 4), ("maxnreg", 168)),
-            C_IN=problem.c_in,
-            C_OUT=problem.c_out,
-            HALF=config.block_rows // 2,
-            BLOCK_IN=config.block_in,
-            BLOCK_OUT=config.block_out,
-            STAGES=config.stages,
-            CHAINS=config.groups > 1,
-            LOADER_REGISTERS=104 if has_many_rows else 72,
-        )
+        self._multiply = _specialize(problem, config, width)
         self.kernels = (
             self._multiply,
             self._arrange,
             *schedule_kernels(),
-            *self._planner.kernels(config.groups),
-            *(() if norm_dtype else given_sums_kernels(dtype, single)),
+            *self._planner.kernels(),
+            *(() if norm_dtype else given_sums_kernels(dtype, torch.float32)),
         )
 
     def __call__(
@@ -81,10 +65,10 @@ class RingLauncher:
         transposed: bool,
         *epilogue: Epilogue,
     ) -> Tensor:
-        wanted = _Output(output.STORE.value if bias is None else output.AFFINE.value)
+        wanted = _Output(_STORE if bias is None else _AFFINE)
         for one in epilogue:
-            residual = one.residual if one.has_residual else None
-            wanted = _Output(output.AFFINE.value, one.activation, residual)
+            term = one.residual if one.has_residual else None
+            wanted = _Output(_AFFINE, term, one.may_overwrite_residual, one.activation)
         return self._launch(x, weights, bias, kernel_map, transposed, wanted, *epilogue)[0]
 
     def output_with_sums(
@@ -95,7 +79,7 @@ class RingLauncher:
         transposed: bool,
         count: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        wanted = _Output(output.SUM_OUTPUT.value, count=count)
+        wanted = _Output(_SUM_OUTPUT, true_rows=count)
         return self._launch(x, weights, None, kernel_map, transposed, wanted)
 
     def gradient_with_sums(
@@ -107,12 +91,9 @@ class RingLauncher:
         added: Tensor | None,
         norm: NormTape | None,
     ) -> tuple[Tensor, Tensor | None]:
-        if norm is None:
-            wanted = _Output(
-                output.STORE.value if added is None else output.AFFINE.value, added=added
-            )
-        else:
-            wanted = _Output(output.SUM_GRADIENT.value, NO_ACTIVATION, added, norm.true_rows, norm)
+        wanted = _Output(_STORE if added is None else _AFFINE, added, added is not None)
+        if norm is not None:
+            wanted = wanted._replace(mode=_SUM_GRADIENT, true_rows=norm.true_rows, norm=norm)
         return self._launch(grad, weights, None, kernel_map, transposed, wanted)
 
     def _launch(
@@ -125,65 +106,48 @@ class RingLauncher:
         wanted: _Output,
         *epilogue: Epilogue,
     ) -> tuple[Tensor, Tensor | None]:
-        (_, _, taps, c_in, c_out), config, spec = self._problem, self._config, kernel_map.spec
-        mode, activation, added, count, norm = wanted
+        spec, c_out = kernel_map.spec, self._problem.c_out
         rows = spec.sources if transposed else spec.targets
-        tiles = self._planner.plan(kernel_map, transposed, rows, config.groups)
-        key = transposed and not spec.symmetric, self._planner.sorts(rows)
-        launches = kernel_map.derived(
-            (schedule, key, config.groups, config.block_rows), self._schedules, tiles
-        )
+        mode, term, overwrites_term, activation, count, norm = wanted
+        tiles = self._planner.plan(kernel_map, transposed, rows)
+        shape = spec.taps, self._config.block_rows, self._programs
+        key = schedule, transposed and not spec.symmetric, self._planner.sorts(rows), shape
+        found = kernel_map.derived(key, schedule, tiles, *shape)
 
         # A pointer that is not read is given any tensor.
         arranged = vectors = sums = allocate(x, (self._arranged_rows, self._width), x.dtype)
-        if is_affine := mode == output.AFFINE.value:
+        if has_vectors := mode == _AFFINE:
             vectors = allocate(x, (2, c_out), torch.float32)
-        if has_sums := mode >= output.SUM_OUTPUT.value:
+        if has_sums := mode >= _SUM_OUTPUT:
             sums = allocate(x, (2 * self._programs, 2, c_out), torch.float32)
-        pointers = weights, arranged, x if bias is None else bias, vectors
-        order = transposed, transposed and spec.symmetric
-        sizes = taps, c_in, c_out, self._in_blocks, config.block_out
-        self._arrange(
-            self._arranged_rows // 32,
-            *pointers,
-            bias is not None,
-            is_affine,
-            *epilogue,
-            *order,
-            *sizes,
-        )
+        operands = weights, arranged, x if bias is None else bias, vectors, bias is not None
+        layout = transposed, transposed and spec.symmetric, *self._sizes
+        self._arrange(self._arranged_rows // 32, *operands, has_vectors, *epilogue, *layout)
 
-        y = allocate(x, (rows, c_out), x.dtype)
-        of_norm = (x, x, sums) if norm is None else (norm.y, norm.out, sums)
+        y = term if term is not None and overwrites_term else allocate(x, (rows, c_out), x.dtype)
+        matrices = x if term is None else term, *((x, x) if norm is None else (norm.out, norm.y))
+        results = y, mode, activation, term is not None, matrices, (vectors, sums)
         extent = x if count is None else count, count is not None, rows
-        for group, (part, found) in enumerate(launches):
-            is_last = group == config.groups - 1
-            of_added = x if added is None else added, is_last and added is not None, group > 0
-            results = (
-                y,
-                mode if is_last else output.STORE.value,
-                activation,
-                vectors,
-                of_added,
-                of_norm,
-            )
-            lengths = found.jobs.shape[0], found.codes.shape[1]
-            self._multiply(
-                self._programs,
-                x,
-                arranged,
-                arranged,
-                results,
-                extent,
-                (part, *part.shape),
-                found,
-                *lengths,
-            )
+        work = (tiles, *tiles.shape), found, *extent, found.jobs.shape[0], found.codes.shape[1]
+        self._multiply(self._programs, x, arranged, arranged, results, *work)
         return y, sums if has_sums else None
 
-    def _schedules(self, tiles: Tensor) -> list[tuple[Tensor, Schedule]]:
-        config, taps = self._config, ceil_div(self._problem.taps, self._config.groups)
-        return [
-            (part, schedule(part, taps, config.block_rows, self._programs))
-            for part in tiles.chunk(config.groups)
-        ]
+
+def _specialize(problem: Problem, config: RingConfig, width: int) -> Kernel:
+    dtype, index, head = problem.dtype, torch.int32, 1 << config.block_out.bit_length() - 1
+    maps = (TensorMap(dtype, height, width) for height in (head, config.block_out - head or head))
+    results = dtype, "i32", "i32", "i32", (dtype,) * 3, (torch.float32,) * 2
+    # A thread of the loader keeps the address of each row that it copies from.
+    has_many_rows = config.block_rows * width * dtype.itemsize > 128 * 128
+    return specialize(
+        ring_kernel,
+        (dtype, *maps, results, (index, "i32", "i32"), (index,) * 4, unaligned(index)),
+        (("num_warps", 4), ("maxnreg", REGISTERS.value)),
+        C_IN=problem.c_in,
+        C_OUT=problem.c_out,
+        HALF=config.block_rows // 2,
+        BLOCK_IN=config.block_in,
+        BLOCK_OUT=config.block_out,
+        STAGES=config.stages,
+        LOADER_REGISTERS=104 if has_many_rows else 72,
+    )

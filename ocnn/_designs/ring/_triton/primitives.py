@@ -22,19 +22,6 @@ def count_bits(mask: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, mask: gl.tensor) -> None:
-    """Starts to bring these addresses into the L2 cache."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [pointers, mask.to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )
-
-
-@gluon.jit
 def swap_lanes(values: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
     """Exchanges float32 values between the threads of a warp whose numbers differ in this bit."""
     return gl.inline_asm_elementwise(
@@ -84,7 +71,8 @@ def gated(values: gl.tensor, gate: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def next_stage(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """The phase is the parity of the lap, by which a barrier tells its uses apart."""
-    wraps = stage == STAGES - 1
+def next_stage(at: gl.tensor, barriers: gl.tensor) -> tuple[gl.tensor, ...]:
+    """A place in the ring is a stage and the parity of the lap, which its barriers count too."""
+    stage, phase = at
+    wraps = stage == barriers.shape[0] - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)

@@ -1,7 +1,8 @@
 """Deals a tile plan to the persistent programs, without synchronising with the host.
 
 A *job* is one tile or two neighbouring ones, and has two halves. A program does one job in each
-*turn*. A *step* is one tap of a job, and is left out if neither half has that tap.
+*turn*. A *step* is one tap of a job, and is left out if neither half has that tap. Each job ends
+with a step that names its output rows in the place of input rows.
 """
 
 import functools
@@ -19,6 +20,7 @@ from ocnn._runtime import Kernel, ceil_div, specialize
 CHUNK = tl.constexpr(4)
 # A step's code is its tap, plus HAS_TAP if the first half has it and 2 * HAS_TAP for the second.
 HAS_TAP = tl.constexpr(LANES.value)
+OWN_ROWS = tl.constexpr(LANES.value - 1)  # The tap of a job's last step.
 # Jobs are balanced in runs of at most so many, which keeps the programs near each other in the
 # table, and so in the L2 cache.
 _RUN = tl.constexpr(1024)
@@ -111,17 +113,18 @@ def _list_steps_kernel(
         tl.store(job_ptr + 1, first, turn < turns)
         tl.store(job_ptr + 2, second, turn < turns)
 
-        either = first | second
-        steps, is_step = _count_bits(either), (either >> tap & 1) != 0
-        step = count + tl.cumsum(steps, 0) - steps + _count_bits(either & earlier)
-        code = tap + ((first >> tap & 1) + 2 * (second >> tap & 1)) * HAS_TAP
-        tl.store(codes_ptr + step, code, is_step)
+        either, is_end = first | second, (tap == OWN_ROWS) & (job >= 0)
+        steps, is_step = _count_bits(either) + (job >= 0), is_end | ((either >> tap & 1) != 0)
+        step, code = count + tl.cumsum(steps, 0) - steps + _count_bits(either & earlier), tap
         for half in tl.static_range(2):
-            own = second if half else first
+            own, tile = second if half else first, (job << has_pairs) + half * has_pairs
             column = _count_bits(tl.where(has_pairs != 0, own, either) & earlier)
-            start = (job << has_pairs) * tile_size + (column + 1) * (TILE // LANES) + 1
-            start += half * tl.where(has_pairs != 0, tile_size, TILE // 2 // LANES)
-            tl.store(starts_ptr + 2 * step + half, start * (own >> tap & 1), is_step)
+            start = tile * tile_size + half * (1 - has_pairs) * (TILE // 2 // LANES)
+            start += tl.where(is_end, 0, (column + 1) * (TILE // LANES) + 1)
+            has_tap = tl.where(is_end, tile < plan[1], own >> tap & 1)
+            tl.store(starts_ptr + 2 * step + half, start * has_tap, is_step)
+            code += has_tap * (HAS_TAP << half)
+        tl.store(codes_ptr + step, code, is_step)
         count += tl.sum(steps)
     tl.store(counts_ptr + program, count)
     tl.store(codes_ptr + count + tap, 0, tap < 3 * CHUNK)
@@ -142,7 +145,7 @@ def schedule(tiles: Tensor, taps: int, block_rows: int, programs: int) -> Schedu
     deal, list_steps = schedule_kernels()
     plan, has_pairs = (tiles, *tiles.shape), int(block_rows > TILE.value)
     turns = ceil_div(len(tiles), programs << has_pairs)
-    capacity = (ceil_div(turns * taps, CHUNK.value) + 3) * CHUNK.value
+    capacity = (ceil_div(turns * (taps + 1), CHUNK.value) + 3) * CHUNK.value
     found = Schedule(
         tiles.new_empty(turns, programs, 3),
         tiles.new_empty(programs),

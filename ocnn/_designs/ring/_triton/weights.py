@@ -28,7 +28,7 @@ def arrange_kernel(
     block_out: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program moves 32 by WIDTH weights. Some also fold the bias and the norm into two vectors."""
+    """A program moves 32 by WIDTH weights. Some also fold the bias and the norm together."""
     program, pieces = tl.program_id(0), block_out // 32
     out_blocks = tl.cdiv(c_out, block_out)
     in_block, rest = program // pieces % in_blocks, program // pieces // in_blocks
