@@ -7,9 +7,16 @@ With the flips taken away, gradients in half precision can be compared closely.
 import contextlib
 
 import pytest
+import torch
 from torch.nn import functional
 
-from ocnn._fusion import stages
+from ocnn._fusion import head, stages
+
+
+def on_points(out, places):
+    """What a head that runs on nodes gives each query. A lost one is counted in a row of zeros."""
+    turn = torch.arange(len(places), device=places.device) % head._ZERO_ROWS
+    return out[places.where(places < len(out) - 1, len(out) - 1 - head._ZERO_ROWS + turn)]
 
 
 @contextlib.contextmanager
@@ -25,8 +32,7 @@ def record_relus():
     def recorded_norm(norm, y, sums, residual, activation, tape):
         out = fused_norm(norm, y, sums, residual, activation, tape)
         if activation is stages.ACTIVATIONS[True]:
-            # A head that runs on nodes has a mask for each query in the oracle.
-            masks.append(out[norm.repeats[0][1]] > 0 if norm.repeats else out > 0)
+            masks.append((on_points(out, norm.repeats[0][1]) if norm.repeats else out) > 0)
         return out
 
     with pytest.MonkeyPatch.context() as patch:

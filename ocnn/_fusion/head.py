@@ -23,12 +23,17 @@ _MIN_ENTRIES_PER_ROW = 0.75
 
 
 def run_head(
-    data: Tensor, index: Tensor, chains: Sequence[ChainOperands], last: tuple[Tensor, Any]
+    data: Tensor,
+    index: Tensor,
+    points: Tensor,
+    chains: Sequence[ChainOperands],
+    last: tuple[Tensor, Any],
 ) -> Tensor | None:
     """`linear(run_chains(gather_rows(data, index), chains), *last)`, for one stage on single rows.
 
     It is None where `run_chains` is. Both orders are right for any sizes, so a graph may keep the
-    one that it was captured with.
+    one that it was captured with. An entry whose x, y or z in `points` is not finite must be -1. It
+    then gets NaN, and passes no gradient back.
     """
     from ocnn import _kernels
 
@@ -37,14 +42,18 @@ def run_head(
     entries, rows = index.shape[0], data.shape[0]
     if entries < max(2, _MIN_ENTRIES_PER_ROW * rows):
         hidden = run_chains(gather_rows(data, index), chains)
-        return None if hidden is None else linear(hidden, *last)
+        is_finite = points[:, :3].isfinite().all(1, keepdim=True)
+        return None if hidden is None else linear(hidden, *last).where(is_finite, torch.nan)
+    points = points if points.is_floating_point() else points.float()
     length = true_row_count(entries)
-    sources, places, counts = _kernels.count_reads(index, length, rows, _ZERO_ROWS)
+    sources, places, counts = _kernels.count_reads(index, points, length, rows, _ZERO_ROWS)
     repeats = counts, places, counts if length is None else length, length is not None, entries
     hidden = run_chains(_RowsInUse.apply(data, sources), chains, repeats)
     if hidden is None:
         return None
-    return gather_rows((project if _fits(hidden, *last) else linear)(hidden, *last), places)
+    scores = (project if _fits(hidden, *last) else linear)(hidden, *last)
+    scores[-1].fill_(torch.nan)
+    return gather_rows(scores, places)
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -70,4 +79,4 @@ class _RowsInUse(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # No row has moved, and the norm has given those of weight 0 no gradient.
-        return grad[:-_ZERO_ROWS], None
+        return grad[: -_ZERO_ROWS - 1], None

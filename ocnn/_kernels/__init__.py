@@ -12,7 +12,6 @@ from ocnn._kernels.concatenate import Concatenation, concatenate_kernel
 from ocnn._kernels.norm import NormLauncher, given_sums_kernels, norm_launcher
 from ocnn._kernels.rows import (
     count_reads,
-    fill_lost_rows,
     gather_kernel,
     gather_rows,
     max_pool,
@@ -43,7 +42,6 @@ __all__ = [
     "concatenate_kernel",
     "count_reads",
     "end_first_pass",
-    "fill_lost_rows",
     "gather_kernel",
     "gather_rows",
     "gathering_map",

@@ -65,32 +65,12 @@ def _gather_kernel(
 
 
 @triton.jit
-def _fill_lost_kernel(
-    out_ptr: tl.tensor,
-    data_ptr: tl.tensor,
-    points_ptr: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    fills_nan: tl.tensor,
-    MULTIPLE: tl.constexpr,
-) -> None:
-    channels, row, channel, mask = _program_block(
-        rows, channels, MULTIPLE, GATHER_ROWS, BLOCK_CHANNELS
-    )
-    offsets, is_finite = row[:, None] * channels + channel, row < rows
-    for axis in tl.static_range(3):
-        is_finite &= tl.abs(tl.load(points_ptr + row * 4 + axis, row < rows, 0.0)) < float("inf")
-    fill = tl.where(fills_nan != 0, float("nan"), 0.0)
-    values = tl.where(is_finite[:, None], tl.load(data_ptr + offsets, mask), fill)
-    tl.store(out_ptr + offsets, values, mask)
-
-
-@triton.jit
 def _count_kernel(
     index_ptr: tl.tensor,
     places_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     sources_ptr: tl.tensor,
+    points_ptr: tl.tensor,
     length_ptr: tl.tensor,
     is_padded: tl.tensor,
     length: tl.tensor,
@@ -101,7 +81,12 @@ def _count_kernel(
     is_true = entry < tl.load(length_ptr, mask=is_padded != 0, other=length)
     index = tl.load(index_ptr + entry, is_true, -1)
     place = tl.where(index >= 0, index, rows + entry.to(tl.int32) % zero_rows)
-    tl.store(places_ptr + entry, tl.where(is_true, place, -1), entry < length)
+    is_lost = tl.zeros_like(is_true)
+    for axis in tl.static_range(3):
+        coordinate = tl.load(points_ptr + entry * 4 + axis, is_true & (index < 0), 0)
+        is_lost |= ~(tl.abs(coordinate) < float("inf"))
+    read = tl.where(is_lost, rows + zero_rows, place)
+    tl.store(places_ptr + entry, tl.where(is_true, read, -1), entry < length)
     tl.store(sources_ptr + place, index, index >= 0)
     tl.atomic_add(counts_ptr + place, 1, is_true, sem="relaxed")
 
@@ -162,16 +147,9 @@ def gather_kernel(
 
 
 @functools.cache
-def fill_lost_kernel(dtype: torch.dtype, multiple: int) -> Kernel:
-    return specialize(
-        _fill_lost_kernel, (dtype, dtype, unaligned(torch.float32)), MULTIPLE=multiple
-    )
-
-
-@functools.cache
-def count_kernel() -> Kernel:
-    types = torch.int64, torch.int64, torch.int32, torch.int64, unaligned(torch.int32)
-    return specialize(_count_kernel, types)
+def count_kernel(points: torch.dtype) -> Kernel:
+    types = torch.int64, torch.int64, torch.int32, torch.int64
+    return specialize(_count_kernel, (*types, unaligned(points), unaligned(torch.int32)))
 
 
 @functools.cache
@@ -226,37 +204,28 @@ def scatter_add_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
     return total.to(data.dtype)
 
 
-def fill_lost_rows(data: Tensor, points: Tensor, fills_nan: bool) -> Tensor:
-    """A copy with NaN or zeros in each row whose float32 point (x, y, z, _) is not finite."""
-    out, kernel = (
-        data.new_empty(data.shape),
-        fill_lost_kernel(data.dtype, math.gcd(data.shape[1], 8)),
-    )
-    _launch_over(
-        kernel, GATHER_ROWS, out, (aligned_contiguous(data), points.contiguous()), fills_nan
-    )
-    return out
-
-
 def count_reads(
-    index: Tensor, length: Tensor | None, rows: int, zero_rows: int
+    index: Tensor, points: Tensor, length: Tensor | None, rows: int, zero_rows: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits `gather_rows` by an int64 index in two: by `sources`, and then by `places`.
 
-    Between them lie `rows + zero_rows` rows. Those that are read keep their place, all others are
-    zeros, and the entries of -1 take the last `zero_rows` in turn.
+    Between them lie `rows + zero_rows + 1` rows. Those that are read keep their place, all others
+    are zeros, and the entries of -1 take the `zero_rows` in turn.
 
     Args:
+        points: Floats (entries, 4). An entry of -1 whose x, y or z is not finite is counted like
+            any other, but its place is the last row.
         length: The int32 number of true entries, if padding follows them. Its place is -1.
 
     Returns:
-        `sources`, `places`, and the int32 count of each row in `places`.
+        `sources`, `places`, and the int32 count of each row.
     """
-    entries, sources = index.shape[0], index.new_full((rows + zero_rows,), -1)
+    entries, sources = index.shape[0], index.new_full((rows + zero_rows + 1,), -1)
     places, counts = torch.empty_like(index), torch.zeros_like(sources, dtype=torch.int32)
     extent = counts if length is None else length, length is not None, entries, rows, zero_rows
     programs = ceil_div(entries, _COUNTED_ENTRIES.value)
-    count_kernel()(programs, aligned_contiguous(index), places, counts, sources, *extent)
+    tensors = aligned_contiguous(index), places, counts, sources, points.contiguous()
+    count_kernel(points.dtype)(programs, *tensors, *extent)
     return sources, places, counts
 
 

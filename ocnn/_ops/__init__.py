@@ -17,7 +17,6 @@ from ocnn._ops.release import releases_context
 from ocnn._ops.rows import (
     blend_rows,
     dense,
-    fill_lost_rows,
     gather_rows,
     scatter_rows,
     suits_row_kernels,
@@ -37,7 +36,6 @@ __all__ = [
     "convolve",
     "convolve_mapped",
     "dense",
-    "fill_lost_rows",
     "gather_rows",
     "general_backend",
     "masked_batch_norm",

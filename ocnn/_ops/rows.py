@@ -45,14 +45,6 @@ def scatter_rows(data: Tensor, index: Tensor, rows: int) -> Tensor:
     return total.index_add_(0, index + 1, data.to(dtype))[1:].to(data.dtype)
 
 
-def fill_lost_rows(data: Tensor, points: Tensor) -> Tensor:
-    """NaN, with no gradient, in each row whose point is not finite. It needs the row kernels.
-
-    `torch.where` takes four times as long, since it spreads a column over narrow rows.
-    """
-    return _FillLost.apply(data, points, True)
-
-
 def blend_rows(data: Tensor, table: Tensor, weights: Tensor) -> Tensor:
     """out[i] = sum over k of weights[i, k] * data[table[i, k]], skipping -1.
 
@@ -97,23 +89,6 @@ class _TritonGather(torch.autograd.Function):
         if rows is None:
             return _GatherRows.forward(grad, index), None, None
         return scatter_rows(grad, index, rows), None, None
-
-
-class _FillLost(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, data: Tensor, points: Tensor, fills_nan: bool) -> Tensor:
-        from ocnn import _kernels
-
-        # A copy, since the caller may edit the points before the backward pass.
-        ctx.save_for_backward(points.clone() if fills_nan and ctx.needs_input_grad[0] else points)
-        return _kernels.fill_lost_rows(data, points, fills_nan)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (points,) = ctx.saved_tensors
-        if is_batched(grad):
-            return grad.where(points[:, :3].isfinite().all(1, keepdim=True), 0), None, None
-        return _FillLost.apply(grad, points, False), None, None
 
 
 class _GatherRows(torch.autograd.Function):

@@ -24,7 +24,6 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.int8: "*i8",
-    torch.uint8: "*u8",
     torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",

@@ -34,8 +34,9 @@ def point_scores(
         last: Any = head[1].linear
         return interp._through_head(data, octree, depth, pts, (chains, (last.weight, last.bias)))
 
-    if (scores := fuse(data, _hidden_layers, interp, head, run=on_nodes)) is None:
-        scores = head(interp(data, octree, depth, pts))
+    if (scores := fuse(data, _hidden_layers, interp, head, run=on_nodes)) is not None:
+        return scores
+    scores = head(interp(data, octree, depth, pts))
     if isinstance(interp, OctreeInterp):
         return interp._with_nan_filled(scores, pts, int(depth))
     return scores

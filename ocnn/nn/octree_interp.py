@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._fusion import ChainOperands, run_head
-from ocnn._ops import blend_rows, fill_lost_rows, gather_rows, suits_row_kernels
+from ocnn._ops import blend_rows, gather_rows
 from ocnn._runtime import Level, RowsOfCall, deferrable
 from ocnn._support import check_floating, sum_dtype
 from ocnn.nn._rows import (
@@ -202,7 +202,7 @@ class OctreeInterp(nn.Module):
         pts: Tensor,
         head: tuple[list[ChainOperands], tuple[Tensor, Any]],
     ) -> Tensor | None:
-        """`run_head` on what a nearest `forward` reads, for a model that fills in NaN itself."""
+        """`run_head` on what a nearest `forward` reads."""
         grid = grid_of(as_box(-1, 1), int(depth)) if self.rescale_pts else CELL_UNITS
         return _nearest_head(data, *head, octree, depth, pts, grid, self.nempty, self.bound_check)
 
@@ -283,11 +283,7 @@ def _upsample(data: Tensor, octree: Octree, depth: int, target: int, nempty: boo
 @deferrable(lambda result, pts, depth: ([(result, len(pts)), (pts, len(pts))], [len(pts)]))
 def _fill_nan(result: Tensor, pts: Tensor, depth: int) -> Tensor:
     pts = as_query(pts, result.device, depth)
-    if host_can_check(pts):
-        return result
-    if pts.dtype is torch.float32 and suits_row_kernels(result) and len(result) == len(pts):
-        return fill_lost_rows(result, pts.detach())
-    return torch.where(lost_queries(pts), torch.nan, result)
+    return result if host_can_check(pts) else torch.where(lost_queries(pts), torch.nan, result)
 
 
 def _rows_at_points(
@@ -343,7 +339,7 @@ def _nearest_head(
     depth = int(depth)
     pts, _ = _screened(as_query(pts, data.device, depth), grid, depth, bound_check, False)
     rows = rows_of_points(level_record(octree, depth), pts, grid, nempty, clamp=not bound_check)
-    return run_head(data, rows, chains, last)
+    return run_head(data, rows, pts.detach(), chains, last)
 
 
 def _screened(

@@ -105,15 +105,16 @@ def test_half_precision_weights(on_nodes):
     assert on_nodes
 
 
-def test_lost_queries_and_nodes_that_nothing_reads_spoil_nothing(on_nodes, monkeypatch):
+@pytest.mark.parametrize("queries", [300, 20])
+def test_lost_queries_and_nodes_that_nothing_reads_spoil_nothing(queries, on_nodes, monkeypatch):
     monkeypatch.setattr(octree_interp, "host_can_check", lambda pts: False)
-    data, octree, depth, pts = scene(300, 10, nempty=False)
+    data, octree, depth, pts = scene(queries, 10, nempty=False)
     pts[:, 0].clamp_(max=0.4)
     pts[0, 0], pts[1, 1] = torch.nan, torch.inf
     data[octree.xyzb(depth)[0] >= 6] = torch.nan
     assert data.isnan().any()
     assert_same_as_oracle(only_head(nempty=False), (data, octree, depth, pts))
-    assert on_nodes
+    assert bool(on_nodes) == (queries == 300)
 
 
 def test_a_large_mean_cancels_no_digits_of_the_variance(on_nodes):

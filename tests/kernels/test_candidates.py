@@ -63,7 +63,7 @@ def test_every_kernel_compiles(architecture):
     gpu = GPUS[architecture]
     kernels = set(NormLauncher(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
     kernels.update(NormLauncher(torch.float16, torch.float32, 64, 132, is_weighted=True).kernels)
-    kernels.update([plan.invert_kernel(), probe_kernel(), rows.count_kernel()])
+    kernels.update([plan.invert_kernel(), probe_kernel(), rows.count_kernel(torch.float32)])
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
         kernels.add(rows.gather_kernel(torch.float16, torch.int64, 4, adjoint, 16))

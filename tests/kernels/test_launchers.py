@@ -225,6 +225,16 @@ def test_sorting_leaves_fewer_live_taps(triton_device):
     assert tiles[:, TILE + plan.LANES.value - 1].tolist() == [1] * 8
 
 
+def test_rows_of_a_cube_are_sorted_first_by_the_sides_that_they_reach(triton_device):
+    """By the taps alone, corners first, the rows of the two slabs would be mixed."""
+    rows = 2 * TILE
+    table = torch.where(torch.rand(rows, 3, 3, 3) < 0.5, 0, -1).int()
+    table[::2, :, :, 0] = table[1::2, :, :, 2] = -1
+    table[::2, 1, 1, 2] = table[1::2, 1, 1, 0] = 0
+    tiles = plan.tile_plan(table.view(rows, 27).to(triton_device), MapSpec(1, rows, 27))
+    assert tiles[:, TILE + plan.LANES.value - 1].tolist() == [18, 18]
+
+
 def test_each_group_of_taps_is_sorted_by_its_own_masks(triton_device):
     """Each row has one tap in each group, and no one order suits all three."""
     rows = 4 * TILE

@@ -28,7 +28,7 @@ _BLOCK_CHANNELS = 32
 # The backward pass keeps eight blocks in shared memory, and every supported card has room for that.
 _BLOCK_BYTES = 8192
 _STAGES = 3
-_STRIP, _PATCH_BYTES = 64, 8192
+_STRIP, _PATCH_BYTES = 64, 4096
 # Each program of the first pass adds a partial sum that one of them has to read. So there are few,
 # and each takes several blocks unless multiprocessors would idle.
 _PROGRAMS_PER_MULTIPROCESSOR = 2

@@ -26,7 +26,7 @@ from ocnn._operands import KernelMap, MapSpec
 from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 
 TILE = tl.constexpr(128)
-# The tap axis, padded to a power of two. A row's taps must fit in the 31 bits of a sort key.
+# The tap axis, padded to a power of two. A row's taps must fit in an int32's 31 bits.
 LANES = tl.constexpr(32)
 
 # Long tables are sorted in windows of rows, so that a tile's neighbours stay in the L2 cache. A
@@ -60,11 +60,40 @@ def _share(rows: tl.tensor, taps: tl.tensor, groups: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
+def _cube_mask(present: tl.tensor, first_tap: tl.tensor) -> tl.tensor:
+    """A mask of 32 bits for a 3x3x3 kernel, whose highest bits say most about a row.
+
+    Six bits tell whether the row has any neighbour on each side. On scans, that leaves a tenth
+    fewer live taps than the taps alone do. Those follow, from the corners to the faces, with
+    opposite ones adjacent. The centre, which nearly every row has, is left out.
+    """
+    tap = first_tap + tl.arange(0, LANES)
+    x, y, z = tap // 9 - 1, tap // 3 % 3 - 1, tap % 3 - 1
+    every = tl.arange(0, LANES)
+    bit = tl.sum((_rarity(every)[None, :] < _rarity(tap)[:, None]).to(tl.int32), 1)
+    own = tl.where(tap < 27, (1 << bit) >> 1, 0)
+    mask = tl.sum(present * own[None, :], 1).to(tl.uint32)
+    key = mask
+    for side in tl.static_range(6):
+        offset = y if side < 2 else x if side < 4 else z
+        taps = tl.sum(tl.where(offset == 1 - side % 2 * 2, own, 0))
+        key |= ((mask & taps) != 0).to(tl.uint32) << 26 + side
+    return key
+
+
+@triton.jit
+def _rarity(tap: tl.tensor) -> tl.tensor:
+    distance = tl.abs(tap // 9 - 1) + tl.abs(tap // 3 % 3 - 1) + tl.abs(tap % 3 - 1)
+    return tl.where(tap < 27, distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap, 4096)
+
+
+@triton.jit
 def _sort_key_kernel(
     table_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     rows: tl.tensor,
     window_bits: tl.tensor,
+    mask_bits: tl.tensor,
     dropped_bits: tl.tensor,
     taps: tl.tensor,
     groups: tl.tensor,
@@ -72,26 +101,24 @@ def _sort_key_kernel(
 ) -> None:
     """Computes each row's sort key: the position of its bit mask of taps in Gray code order.
 
-    Masks that are close in that order differ in few taps.
+    Masks that are close in that order differ in few taps. The group and the row's window go above
+    that position. Keys are stored less half their range, so that an int32 holds 32 bits.
     """
     row, place, first_tap, own_taps = _share(rows, taps, groups)
-    bit = tl.arange(0, LANES)
+    present = (load_rows(table_ptr + first_tap, row, row < rows, own_taps, stride) >= 0).to(
+        tl.int32
+    )
     if taps == 27:
-        # The rarest taps (corners, then edges) get the most significant bits, and opposite taps get
-        # adjacent bits.
-        tap = first_tap + bit
-        distance = tl.abs(tap // 9 - 1) + tl.abs(tap // 3 % 3 - 1) + tl.abs(tap % 3 - 1)
-        rarity = distance * 1024 + tl.minimum(tap, 26 - tap) * 32 + tap
-        rarity = tl.where(bit < own_taps, rarity, 4096)
-        bit = tl.sum((rarity[None, :] < rarity[:, None]).to(tl.int32), 1)
-    present = load_rows(table_ptr + first_tap, row, row < rows, own_taps, stride) >= 0
-    key = tl.sum(present.to(tl.int32) << bit[None, :], 1)
+        key = _cube_mask(present, first_tap)
+    else:
+        key = tl.sum(present << tl.arange(0, LANES)[None, :], 1).to(tl.uint32)
     for power in tl.static_range(5):
         key ^= key >> (1 << power)
-    # The group and the row's window go in the highest bits. If the key then exceeds 31 bits, its
-    # lowest bits are dropped.
     section = (groups - 1 - place) * (((rows - 1) >> window_bits) + 1) + (row >> window_bits)
-    key = (section.to(tl.int64) << tl.cdiv(taps, groups) | key) >> dropped_bits
+    # Bits that do not fit are folded into the lowest that do, so that most masks stay apart.
+    folded = (key >> dropped_bits) ^ (key & (1 << dropped_bits) - 1)
+    key = (section.to(tl.int64) << mask_bits - dropped_bits | folded).to(tl.uint32)
+    key -= 1 << keys_ptr.dtype.element_ty.primitive_bitwidth - 1
     tl.store(keys_ptr + place.to(tl.int64) * rows + row, key, mask=row < rows)
 
 
@@ -154,14 +181,14 @@ def tile_kernels(key_dtype: torch.dtype) -> tuple[Kernel, Kernel]:
     )
 
 
-def key_dtype(taps: int, groups: int, windows: int = 1) -> torch.dtype:
+def key_dtype(taps: int, sections: int) -> torch.dtype:
     """A radix sort takes one pass for each byte of its keys."""
-    bits = _key_bits(taps, groups, windows)
-    return torch.uint8 if bits <= 8 else torch.int16 if bits < 16 else torch.int32
+    bits = _mask_bits(taps) + (sections - 1).bit_length()
+    return torch.int8 if bits <= 8 else torch.int16 if bits <= 16 else torch.int32
 
 
-def _key_bits(taps: int, groups: int, windows: int) -> int:
-    return (groups * windows - 1).bit_length() + ceil_div(taps, groups)
+def _mask_bits(taps: int) -> int:
+    return 32 if taps == 27 else taps
 
 
 def gathering_map(kernel_map: KernelMap, transposed: bool) -> KernelMap:
@@ -190,14 +217,14 @@ def tile_plan(
 ) -> torch.Tensor:
     rows, taps = spec.targets, spec.taps
     window_bits = _WINDOW_BITS if rows > 2 << _WINDOW_BITS else 31
-    windows = (rows - 1 >> window_bits) + 1
-    make_keys, make_tiles = tile_kernels(dtype := key_dtype(taps, groups, windows))
+    sections, mask_bits = groups * ((rows - 1 >> window_bits) + 1), _mask_bits(taps)
+    make_keys, make_tiles = tile_kernels(dtype := key_dtype(taps, sections))
     count, shape = groups * ceil_div(rows, TILE.value), (taps, groups, table.stride(0))
     order = table  # not read unless sorted
     if is_sorted:
         keys = table.new_empty(groups * rows, dtype=dtype)
-        dropped_bits = max(0, _key_bits(taps, groups, windows) - 31)
-        make_keys(count, table, keys, rows, window_bits, dropped_bits, *shape)
+        dropped_bits = max(0, mask_bits + (sections - 1).bit_length() - 32)
+        make_keys(count, table, keys, rows, window_bits, mask_bits, dropped_bits, *shape)
         # Sort in descending order, so that the cheapest tiles run last and fill idle
         # multiprocessors.
         order = keys.argsort(descending=True, stable=True)

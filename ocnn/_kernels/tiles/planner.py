@@ -38,12 +38,12 @@ class TilePlanner:
         self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
         self._problem = problem
 
-    def kernels(self, groups: int = 1) -> tuple[Kernel, ...]:
+    def kernels(self) -> tuple[Kernel, ...]:
         op, _, taps, _, _ = self._problem
         if not self._problem.has_table:
             return ()
         # A table in several windows has longer keys.
-        dtypes = dict.fromkeys(key_dtype(taps, groups, 2**bits) for bits in range(14))
+        dtypes = dict.fromkeys(key_dtype(taps, 2**bits) for bits in range(14))
         may_be_partition = op == "adjoint" and taps == TAPS.value
         return (
             *dict.fromkeys(kernel for dtype in dtypes for kernel in tile_kernels(dtype)),

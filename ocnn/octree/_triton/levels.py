@@ -46,7 +46,7 @@ ERROR_COUNTS = tl.constexpr(3)
 # halves the passes of the radix sort.
 INT32_BIAS = tl.constexpr(2**31)
 
-# With four warps, the two large kernels need over 140 registers per thread.
+# With four warps, the encoding needs over 140 registers per thread.
 _OPTIONS = (("num_warps", 8),)
 _ID_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -215,7 +215,6 @@ def _write_kernel(
     if start_depth <= full_depth:  # In a full level, a node's code is its row.
         tl.store(children_ptr + start + (code >> 3 * (depth - level)), rank, mask=starts_node)
 
-    slot = tl.arange(0, 8)[None, :]
     while level < depth:
         level += 1
         ends_ptr += tl.num_programs(0)
@@ -223,11 +222,9 @@ def _write_kernel(
         first_sibling = start + 8 * rank.to(tl.int64)
         node = code >> 3 * (depth - level)
         first_key = _key_of(node >> 3 << 3, level)
-        tl.store(
-            keys_ptr + first_sibling[:, None] + slot,
-            first_key[:, None] + slot,
-            mask=starts_node[:, None],
-        )
+        # Few points start a node. As one block, all their keys would pass through shared memory.
+        for slot in tl.static_range(8):
+            tl.store(keys_ptr + first_sibling + slot, first_key + slot, mask=starts_node)
         starts_node = changed_bits >> 3 * (depth - level) != 0
         rank = _rank_nodes(starts_node, ends_ptr)
         tl.store(children_ptr + first_sibling + (node & 7), rank, mask=starts_node)

@@ -230,7 +230,6 @@ class ImplicitGemm:
             self._sum.kernel,
             *([transpose_kernel()] if self._rows_to_transpose < math.inf else ()),
             *self._planner.kernels(),
-            *(self._planner.kernels(_GROUPS) if self._grouped_rows else ()),
         )
 
     def __call__(
