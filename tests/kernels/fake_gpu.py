@@ -70,6 +70,7 @@ def world(own_cache, monkeypatch):
     monkeypatch.setattr(registry, "load_all", load)
     monkeypatch.setattr(shipped, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
+    monkeypatch.setattr(registry, "DESIGNS", (registry.PLAIN,))
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()
     restart()
     yield world

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ocnn._runtime import Gpu, cuda_driver
+from ocnn._runtime import Gpu, TensorMap, cuda_driver
 
 SIGNATURE = "*fp16", "i32", ("*i32", "fp32"), "i64"
 LAYOUT = [(0, 8), (8, 4), (16, 8), (24, 4), (32, 8), (40, 8)]  # with a scratch pointer
@@ -29,7 +29,14 @@ def launcher(monkeypatch, signature, layout):
         size = ctypes.c_size_t.from_address(extra[3]).value
         return config.raw[:56], ctypes.string_at(extra[1], size)
 
-    driver = SimpleNamespace(cuFuncGetParamInfo=parameter_info, cuLaunchKernelEx=launch)
+    def encode(target, element, rank, address, sizes, strides, block, steps, *modes):
+        fields = element, rank, address.value, *sizes, strides[0], *block, *steps, *modes
+        ctypes.memmove(target, struct.pack("<14Q", *fields), 112)
+        return target.value % 64 or sizes[1] == 13
+
+    driver = SimpleNamespace(
+        cuFuncGetParamInfo=parameter_info, cuLaunchKernelEx=launch, cuTensorMapEncodeTiled=encode
+    )
     monkeypatch.setattr(cuda_driver, "_driver", lambda: driver)
     return cuda_driver.direct_launcher(5, signature, 128, 4096)
 
@@ -41,6 +48,17 @@ def test_the_driver_gets_the_grid_and_each_argument_aligned(monkeypatch):
     assert struct.unpack("<7I4x2QI4x", config) == (77, 1, 1, 128, 1, 1, 4096, 2**40, 0, 0)
     want = a.data_ptr(), 1, b.data_ptr(), 0.5, -(2**35), 0
     assert struct.unpack("<Qi4xQf4xqQ", arguments) == want
+
+
+def test_a_tensor_map_goes_where_the_driver_says_with_its_shape_behind_it(monkeypatch):
+    layout = [(0, 8), (48, 128), (176, 4), (180, 4), (184, 8), (192, 8)]
+    launch = launcher(monkeypatch, ("*fp16", TensorMap(torch.bfloat16, 96, 32)), layout)
+    matrix = torch.ones(500, 32, dtype=torch.bfloat16)
+    _, *fields = struct.unpack("<Q40x14Q16x2i2q", launch(1, 0, (matrix, matrix))[1])
+    encoded = [9, 2, matrix.data_ptr(), 32, 500, 64, 32, 96, 1, 1, 0, 2, 2, 0]
+    assert fields == [*encoded, 500, 32, 32, 1]
+    # If the driver refuses the map, nothing is launched, and Triton's launcher takes over.
+    assert launch(1, 0, (matrix, matrix[:13])) == -1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ocnn._designs import PLAIN, accepting, design_named
-from ocnn._designs.ring.design import RingConfig
+from ocnn._designs.ring.config import RingConfig
 from ocnn._operands import RELU, Epilogue, KernelMap, MapSpec, NormTape, Problem
 from ocnn._runtime import gpu_of
 from ocnn._tuner.candidates import default_config, list_candidates
@@ -241,6 +241,17 @@ def test_the_epilogue_and_the_sums_for_norms(c_in, c_out, precision):
         assert_close(grad, want, precision)
         assert_close(sums.sum(0)[0], grad.double().sum(0))
         assert_close(sums.sum(0)[1], (grad.double() * norm_y).sum(0))
+
+
+@on_hopper
+def test_tritons_own_launcher_gives_the_same_bits(monkeypatch):
+    kernel_map, x, w, _ = operands(torch.float16, 1500, 1400, 96, 96)
+    job = DENSE.convolve_job(x, w, None, kernel_map, False)
+    launcher = launcher_of(job)
+    want, loaded = launcher(*job.args), launcher.kernels[0]._loaded
+    direct, *rest = loaded[0]
+    monkeypatch.setitem(loaded, 0, (None, *rest))
+    assert direct is not None and torch.equal(launcher(*job.args), want)
 
 
 @on_hopper

@@ -1,11 +1,9 @@
-"""The ring design's config and limits."""
-
-import dataclasses
-from typing import ClassVar
+"""The ring design's limits, and how its configs are fitted to a problem."""
 
 import torch
 
-from ocnn._designs.design import Config, Design, Launcher
+from ocnn._designs.design import Design, Launcher
+from ocnn._designs.ring.config import RingConfig
 from ocnn._operands import Problem
 from ocnn._runtime import Gpu, ceil_div
 
@@ -24,31 +22,6 @@ _MAX_C_IN = 2048
 _MAX_SUMS_PER_THREAD = 128
 # Beside the ring: the loader's indices, the barriers, and room to add up the sums of four warps.
 _OTHER_SHARED_BYTES = 7 * 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class RingConfig(Config):
-    """Each field is an upper limit, which `Ring.fit` lowers to suit the layer.
-
-    Attributes:
-        block_rows: Output rows of a job, half for each of the two multiplying partitions.
-        block_in: Input channels of a stage.
-        block_out: Output channels of a job.
-        stages: Stages of the ring.
-    """
-
-    design = "ring"
-    allowed: ClassVar = {
-        "block_rows": (128, 256),
-        "block_in": (32, 64, 96),
-        "block_out": (32, 64, 96, 128, 160, 192, 256),
-        "stages": range(3, 13),
-    }
-
-    block_rows: int = 256
-    block_in: int = 96
-    block_out: int = 256
-    stages: int = 12
 
 
 class Ring(Design):

@@ -9,7 +9,7 @@ from ocnn._designs.ring._triton import output
 from ocnn._designs.ring._triton.kernel import REGISTERS, ring_kernel
 from ocnn._designs.ring._triton.schedule import schedule, schedule_kernels
 from ocnn._designs.ring._triton.weights import arrange_kernel
-from ocnn._designs.ring.design import RingConfig
+from ocnn._designs.ring.config import RingConfig
 from ocnn._kernels import TilePlanner, given_sums_kernels, specialize_with_epilogue
 from ocnn._operands import NO_ACTIVATION, Epilogue, KernelMap, NormTape, Problem
 from ocnn._runtime import Gpu, Kernel, TensorMap, allocate, ceil_div, specialize, unaligned
