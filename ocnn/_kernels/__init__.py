@@ -22,6 +22,7 @@ from ocnn._kernels.segments import run_means
 from ocnn._kernels.tiles.partition_plan import partition_kernels
 from ocnn._kernels.tiles.plan import (
     LANES,
+    MASKS,
     TILE,
     gathering_map,
     invert_kernel,
@@ -32,6 +33,7 @@ from ocnn._kernels.tiles.planner import TilePlanner
 
 __all__ = [
     "LANES",
+    "MASKS",
     "TILE",
     "Concatenation",
     "NormLauncher",

@@ -149,6 +149,7 @@ def test_scaled_half_keeps_every_channel(precision, triton_device):
         (1, 27, 1),
         (TILE, 8, 1),
         (300, 15, 1),
+        (300, 29, 1),
         (1100, 27, 1),
         (1024, TABLE_TAPS[-1], 1),
         (300, 27, 2),
@@ -160,9 +161,9 @@ def test_plans_hold_exactly_the_table(rows, taps, groups, triton_device):
     kernel_map = map_of(table.to(triton_device), rows)
 
     rebuilt, seen = torch.full_like(table, -1), torch.zeros(rows)
-    widths = [TILE, plan.LANES.value, *[TILE] * -(-taps // groups), plan.LANES.value]
+    widths = [TILE, plan.LANES.value, *[TILE] * -(-taps // groups)]
     for tile in plan.tile_plan(kernel_map.table, kernel_map.spec, groups=groups).cpu():
-        targets, (*live, count), *sources, masks = tile.split(widths)
+        targets, (*live, count), *sources = tile.split(widths)
         seen[targets[targets >= 0]] += 1
         halves = torch.zeros(2, dtype=torch.int32)
         for tap, column in zip(live[:count], sources, strict=False):
@@ -170,7 +171,7 @@ def test_plans_hold_exactly_the_table(rows, taps, groups, triton_device):
             assert (rebuilt[targets[targets >= 0], tap] == -1).all()
             rebuilt[targets[targets >= 0], tap] = column[targets >= 0]
             halves += (column >= 0).view(2, -1).any(1).int() << tap
-        assert torch.equal(masks[:2], halves)
+        assert taps > plan.MASKS.value or live[plan.MASKS.value :] == halves.tolist()
     assert torch.equal(rebuilt, table) and (seen == groups).all()
 
     pairs, ends = (t.cpu() for t in kernel_map.plan(pair_plan))

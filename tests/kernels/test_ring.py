@@ -22,7 +22,7 @@ pytest.importorskip("triton")
 
 from ocnn._backends import TritonBackend
 from ocnn._designs.ring._triton import schedule
-from ocnn._kernels import LANES, TILE, tile_plan
+from ocnn._kernels import LANES, MASKS, TILE, tile_plan
 
 RING, DENSE = design_named("ring"), TritonBackend(depthwise=False)
 TILE, LANES = TILE.value, LANES.value
@@ -53,7 +53,7 @@ def test_it_is_the_default_only_for_wide_layers_on_large_levels_of_hopper():
     assert design(wide) == design(wide._replace(op="adjoint", precision="tf32")) == "ring"
     changes = {"op": "weight_grad", "precision": "float32", "taps": 8, "c_in": 99, "c_out": 8}
     assert {design(wide._replace(**{name: value})) for name, value in changes.items()} == {"plain"}
-    assert design(wide, rows=5000) == "plain"
+    assert design(wide, rows=5000) == design(wide._replace(taps=MASKS.value + 1)) == "plain"
     assert [name for name, gpu in GPUS.items() if design(wide, gpu=gpu) == "ring"] == ["sm_90"]
 
 
@@ -130,8 +130,8 @@ def test_a_schedule_holds_each_pair_of_the_table_once(
 def test_programs_get_about_equal_shares(triton_device):
     programs = HOPPER.multiprocessors
     taps = torch.randint(1, 28, (5 * programs,), dtype=torch.int32)
-    tiles = torch.zeros(len(taps), LANES, dtype=torch.int32)
-    tiles[:, :2] = ((1 << taps) - 1)[:, None]
+    tiles = torch.zeros(len(taps), TILE + LANES, dtype=torch.int32)
+    tiles[:, -3:-1] = ((1 << taps) - 1)[:, None]
     steps = schedule.schedule(tiles.to(triton_device), 27, TILE, programs).counts
     assert steps.sum() == (taps + 1).sum() and steps.max() <= 1.06 * steps.sum() / programs
 
@@ -193,7 +193,7 @@ def test_one_row_and_ragged_tiles(rows, channels):
 
 @on_hopper
 @settings(max_examples=10)
-@given(st.integers(1, 1500), st.integers(1, 1500), st.integers(9, 31), st.integers(1, 9))
+@given(st.integers(1, 1500), st.integers(1, 1500), st.integers(9, 29), st.integers(1, 9))
 def test_any_table(targets, sources, taps, programs):
     torch.manual_seed(targets)
     check_both_directions(torch.float16, targets, sources, 96, 96, taps, programs=programs)

@@ -7,8 +7,8 @@ from ocnn._designs.ring.config import RingConfig
 from ocnn._operands import Problem
 from ocnn._runtime import Gpu, ceil_div
 
-# A tile with fewer taps is done before the ring has filled.
-_MIN_TAPS = 9
+# A tile with fewer taps is done before the ring has filled. One with more has no room for masks.
+_TAPS = range(9, 30)
 # The sum is never split, so a small level would leave multiprocessors idle. Each entry is the input
 # channels and the output channels that a layer must have, and the rows that it must then exceed.
 _ENOUGH_WORK = {
@@ -31,7 +31,7 @@ class Ring(Design):
         return (
             gpu.architecture == "sm_90"
             and problem.op in ("forward", "adjoint")
-            and problem.taps >= _MIN_TAPS
+            and problem.taps in _TAPS
             and problem.c_in % 8 == problem.c_out % 8 == 0
             and problem.c_in <= _MAX_C_IN
             and self._has_enough_work(problem, rows)

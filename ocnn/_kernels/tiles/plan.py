@@ -6,10 +6,10 @@ lets the kernels skip the missing ones.
 The tile plan sorts rows by which taps they have and cuts them into tiles. A tap is live in a tile
 if any of the tile's rows has a neighbour there. Each tile is one row of an int32 matrix:
 
-    TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap | masks
+    TILE output rows | LANES - 1 live taps | their count | TILE input rows for each live tap
 
-The last LANES values begin with two bit masks, of the taps that each half of the tile has. Padding
-is -1. The number of taps is an argument, so one compilation serves every table.
+If there are at most MASKS taps, two bit masks stand before the count: the taps that each half of
+the tile has. Padding is -1. The number of taps is an argument, so one compilation serves all.
 
 One sort over 27 taps leaves about 1.5 live taps for each that a row has. So the taps may be cut
 into groups, each of which sorts all rows by its own masks and gives a partial sum. The tiles of one
@@ -28,6 +28,7 @@ from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 TILE = tl.constexpr(128)
 # The tap axis, padded to a power of two. A row's taps must fit in an int32's 31 bits.
 LANES = tl.constexpr(32)
+MASKS = tl.constexpr(LANES.value - 3)
 
 # Long tables are sorted in windows of rows, so that a tile's neighbours stay in the L2 cache. A
 # table of up to two windows is sorted as a whole, which is faster because it leaves fewer live
@@ -143,7 +144,7 @@ def _tile_kernel(
     live = tl.max(in_half, 0)
     column = tl.cumsum(live, 0) - 1
 
-    tile_size = TILE + 2 * LANES + tl.cdiv(taps, groups) * TILE
+    tile_size = TILE + LANES + tl.cdiv(taps, groups) * TILE
     tile_ptr = tiles_ptr + tl.program_id(0).to(tl.int64) * tile_size
     tl.store(tile_ptr + slot, tl.where(valid, row, -1))
     tl.store(tile_ptr + TILE + column, tap, mask=live != 0)
@@ -151,7 +152,7 @@ def _tile_kernel(
     sources_ptr = tile_ptr + TILE + LANES + column[None, :] * TILE + slot[:, None]
     tl.store(sources_ptr, sources, mask=(live != 0)[None, :])
     masks = tl.sum(in_half << (tap % LANES)[None, :], 1)
-    tl.store(tile_ptr + tile_size - LANES + tl.arange(0, 2), masks)
+    tl.store(tile_ptr + TILE + MASKS + tl.arange(0, 2), masks, mask=taps <= MASKS)
 
 
 @triton.jit
@@ -228,6 +229,6 @@ def tile_plan(
         # Sort in descending order, so that the cheapest tiles run last and fill idle
         # multiprocessors.
         order = keys.argsort(descending=True, stable=True)
-    tiles = table.new_empty(count, (1 + ceil_div(taps, groups)) * TILE.value + 2 * LANES.value)
+    tiles = table.new_empty(count, (1 + ceil_div(taps, groups)) * TILE.value + LANES.value)
     make_tiles(count, table, order, tiles, rows, int(is_sorted), *shape)
     return tiles

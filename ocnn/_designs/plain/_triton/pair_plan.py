@@ -45,19 +45,18 @@ def _list_pairs_kernel(
     capacity = blocks.to(tl.int64) * TILE
     tap, slot = tl.arange(0, LANES), tl.arange(0, TILE)
     row = block * TILE + slot
-    # With the rows along the last axis, neighbouring threads store neighbouring pairs.
-    sources = tl.trans(load_rows(table_ptr, row, row < rows, taps, stride))
+    sources = load_rows(table_ptr, row, row < rows, taps, stride)
     present = sources >= 0
     start = tl.load(ends_ptr + tap * blocks + block - 1, mask=(tap < taps) & (block > 0), other=0)
-    lists_ptr = (pairs_ptr + tap * 2 * capacity)[:, None]
-    pair_ptr = lists_ptr + start[:, None] + tl.cumsum(present.to(tl.int32), 1) - 1
+    lists_ptr = (pairs_ptr + tap * 2 * capacity)[None, :]
+    pair_ptr = lists_ptr + start[None, :] + tl.cumsum(present.to(tl.int32), 0) - 1
     tl.store(pair_ptr, sources, mask=present)
-    tl.store(pair_ptr + capacity, row[None, :], mask=present)
+    tl.store(pair_ptr + capacity, row[:, None], mask=present)
 
     if block == blocks - 1:
         count = tl.load(ends_ptr + tap * blocks + block, mask=tap < taps, other=0)
-        after = count[:, None] + slot[None, :]
-        padding = after < (tl.cdiv(count, TILE) * TILE)[:, None]
+        after = count[None, :] + slot[:, None]
+        padding = after < (tl.cdiv(count, TILE) * TILE)[None, :]
         tl.store(lists_ptr + after, -1, mask=padding)
         tl.store(lists_ptr + after + capacity, -1, mask=padding)
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ocnn._kernels import LANES, TILE
+from ocnn._kernels import LANES, MASKS, TILE
 from ocnn._runtime import Kernel, ceil_div, specialize
 
 # The loader reads this many steps at a time, and up to two such chunks past the last.
@@ -41,7 +41,7 @@ def _taps_of_halves(
 ) -> tuple[tl.tensor, tl.tensor]:
     tiles_ptr, tiles, tile_size = plan
     tile = job << has_pairs
-    masks_ptr = tiles_ptr + (tile + 1).to(tl.int64) * tile_size - LANES
+    masks_ptr = tiles_ptr + tile.to(tl.int64) * tile_size + TILE + MASKS
     first, second = tl.load(masks_ptr, exists, 0), tl.load(masks_ptr + 1, exists, 0)
     masks_ptr, exists = masks_ptr + tile_size, exists & (has_pairs != 0) & (tile + 1 < tiles)
     of_next = tl.load(masks_ptr, exists, 0) | tl.load(masks_ptr + 1, exists, 0)
