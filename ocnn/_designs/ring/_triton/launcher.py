@@ -35,7 +35,8 @@ class RingLauncher:
     def __init__(
         self, problem: Problem, config: RingConfig, gpu: Gpu, norm_dtype: torch.dtype | None
     ) -> None:
-        self._problem, self._config, self._programs = problem, config, gpu.multiprocessors
+        self._problem, self._programs = problem, gpu.multiprocessors
+        self._jobs = config.block_rows, gpu.multiprocessors
         self._planner, dtype = TilePlanner(problem), problem.dtype
         self._width = width = min(config.block_in & -config.block_in, 128 // dtype.itemsize)
         slices = ceil_div(problem.c_in, config.block_in) * config.block_in // width
@@ -91,9 +92,10 @@ class RingLauncher:
         added: Tensor | None,
         norm: NormTape | None,
     ) -> tuple[Tensor, Tensor | None]:
-        wanted = _Output(_STORE if added is None else _AFFINE, added, added is not None)
-        if norm is not None:
-            wanted = wanted._replace(mode=_SUM_GRADIENT, true_rows=norm.true_rows, norm=norm)
+        if norm is None:
+            wanted = _Output(_STORE if added is None else _AFFINE, added, True)
+        else:
+            wanted = _Output(_SUM_GRADIENT, added, True, NO_ACTIVATION, norm.true_rows, norm)
         return self._launch(grad, weights, None, kernel_map, transposed, wanted)
 
     def _launch(
@@ -109,10 +111,8 @@ class RingLauncher:
         spec, c_out = kernel_map.spec, self._problem.c_out
         rows = spec.sources if transposed else spec.targets
         mode, term, overwrites_term, activation, count, norm = wanted
-        tiles = self._planner.plan(kernel_map, transposed, rows)
-        shape = spec.taps, self._config.block_rows, self._programs
-        key = schedule, transposed and not spec.symmetric, self._planner.sorts(rows), shape
-        found = kernel_map.derived(key, schedule, tiles, *shape)
+        key = schedule, transposed and not spec.symmetric, self._planner.sorts(rows), self._jobs
+        plan, found, lengths = kernel_map.derived(key, self._plans, kernel_map, transposed, rows)
 
         # A pointer that is not read is given any tensor.
         arranged = vectors = sums = allocate(x, (self._arranged_rows, self._width), x.dtype)
@@ -128,9 +128,15 @@ class RingLauncher:
         matrices = x if term is None else term, *((x, x) if norm is None else (norm.out, norm.y))
         results = y, mode, activation, term is not None, matrices, (vectors, sums)
         extent = x if count is None else count, count is not None, rows
-        work = (tiles, *tiles.shape), found, *extent, found.jobs.shape[0], found.codes.shape[1]
+        work = plan, found, *extent, *lengths
         self._multiply(self._programs, x, arranged, arranged, results, *work)
         return y, sums if has_sums else None
+
+    def _plans(self, kernel_map: KernelMap, transposed: bool, rows: int) -> tuple[tuple, ...]:
+        """The tiles and their schedule, with their sizes, as the kernel takes them."""
+        tiles = self._planner.plan(kernel_map, transposed, rows)
+        found = schedule(tiles, kernel_map.spec.taps, *self._jobs)
+        return (tiles, *tiles.shape), found, (len(found.jobs), found.codes.shape[1])
 
 
 def _specialize(problem: Problem, config: RingConfig, width: int) -> Kernel:
