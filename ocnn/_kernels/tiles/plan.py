@@ -182,6 +182,12 @@ def tile_kernels(key_dtype: torch.dtype) -> tuple[Kernel, Kernel]:
     )
 
 
+def any_table_kernels() -> tuple[Kernel, ...]:
+    """All that the tile plans of any tables can need."""
+    dtypes = torch.int8, torch.int16, torch.int32
+    return invert_kernel(), *(kernel for dtype in dtypes for kernel in tile_kernels(dtype))
+
+
 def key_dtype(taps: int, sections: int) -> torch.dtype:
     """A radix sort takes one pass for each byte of its keys."""
     bits = _mask_bits(taps) + (sections - 1).bit_length()

@@ -16,9 +16,9 @@ from ocnn._designs.plain._triton.indexing import GENERAL_MULTIPLE
 from ocnn._designs.plain._triton.launchers import launcher_for
 from ocnn._kernels import (
     NormLauncher,
+    any_table_kernels,
     concatenate_kernel,
     gather_kernel,
-    invert_kernel,
     partition_kernels,
 )
 from ocnn._operands import Epilogue, KernelMap, Problem
@@ -58,7 +58,7 @@ def _companions(dtype: torch.dtype, gpu: Gpu) -> tuple[Kernel, ...]:
     norm = NormLauncher(dtype, torch.float32, _TYPICAL_CHANNELS, gpu.multiprocessors)
     gathers = (gather_kernel(dtype, torch.int64, 8, transposed) for transposed in (False, True))
     copies = (concatenate_kernel(torch.float32, target) for target in {dtype, torch.float32})
-    return *norm.kernels, *partition_kernels(), invert_kernel(), *gathers, *copies
+    return *norm.kernels, *partition_kernels(), *any_table_kernels(), *gathers, *copies
 
 
 class _General:
