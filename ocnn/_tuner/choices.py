@@ -49,8 +49,9 @@ class Choices:
                 # A search on rows that a design declined must not keep it from rows that it takes.
                 # Full results for this bucket, and released ones, are left to `ocnn tune`.
                 is_firm = not result.searched or (result.search, near) == ("full", bucket)
-                quick = list_candidates(problem, gpu, "quick", designs)
-                if is_firm or all(map(result.covers, quick)):
+                if is_firm or all(
+                    map(result.covers, list_candidates(problem, gpu, "quick", designs))
+                ):
                     yield result.config
 
         yield from cached(bucket)

@@ -181,18 +181,20 @@ class OctreeInterp(nn.Module):
         Returns:
             Features of shape (N, C), with zeros where a query finds no node.
         """
-        grid = grid_of(as_box(bbmin, bbmax), int(depth)) if self.rescale_pts else CELL_UNITS
         return _interpolate(
             self.method,
             data,
             octree,
             depth,
             pts,
-            grid,
+            self._grid(depth, bbmin, bbmax),
             self.nempty,
             self.bound_check,
             self._fills_nan,
         )
+
+    def _grid(self, depth: int, bbmin: Any = -1, bbmax: Any = 1) -> Grid:
+        return grid_of(as_box(bbmin, bbmax), int(depth)) if self.rescale_pts else CELL_UNITS
 
     def _through_head(
         self,
@@ -203,7 +205,7 @@ class OctreeInterp(nn.Module):
         head: tuple[list[ChainOperands], tuple[Tensor, Any]],
     ) -> Tensor | None:
         """`run_head` on what a nearest `forward` reads."""
-        grid = grid_of(as_box(-1, 1), int(depth)) if self.rescale_pts else CELL_UNITS
+        grid = self._grid(depth)
         return _nearest_head(data, *head, octree, depth, pts, grid, self.nempty, self.bound_check)
 
     def _with_nan_filled(self, result: Tensor, pts: Tensor, depth: int) -> Tensor:

@@ -50,17 +50,13 @@ class Ring(Design):
         if problem.c_in % 64 == 0:  # Rows of 128 bytes are copied fastest.
             limit = min(limit, 64)
         block_in = _cheapest(problem.c_in, config.allowed["block_in"], limit, 16)
-        stage_bytes = (block_rows + block_out) * block_in * problem.dtype.itemsize
-        stages = min(config.stages, (gpu.shared_memory - _OTHER_SHARED_BYTES) // stage_bytes)
-        return RingConfig(block_rows, block_in, block_out, stages)
+        room = _stages_that_fit(block_rows, block_in, block_out, problem, gpu)
+        return RingConfig(block_rows, block_in, block_out, min(config.stages, room))
 
     def is_feasible(self, config: RingConfig, problem: Problem, gpu: Gpu) -> bool:
-        stage_bytes = (config.block_rows + config.block_out) * config.block_in
-        return (
-            config.block_rows * config.block_out <= 256 * _MAX_SUMS_PER_THREAD
-            and config.stages * stage_bytes * problem.dtype.itemsize + _OTHER_SHARED_BYTES
-            <= gpu.shared_memory
-        )
+        room = _stages_that_fit(config.block_rows, config.block_in, config.block_out, problem, gpu)
+        sums = config.block_rows * config.block_out
+        return sums <= 256 * _MAX_SUMS_PER_THREAD and config.stages <= room
 
     def launcher(
         self, problem: Problem, config: RingConfig, gpu: Gpu, norm_dtype: torch.dtype | None
@@ -68,6 +64,11 @@ class Ring(Design):
         from ocnn._designs.ring._triton.launcher import RingLauncher
 
         return RingLauncher(problem, config, gpu, norm_dtype)
+
+
+def _stages_that_fit(rows: int, block_in: int, block_out: int, problem: Problem, gpu: Gpu) -> int:
+    stage_bytes = (rows + block_out) * block_in * problem.dtype.itemsize
+    return (gpu.shared_memory - _OTHER_SHARED_BYTES) // stage_bytes
 
 
 def _cheapest(channels: int, widths: tuple[int, ...], limit: int, overhead: int) -> int:

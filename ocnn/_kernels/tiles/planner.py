@@ -57,10 +57,7 @@ class TilePlanner:
         """The int32 matrix of tiles for a launch that writes `rows` rows."""
         if transposed and kernel_map.spec.partition:
             return kernel_map.plan(partition_plan)
-        kernel_map, kind = (
-            gathering_map(kernel_map, transposed),
-            (rows >= self._rows_to_sort, groups),
-        )
+        kernel_map, kind = gathering_map(kernel_map, transposed), (self.sorts(rows), groups)
         return kernel_map.derived(
             (tile_plan, kind), tile_plan, kernel_map.table, kernel_map.spec, *kind
         )
