@@ -51,12 +51,24 @@ def test_writers_without_a_lock_do_not_mix_their_bytes(tmp_path):
     assert contents(tmp_path) == {"a": b"slow"}
 
 
-def test_the_draft_of_a_killed_writer_does_not_outlast_the_next(tmp_path):
+def test_the_draft_of_a_killed_writer_does_not_outlast_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr("ocnn._support.files._open_nameless", lambda folder: None)
     with replacing(tmp_path / "a", locked=True):
         (draft,) = tmp_path.iterdir()
     draft.write_bytes(b"left behind")
     write(tmp_path / "a", b"new", locked=True)
     assert contents(tmp_path) == {"a": b"new"}
+
+
+def test_a_kill_would_find_no_draft(tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
+    except (AttributeError, OSError):
+        pytest.skip("needs a file system with nameless files")
+    with replacing(tmp_path / "a") as stream:
+        stream.write(bytes(10**5))
+        assert contents(tmp_path) == {}
+    assert contents(tmp_path) == {"a": bytes(10**5)}
 
 
 @either_way

@@ -1,5 +1,8 @@
 """Rows that a file holds, but that are no points."""
 
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
 import numpy as np
 
 # Programs that cannot write NaN mark a missing value with the largest float32, 3.4e38.
@@ -8,15 +11,30 @@ HUGE = 1e30
 _MAP_DISTANCE, _MAP_EXTENTS = 500, 2
 
 
-def no_returns(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """The mask of the records of 0, 0, 0 in a scan on a map, which are shots without an echo."""
-    zeros = (x == 0) & (y == 0) & (z == 0)
-    if zeros.any():
-        with np.errstate(over="ignore"):
-            plan = np.stack([x, y], 1, dtype=np.float64)[~zeros]
-        if not is_on_a_map(plan[(abs(plan) < HUGE).all(1)]):
-            zeros[:] = False
-    return zeros
+class Extent(NamedTuple):
+    """Where the points of a file lie."""
+
+    rows: int
+    bounds: np.ndarray
+    """The (2, 3) least and greatest coordinates, which are NaN without a point."""
+    is_on_a_map: bool
+    """If so, its records of 0, 0, 0 are shots without an echo, and are not within `bounds`."""
+
+    @classmethod
+    def of(cls, batches: Iterable[Mapping[str, np.ndarray]]) -> "Extent":
+        rows, has_zeros, ends = 0, False, []
+        for batch in batches:
+            with np.errstate(over="ignore", invalid="ignore"):
+                xyz = np.stack([batch[axis] for axis in "xyz"], dtype=np.float64)
+            is_zero = ~xyz.any(0)
+            rows, has_zeros = rows + len(is_zero), has_zeros or bool(is_zero.any())
+            is_point = (abs(xyz) < HUGE).all(0) & ~is_zero
+            if is_point.any():
+                xyz = xyz if is_point.all() else xyz[:, is_point]
+                ends += [xyz.min(1), xyz.max(1)]
+        is_mapped = is_on_a_map(np.reshape(ends, (-1, 3))[:, :2])
+        ends = ends + [np.zeros(3)] * (has_zeros and not is_mapped) or [np.full(3, np.nan)]
+        return cls(rows, np.array([np.min(ends, 0), np.max(ends, 0)]), is_mapped)
 
 
 def is_on_a_map(plan: np.ndarray) -> bool:

@@ -19,6 +19,10 @@ def is_las(path: Path) -> bool:
     return path.suffix.lower() in _LAS and not path.is_dir()
 
 
+def is_mesh_format(path: Path) -> bool:
+    return path.suffix.lower() in (".ply", ".off", ".obj", ".stl")
+
+
 def takes_columns(path: Path) -> bool:
     """Whether the caller may name the columns of this file."""
     return path.suffix.lower() in (*_TABLES, ".pts") and not path.is_dir()

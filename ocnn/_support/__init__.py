@@ -32,6 +32,7 @@ from ocnn._support.tensors import (
     widened,
 )
 from ocnn._support.terminal import exit_on_error, is_screen, override, printable, table
+from ocnn._support.threads import map_ahead, read_ahead
 
 __all__ = [
     "ShapeError",
@@ -52,9 +53,11 @@ __all__ = [
     "is_replaceable",
     "is_same_size",
     "is_screen",
+    "map_ahead",
     "override",
     "positive_int",
     "printable",
+    "read_ahead",
     "replacing",
     "require",
     "resolve_device",

@@ -6,12 +6,14 @@ import io
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DESCRIPTORS = Path("/proc/self/fd")
 
 Approval = Callable[[Path, Path], None]
 _approval: ContextVar[Approval | None] = ContextVar("approval", default=None)
@@ -51,11 +53,13 @@ def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.unlink(missing_ok=True)
-        file = _Draft(draft, "x+")
+        nameless = _open_nameless(path.parent)
+        file = _Draft(draft, "x+") if nameless is None else _Draft(nameless, "r+")
+    content = draft if nameless is None else _DESCRIPTORS / str(nameless)
     stream = io.BufferedRandom(file)
     try:
         with contextlib.suppress(OSError):  # It may be new, or its file system have no permissions.
-            shutil.copymode(path, draft)
+            shutil.copymode(path, content)
         try:
             yield stream
         except Exception as error:
@@ -72,15 +76,26 @@ def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
                 raise file.failure
             stream.flush()
             os.fsync(stream.fileno())
-            stream.close()
         if approve := _approval.get():
-            approve(path, draft)
+            approve(path, content)
         with writing(path):
+            if nameless is not None:
+                # Only with a descriptor of a folder does Python ask for the link to be followed.
+                os.link(content, draft.absolute(), src_dir_fd=nameless)
+            stream.close()
             draft.replace(path)
     finally:
         with contextlib.suppress(OSError):  # Closing tries to write the rest of the buffer.
             stream.close()
         draft.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path) -> int | None:
+    """A new file that a kill would not leave behind, where the file system has such files."""
+    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    return None
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--allow-unlike", action="store_true", help="also take files unlike those of training")
     add_file_unit(parser)
     add("--model-unit", metavar="UNIT", help="the unit of training, if the model records none")
+    add("--no-neighbours", action="store_true", help="label each file without those it adjoins")
     add("--votes", type=int, default=1, metavar="N", help="average N augmented views (1)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
@@ -43,6 +44,7 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
         "file_unit": args.file_unit,
         "model_unit": args.model_unit,
         "overwrite": args.overwrite,
+        "neighbours": not args.no_neighbours,
         "votes": args.votes,
         "device": args.device,
         "max_points": args.max_points,

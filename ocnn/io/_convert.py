@@ -1,54 +1,140 @@
 """A labelled copy in another format than its source."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ocnn._conventions import LAS_INTENSITY, Limits, are_one_scale, intensity_scale
+from ocnn._conventions import LAS_INTENSITY, XYZ, Limits, are_one_scale, intensity_scale
 from ocnn.io._core import (
+    BATCH_POINTS,
     Fields,
+    LabelStream,
     NewLabels,
-    Request,
     Table,
     colour_range,
     is_same_file,
+    joined,
     named_fields,
     rescale_colours,
     warn,
 )
+from ocnn.io._file import PointFile
 from ocnn.io._formats import FORMATS, Format
-from ocnn.io._read import has_position, read_table
+
+_GRID_DIGITS = range(2, 10)
 
 
 def convert(
-    source: Path,
-    destination: Path,
-    new: NewLabels,
-    origin: Format,
-    target: Format,
-    drop_nonfinite: bool,
+    file: PointFile, destination: Path, labels: LabelStream, target: Format, drop_nonfinite: bool
 ) -> None:
     """Writes the source's fields, faces and coordinate system, and the new labels."""
     assert target.write is not None
-    if is_same_file(source, destination.parent):
+    if is_same_file(file.path, destination.parent):
         raise ValueError(f"{destination} would become part of the input. Write somewhere else.")
-    request = Request(columns=new.columns, triangles=True)
-    table = read_table(source, request)
-    fields, metadata = table.fields, origin.metadata(source, request)
+    is_las = target is FORMATS[".las"]
+    converted = functools.partial(_converted, target, file.metadata.intensity_limits)
+
+    def points_of(batch: Fields) -> np.ndarray:
+        is_dropping = is_las and drop_nonfinite
+        return file._has_position(batch) if is_dropping else np.ones(len(batch["x"]), bool)
+
+    batches = None
+    if file._stream.table or not target.writes_batches or file.stated_count <= BATCH_POINTS:
+        fields = file._whole()
+        rows, is_point = len(fields["x"]), points_of(fields)
+        count, new = int(is_point.sum()), labels.whole(rows)
+    else:
+        # Types, ranges and the grid of LAS depend on all rows, so a first pass finds those that
+        # decide them. With these beside it, each batch is converted as the whole file would be.
+        fields, rows, count = _deciding_rows(file, points_of, is_las)
+        fields, new = _with_every_label(fields, labels.sample)
+        is_point = points_of(fields)
+        batches = count, _batches(file, rows, labels, fields, new, converted, points_of)
+    fields, name = converted(fields, new)
+    if count < rows:
+        left_out = f"{rows - count:,} rows without coordinates are left out, as LAS has to."
+        warn(destination, left_out)
+    faces = file._stream.table and file._stream.table.triangles
+    table = Table(_rows(fields, is_point), faces, new_labels=name, wkt=file.metadata.wkt)
+    target.write(destination, dataclasses.replace(table, batches=batches))
+
+
+def _converted(
+    target: Format, stated: Sequence[Limits], fields: Fields, new: NewLabels
+) -> tuple[Fields, str]:
+    """The fields of the copy, and the name of that with the labels."""
     if target.colour_range and (old_range := colour_range(fields)):
         fields = rescale_colours(fields, old_range, target.colour_range)
     position = new.position(list(fields))
     fields = named_fields(new.set_in(fields).items())
-    labels = list(fields)[position]
-    if target is FORMATS[".las"]:
-        if labels != "intensity" and "source_intensity" not in fields:
-            fields |= _intensity_for_las(fields, metadata.intensity_limits)
-        if drop_nonfinite and not (is_point := has_position(fields)).all():
-            fields = {name: values[is_point] for name, values in fields.items()}
-            count = int((~is_point).sum())
-            warn(destination, f"{count:,} rows without coordinates are left out, as LAS has to.")
-    target.write(destination, Table(fields, table.triangles, new_labels=labels, wkt=metadata.wkt))
+    name = list(fields)[position]
+    if target is FORMATS[".las"] and name != "intensity" and "source_intensity" not in fields:
+        fields |= _intensity_for_las(fields, stated)
+    return fields, name
+
+
+def _batches(
+    file: PointFile,
+    rows: int,
+    labels: LabelStream,
+    deciding: Fields,
+    sample: NewLabels,
+    converted: Callable[[Fields, NewLabels], tuple[Fields, str]],
+    points_of: Callable[[Fields], np.ndarray],
+) -> Iterator[Fields]:
+    for batch in file.batches(size=BATCH_POINTS):
+        both = NewLabels.joined([sample, labels.take(len(batch["x"]), rows)])
+        is_point = np.concatenate([np.zeros(len(sample.labels), bool), points_of(batch)])
+        yield _rows(converted(joined([deciding, batch]), both)[0], is_point)
+    labels.finish()
+
+
+def _rows(fields: Fields, mask: np.ndarray) -> Fields:
+    return fields if mask.all() else {name: values[mask] for name, values in fields.items()}
+
+
+def _deciding_rows(
+    file: PointFile, points_of: Callable[[Fields], np.ndarray], needs_grid: bool
+) -> tuple[Fields, int, int]:
+    """A few rows of each batch, the number of all rows, and the number of those that are kept."""
+    found, rows, count = [], 0, 0
+    for batch in file.batches(size=BATCH_POINTS):
+        is_point = points_of(batch)
+        rows, count = rows + len(is_point), count + int(is_point.sum())
+        for part in (_rows(batch, mask) for mask in (is_point, ~is_point) if mask.any()):
+            chosen = {
+                int(row)
+                for name, values in part.items()
+                for row in _unusual(values, needs_grid and name in XYZ)
+            }
+            found.append({name: values[sorted(chosen)] for name, values in part.items()})
+    return joined(found or [batch]), rows, count
+
+
+def _unusual(values: np.ndarray, is_on_a_grid: bool) -> list[np.intp]:
+    """The rows of the extremes, and of one value that each narrower type or grid would change."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if values.dtype.kind != "f":
+            is_rounded = values.astype(np.float64).astype(values.dtype) != values
+            return [values.argmin(), values.argmax(), is_rounded.argmax()]
+        is_finite = np.isfinite(values)
+        finite = np.where(is_finite, values, values[is_finite.argmax()])
+        rows = [finite.argmin(), finite.argmax(), is_finite.argmin(), is_finite.argmax()]
+        rows += [np.isinf(values).argmax(), (finite.astype(np.float32) != finite).argmax()]
+        finite = finite.astype(np.float64)
+        grids = (0, *_GRID_DIGITS) if is_on_a_grid else (0,)
+        return rows + [abs(finite - finite.round(digits)).argmax() for digits in grids]
+
+
+def _with_every_label(fields: Fields, sample: NewLabels) -> tuple[Fields, NewLabels]:
+    """The rows, repeated until each has been there with the least and the greatest label."""
+    count = len(fields["x"])
+    labels = np.repeat([sample.labels.min(), sample.labels.max()], count)
+    confidence = None if sample.confidence is None else np.zeros(2 * count, np.float32)
+    return joined([fields] * 2), dataclasses.replace(sample, labels=labels, confidence=confidence)
 
 
 def _intensity_for_las(fields: Fields, stated: Sequence[Limits]) -> Fields:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn._conventions import no_returns, takes_columns
 from ocnn.io._core import (
     NORMALS,
     XYZ,
@@ -14,14 +13,10 @@ from ocnn.io._core import (
     Metadata,
     PathLike,
     Request,
-    Table,
-    find_field,
     fits,
     naming_errors,
-    sample_surface,
-    vertex_normals,
 )
-from ocnn.io._formats import ARRAY_FOLDER, Format, format_of, is_point_source
+from ocnn.io._file import name_list, open_points, optional_names, source_format
 from ocnn.octree import Points
 
 
@@ -68,39 +63,32 @@ def read_points(
         >>> cloud.points.tolist(), cloud.features.tolist(), cloud.labels.tolist()
         ([[1.5, 2.0, 3.0]], [[310.0]], [[6]])
     """
-    path = Path(path)
-    features = name_list(features)
     if samples is not None and samples < 1:
         raise ValueError(f"samples must be at least 1, not {samples}.")
-    wanted = features if labels is None else [*features, labels]
-    request = Request(wanted, optional_names(columns), bool(samples or normals), labels)
-    with naming_errors(path):
-        table = read_table(path, request)
-        fields = table.fields
-        features = [_numeric_field(table, name) for name in features]
-        label_values = None if labels is None else fields[_numeric_field(table, labels)]
-        rows: np.ndarray | slice = slice(None)
-        if samples is not None:
-            fields, rows = sample_surface(table, samples, seed, blended=features)
-        elif (
-            normals and "nx" not in fields and table.triangles is not None and table.triangles.size
-        ):
-            fields = fields | vertex_normals(table)
-        if drop_nonfinite and samples is None:
-            rows = has_position(fields)
-            fields = {name: values[rows] for name, values in fields.items()}
+    file = open_points(path, columns=columns, faces=bool(samples or normals))
+    features = [file.numeric_field(name) for name in name_list(features)]
+    label_field = None if labels is None else file.numeric_field(labels)
+    # The labels of sampled points are not blended, even if their field is a feature too.
+    corners = file.sampled(samples, seed)._whole([label_field]) if samples and label_field else None
+    if samples:
+        file = file.sampled(samples, seed, features)
+    elif normals:
+        file = file.with_normals()
+    if normals is None:
+        normals = all(name in file.fields for name in NORMALS)
+    directions = [file.numeric_field(name) for name in NORMALS] if normals else []
+    fields = file._whole([*XYZ, *directions, *features], label_field)
+    if drop_nonfinite and samples is None:
+        rows = file._has_position(fields)
+        fields = {name: values[rows] for name, values in fields.items()}
 
-        if normals is None:
-            normals = all(name in fields for name in NORMALS)
-        if normals:
-            for name in table.fields.keys() & NORMALS:
-                _numeric_field(table, name)
-        stored = np.result_type(np.float32, *(fields[axis] for axis in XYZ))
+    stored = np.result_type(np.float32, *(fields[axis] for axis in XYZ))
+    with naming_errors(file.path):
         return Points(
             _matrix(fields, XYZ, np.float32 if stored == np.float32 else np.float64),
             normals=_matrix(fields, NORMALS, np.float32) if normals else None,
             features=_matrix(fields, features, np.float32) if features else None,
-            labels=None if label_values is None else _labels(label_values[rows], labels),
+            labels=_labels((corners or fields)[label_field], labels) if label_field else None,
         )
 
 
@@ -124,13 +112,8 @@ def read_fields(path: PathLike, *, columns: Sequence[str] | None = None) -> dict
         >>> list(ocnn.io.read_fields("a.ply"))
         ['x', 'y', 'z', 'nx', 'ny', 'nz']
     """
-    path = Path(path)
-    with naming_errors(path):
-        fields = read_table(path, Request(columns=optional_names(columns))).fields
-    return {
-        name: np.require(values, values.dtype.newbyteorder("="), ["C", "A", "W"])
-        for name, values in fields.items()
-    }
+    fields = open_points(path, columns=columns)._whole()
+    return {name: np.require(values, None, ["C", "A", "W"]) for name, values in fields.items()}
 
 
 def read_metadata(path: PathLike, *, columns: Sequence[str] | None = None) -> Metadata:
@@ -154,72 +137,16 @@ def read_metadata(path: PathLike, *, columns: Sequence[str] | None = None) -> Me
         >>> metadata.unit, metadata.vertical_unit
         (1.0, 0.3048)
     """
-    path, request = Path(path), Request(columns=optional_names(columns))
+    path, request = Path(path), Request(optional_names(columns))
     with naming_errors(path):
         return source_format(path, request.columns).metadata(path, request)
-
-
-def has_position(fields: Fields) -> np.ndarray:
-    """The mask of the rows that are points."""
-    xyz = [fields[axis] for axis in XYZ]
-    return np.logical_and.reduce([np.isfinite(values) for values in xyz]) & ~no_returns(*xyz)
-
-
-def name_list(names: Sequence[str]) -> list[str]:
-    """`names` as a list. A lone string is one name, and not a sequence of letters."""
-    return [names] if isinstance(names, str) else list(names)
-
-
-def optional_names(names: Sequence[str] | None) -> list[str] | None:
-    return name_list(names) if names else None
-
-
-def source_format(path: Path, columns: Sequence[str] | None) -> Format:
-    """The format of a file that is about to be read, after the checks that all formats share."""
-    if path.is_dir():
-        if not is_point_source(path):
-            raise IsADirectoryError(
-                f"{path} is a folder without a coord.npy. Name a point file in it."
-            )
-        file_format = ARRAY_FOLDER
-    else:
-        size = path.stat().st_size
-        file_format = format_of(path)
-        if size == 0:
-            raise ValueError("the file is empty. Copy or export it again.")
-    if columns is not None:
-        if not takes_columns(path):
-            raise ValueError("this format names its own fields. Leave out columns=.")
-        if len(set(columns)) < len(columns):
-            raise ValueError("columns= repeats a name. Give each column its own.")
-    return file_format
-
-
-def read_table(path: Path, request: Request) -> Table:
-    """Reads a file of any format, and checks that it has coordinates."""
-    table = source_format(path, request.columns).read(path, request)
-    for axis in XYZ:
-        _numeric_field(table, axis)
-    return table
-
-
-def _numeric_field(table: Table, name: str) -> str:
-    """The field that `name` means, which must hold numbers."""
-    field = find_field(name, table.fields)
-    if table.fields[field].dtype.kind in "fiub":
-        return field
-    found = table.first_text.get(field, f"the type {table.fields[field].dtype}")
-    raise ValueError(
-        f"the field {name!r} must hold numbers, all written alike, but has {found}. "
-        "Correct it, or choose another field."
-    )
 
 
 def _matrix(fields: Fields, names: Sequence[str], dtype: type) -> torch.Tensor:
     matrix: np.ndarray = np.empty((len(fields["x"]), len(names)), dtype)
     for column, name in enumerate(names):
         with np.errstate(over="ignore", invalid="ignore"):
-            matrix[:, column] = fields[find_field(name, fields)]
+            matrix[:, column] = fields[name]
     return torch.from_numpy(matrix)
 
 

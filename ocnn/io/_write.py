@@ -1,21 +1,30 @@
 """Writing `Points` to a new file, and copying a file with new labels."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from ocnn._conventions import WRITABLE_SUFFIXES, labelled_path, usual_label_field, without_copc
+from ocnn._conventions import (
+    WRITABLE_SUFFIXES,
+    is_mesh_format,
+    labelled_path,
+    usual_label_field,
+    without_copc,
+)
 from ocnn.io._convert import convert
 from ocnn.io._core import (
     CONFIDENCE,
     NORMALS,
     XYZ,
     Fields,
+    LabelStream,
     NewLabels,
     PathLike,
+    Request,
     Table,
     canonical,
     check_distinct,
@@ -26,9 +35,11 @@ from ocnn.io._core import (
     naming_errors,
     warn,
 )
+from ocnn.io._file import PointFile, name_list, optional_names, source_format
 from ocnn.io._formats import ARRAY_FOLDER, FORMATS, format_of
-from ocnn.io._read import name_list, optional_names, source_format
 from ocnn.octree import Points
+
+Values = torch.Tensor | np.ndarray | Sequence[float]
 
 
 def write_points(
@@ -124,9 +135,81 @@ def write_labels(
         >>> ocnn.io.read_fields(copy)["label"].tolist()
         [2, 2, 6]
     """
-    source, destination = Path(source), Path(destination)
+    with naming_errors(Path(source)):
+        new = _batch(labels, confidence)
+    return _copy(source, destination, new, [new], field, optional_names(columns), drop_nonfinite)
+
+
+def write_label_batches(
+    source: PathLike | PointFile,
+    destination: PathLike,
+    batches: Iterable[Values | tuple[Values, Values]],
+    field: str | None = None,
+    *,
+    possible: Values | None = None,
+    confidence: bool = False,
+    drop_nonfinite: bool = False,
+) -> Path:
+    """Copies a point file as `write_labels` does, with labels that come a batch at a time.
+
+    From LAS, LAZ, COPC, E57 or binary PLY to LAS, LAZ or PLY, the memory does not depend on the
+    file's size. An error, also one that `batches` raises, leaves no part of the copy.
+
+    Args:
+        source: The file, or what `open_points` gave for it.
+        destination: As for `write_labels`.
+        batches: The labels of the rows in their order, in arrays of any length.
+        field: As for `write_labels`.
+        possible: Every label that may occur, from which the field's type is chosen. By default it
+            is one that holds any int32.
+        confidence: Whether each batch is a pair of the labels and a confidence for each.
+        drop_nonfinite: As for `write_labels`.
+
+    Returns:
+        The path of the copy.
+
+    Raises:
+        ValueError: As for `write_labels`, or a label lies beyond those that are `possible`.
+
+    Example:
+        >>> ocnn.io.write_points("scan.ply", ocnn.octree.Points(torch.eye(3)))
+        >>> file = ocnn.io.open_points("scan.ply")
+        >>> batches = (2 + 4 * (batch["z"] > 0.5) for batch in file.batches(["z"], size=2))
+        >>> copy = ocnn.io.write_label_batches(file, "labelled/scan.ply", batches)
+        >>> ocnn.io.read_fields(copy)["label"].tolist()
+        [2, 2, 6]
+    """
+    ends = _whole_numbers([-(2**31), 2**31 - 1] if possible is None else possible)
+    sample = _batch(ends, np.zeros(len(ends)) if confidence else None)
+
+    def checked(batch: Any) -> NewLabels:
+        new = _batch(*batch) if confidence else _batch(batch, None)
+        if len(new.labels) and not ends.min() <= new.labels.min() <= new.labels.max() <= ends.max():
+            raise ValueError(
+                f"its labels run from {new.labels.min()} to {new.labels.max()}, beyond "
+                f"{ends.min()} to {ends.max()}. List them all in possible=."
+            )
+        return new
+
+    columns = source._request.columns if isinstance(source, PointFile) else None
+    return _copy(source, destination, sample, map(checked, batches), field, columns, drop_nonfinite)
+
+
+def _copy(
+    file: PathLike | PointFile,
+    destination: PathLike,
+    sample: NewLabels,
+    batches: Iterable[NewLabels],
+    field: str | None,
+    columns: Sequence[str] | None,
+    drop_nonfinite: bool,
+) -> Path:
+    source, destination = (
+        file.path if isinstance(file, PointFile) else Path(file),
+        Path(destination),
+    )
     with naming_errors(source):
-        origin = source_format(source, optional_names(columns))
+        origin = source_format(source, columns)
     if origin is ARRAY_FOLDER and destination.suffix.lower() not in FORMATS:
         target = ARRAY_FOLDER
     elif destination.is_dir():
@@ -135,17 +218,25 @@ def write_labels(
         destination = labelled_path(destination)
         with naming_errors(destination):
             target = format_of(destination)
+
+    def all_batches() -> Iterator[NewLabels]:
+        yield from batches
+        if isinstance(file, PointFile):
+            file.check_unchanged()
+
+    field = field or usual_label_field(destination)
+    labels = LabelStream(dataclasses.replace(sample, field=field, columns=columns), all_batches())
     with naming_errors(source):
-        new = NewLabels(
-            _whole_numbers(labels), field or usual_label_field(destination), optional_names(columns)
-        )
-        if confidence is not None:
-            new = _with_confidence(new, confidence)
+        if sample.confidence is not None and canonical(field) == CONFIDENCE:
+            raise ValueError(f"the labels cannot share the field {CONFIDENCE!r}. Name another.")
         check_distinct(source, destination)
         if origin is target and target.relabel and target.can_relabel(source, destination):
-            target.relabel(source, destination, new)
+            target.relabel(source, destination, labels)
         else:
-            convert(source, destination, new, origin, target, drop_nonfinite)
+            # Only meshes have to be opened again, for their faces.
+            if not isinstance(file, PointFile) or is_mesh_format(source):
+                file = PointFile(source, Request(columns, triangles=True))
+            convert(file, destination, labels, target, drop_nonfinite)
     return destination
 
 
@@ -155,27 +246,28 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).numpy()
 
 
-def _whole_numbers(labels: torch.Tensor | np.ndarray | Sequence[int]) -> np.ndarray:
+def _whole_numbers(labels: Values) -> np.ndarray:
     values = _array(labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
         raise ValueError(f"labels must have shape (N,) or (N, 1), not {values.shape}.")
-    if values.dtype.kind not in "fiub" or not fits(np.dtype(np.int64), values):
+    is_whole = np.can_cast(values.dtype, np.int64)
+    if not (is_whole or (values.dtype.kind in "fu" and fits(np.dtype(np.int64), values))):
         raise ValueError("labels must be whole numbers. For scores, take the argmax first.")
     return values.astype(np.int64, copy=False).reshape(-1)
 
 
-def _with_confidence(
-    new: NewLabels, confidence: torch.Tensor | np.ndarray | Sequence[float]
-) -> NewLabels:
+def _batch(labels: Values, confidence: Values | None) -> NewLabels:
+    """Labels that do not have their field yet."""
+    numbers = _whole_numbers(labels)
+    if confidence is None:
+        return NewLabels(numbers, "")
     values = _array(confidence) if isinstance(confidence, torch.Tensor) else np.asarray(confidence)
-    if values.shape not in (new.labels.shape, (*new.labels.shape, 1)):
+    if values.shape not in (numbers.shape, (*numbers.shape, 1)):
         raise ValueError(
-            f"confidence must have one number for each of the {len(new.labels):,} labels, not the "
+            f"confidence must have one number for each of the {len(numbers):,} labels, not the "
             f"shape {values.shape}."
         )
-    if canonical(new.field) == CONFIDENCE:
-        raise ValueError(f"the labels cannot share the field {CONFIDENCE!r}. Name another.")
-    return dataclasses.replace(new, confidence=values.astype(np.float32).reshape(-1))
+    return NewLabels(numbers, "", confidence=values.astype(np.float32, copy=False).reshape(-1))
 
 
 def _fields_of(points: Points, features: Sequence[str] | None, labels: str) -> Fields:

@@ -30,7 +30,7 @@ data:
   ignore_unlisted: true
 
 octree: {depth: 10, voxel_size: 0.02, features: NDF}
-tiles: {margin: 1}
+tiles: {margin: 1, draw: files}
 
 augment:
   rotate: [0, 0, 180]

@@ -34,7 +34,7 @@ data:
 
 # A cube of 200 m.
 octree: {depth: 12, voxel_size: 0.048828125, features: PF}
-tiles: {margin: 5}
+tiles: {margin: 5, draw: files}
 augment: {rotate: [0, 0, 180], scale: 0.05}
 model: {name: unet}
 # Totals for four GPUs, each with 2 sweeps and a rate of 0.06.

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 
 import laspy
 import lzf
@@ -123,3 +124,10 @@ MESHES = [name for name in FILES if name.endswith((".ply", ".off", ".obj", ".stl
 
 def vertices(name):
     return XYZ[np.ravel(TRIANGLES)] if name.endswith(".stl") else XYZ
+
+
+def use_batches_of(monkeypatch, rows):
+    """Makes small files take the way of large ones."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("ocnn.io.") and hasattr(module, "BATCH_POINTS"):
+            monkeypatch.setattr(module, "BATCH_POINTS", rows)

@@ -4,15 +4,15 @@ import contextlib
 import os
 import random
 import struct
+import warnings
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ocnn.io import read_fields, read_points, write_labels
-from ocnn.io._formats.e57 import scans as e57_scans
-from tests.io.samples import INTENSITY, MAP_ORIGIN, XYZ
+from ocnn.io import open_points, read_fields, read_points, write_labels
+from tests.io.samples import INTENSITY, MAP_ORIGIN, XYZ, use_batches_of
 
 pye57 = pytest.importorskip("pye57", reason="needs the e57 extra")
 e57 = pye57.libe57
@@ -100,7 +100,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("step", [None, 0.001])
 def test_scans_are_joined_with_their_poses(path, monkeypatch, step):
-    monkeypatch.setattr(e57_scans, "BATCH_POINTS", 2)
+    monkeypatch.setattr("ocnn.io._file.BATCH_POINTS", 2)
     poses = [
         {"pose": {"rotation": QUARTER_TURN, "translation": ON_THE_MAP}},
         {"pose": {"translation": ON_THE_MAP}},
@@ -279,3 +279,27 @@ def test_a_cut_or_changed_file_is_refused(path):
             path.write_bytes(content)
             with pytest.raises(ValueError, match=r"site\.e57: .*(damaged|not an E57 file)"):
                 read_points(path)
+
+
+@pytest.mark.parametrize("suffix", [".laz", ".ply"])
+def test_scans_that_are_converted_in_batches_give_the_same_bytes(tmp_path, monkeypatch, suffix):
+    at_scanner = np.r_[XYZ, [[0, 0, 0]]]
+    source = tmp_path / "a.e57"
+    write_e57(
+        source,
+        {
+            "points": cartesian(at_scanner) | {"intensity": np.linspace(0, 1, 6)},
+            "pose": {"translation": ON_THE_MAP},
+            "intensityLimits": limits(["intensity"], 0.0, 1.0),
+        },
+        {
+            "points": cartesian(XYZ + MAP_ORIGIN) | {"intensity": INTENSITY} | colours(INTENSITY),
+            "intensityLimits": limits(["intensity"], -2048, 2047),
+        },
+    )
+    warnings.filterwarnings("ignore", ".*the intensity runs from")
+    whole = write_labels(source, tmp_path / f"whole{suffix}", range(9))
+    use_batches_of(monkeypatch, 2)
+    assert (open_points(source).stated_count, open_points(source).count) == (11, 9)
+    parts = write_labels(source, tmp_path / f"parts{suffix}", range(9))
+    assert parts.read_bytes() == whole.read_bytes()

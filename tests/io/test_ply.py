@@ -9,9 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from ocnn.io import read_fields, read_points, write_labels
-from ocnn.io._core import Request
-from ocnn.io._formats import ply
+from ocnn.io import open_points, read_fields, read_points, write_labels
 from tests.io import samples
 from tests.io.samples import FILES, INTENSITY, XYZ
 
@@ -139,7 +137,7 @@ def test_mixed_polygons_become_fans(file, encoding):
     faces = [rng.permutation(5)[:size].tolist() for size in sizes]
     path = file("a.ply", samples.ply(encoding, faces))
     fans = [[face[0], *edge] for face in faces for edge in itertools.pairwise(face[1:])]
-    assert ply.read(path, Request(triangles=True)).triangles.tolist() == fans
+    assert open_points(path, faces=True).faces.tolist() == fans
     assert_array_equal(read_points(path, features="intensity").features[:, 0], INTENSITY)
 
 

@@ -8,10 +8,9 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ocnn.io import read_fields, read_points, write_labels, write_points
-from ocnn.io._formats import las
 from ocnn.octree import Points, merge_points
 from tests.io import samples
-from tests.io.samples import FILES, MAP_ORIGIN, MESHES, XYZ, saved
+from tests.io.samples import FILES, MAP_ORIGIN, MESHES, XYZ, saved, use_batches_of
 
 LOSSLESS = [".ply", ".pcd", ".npy", ".npz", ".csv", ".tsv", ".xyz"]
 LABELS = [5, 1, 4, 1, 3]
@@ -141,7 +140,7 @@ def test_a_labelled_copy_keeps_the_header(file, tmp_path, name, kept):
 @pytest.mark.parametrize("point_format", [1, 3, 6, 8])
 @pytest.mark.parametrize("field", [None, "predicted"])
 def test_las_keeps_everything_else(file, tmp_path, monkeypatch, suffix, point_format, field):
-    monkeypatch.setattr(las.reading, "BATCH_POINTS", 2)
+    use_batches_of(monkeypatch, 2)
     source = file("a.laz", samples.las(point_format, True, origin=MAP_ORIGIN))
     old = laspy.read(source)
     new = laspy.read(write_labels(source, tmp_path / f"b{suffix}", LABELS, field))

@@ -19,11 +19,13 @@ from ocnn.io._core.errors import (
 )
 from ocnn.io._core.lines import WINDOWS_NAN, Lines, parse_count
 from ocnn.io._core.metadata import GEOCENTRIC, IN_DEGREES, Metadata, of_system
-from ocnn.io._core.names import canonical_names, check_writable, find_field
+from ocnn.io._core.names import canonical_names, check_writable, find_field, match_field
+from ocnn.io._core.stream import BATCH_POINTS, LabelStream, Selection, Stream, joined, stream_of
 from ocnn.io._core.surface import flatten, sample_surface, triangulate, vertex_normals
 from ocnn.io._core.table import (
     CONFIDENCE,
     Fields,
+    Header,
     NewLabels,
     Request,
     Table,
@@ -38,6 +40,7 @@ from ocnn.io._core.table import (
 )
 
 __all__ = [
+    "BATCH_POINTS",
     "CONFIDENCE",
     "GEOCENTRIC",
     "IN_DEGREES",
@@ -47,11 +50,15 @@ __all__ = [
     "WINDOWS_NAN",
     "XYZ",
     "Fields",
+    "Header",
+    "LabelStream",
     "Lines",
     "Metadata",
     "NewLabels",
     "PathLike",
     "Request",
+    "Selection",
+    "Stream",
     "Table",
     "ascii_compatible",
     "canonical",
@@ -73,7 +80,9 @@ __all__ = [
     "flatten",
     "from_records",
     "is_same_file",
+    "joined",
     "label_column",
+    "match_field",
     "named_fields",
     "naming_errors",
     "of_system",
@@ -81,6 +90,7 @@ __all__ = [
     "rescale_colours",
     "sample_surface",
     "storable",
+    "stream_of",
     "to_records",
     "triangulate",
     "vertex_normals",

@@ -19,6 +19,8 @@ def naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        if str(error).startswith(f"{path}: "):
+            raise
         raise ValueError(f"{path}: {error}") from error
     except MemoryError as error:
         raise MemoryError(f"{path}: too large for this machine's memory. Split it.") from error

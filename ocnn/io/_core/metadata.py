@@ -26,6 +26,8 @@ class Metadata:
         is_web_mercator: Whether x and y are in that projection, which stretches them by
             1 / cos(latitude).
         intensity_limits: In E57, the least and the greatest intensity that each scan states.
+        geotiff_keys: In LAS, the keys of GeoTIFF that hold numbers, which may describe a system
+            that has no `wkt`.
     """
 
     wkt: str | None = None
@@ -34,6 +36,28 @@ class Metadata:
     fault: str | None = None
     is_web_mercator: bool = False
     intensity_limits: tuple[Limits, ...] = ()
+    geotiff_keys: tuple[tuple[int, float], ...] = dataclasses.field(default=(), compare=False)
+
+    def has_system_of(self, other: "Metadata") -> bool:
+        """Whether two files declare the same coordinate system and units, or both declare none.
+
+        Args:
+            other: What the other file declares.
+        """
+        if (self.unit, self.vertical_unit) != (other.unit, other.vertical_unit):
+            return False
+        if self.wkt and other.wkt:
+            return self.wkt == other.wkt or _are_equivalent(self.wkt, other.wkt)
+        return (self.wkt, self.geotiff_keys) == (other.wkt, other.geotiff_keys)
+
+
+@functools.lru_cache(maxsize=64)
+def _are_equivalent(first: str, second: str) -> bool:
+    pyproj = require("pyproj", "io")
+    try:
+        return pyproj.CRS(first).equals(second, ignore_axis_order=True)
+    except pyproj.exceptions.CRSError:
+        return False
 
 
 @functools.lru_cache(maxsize=64)

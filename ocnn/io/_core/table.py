@@ -1,11 +1,12 @@
 """The tables of fields that the formats read and write, and the types of their columns."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ocnn._conventions import RGB, XYZ, canonical
+from ocnn._conventions import RGB, XYZ
 from ocnn.io._core.names import canonical_names, check_writable, match_field
 
 Fields = dict[str, np.ndarray]
@@ -15,20 +16,19 @@ CONFIDENCE = "confidence"
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the caller needs from a file. A reader may return more."""
+    """How the caller wants a file to be read."""
 
-    fields: Sequence[str] | None = None
-    """Fields that must be there besides the coordinates and any normals; None asks for all."""
     columns: Sequence[str] | None = None
     """The caller's names for the columns of a table."""
     triangles: bool = False
     """Whether the faces of a mesh are needed."""
-    label_field: str | None = None
-    """The field that becomes integer labels. It keeps its no-data value, as NaN is no integer."""
 
-    def names(self, *fields: str) -> bool:
-        """Whether the caller has asked for any of `fields` by name."""
-        return any(canonical(name) in fields for name in self.fields or ())
+
+class Header(NamedTuple):
+    """The number of columns in a table, and the names that a text file gives them."""
+
+    width: int | None = None
+    names: list[str] | None = None
 
 
 @dataclasses.dataclass
@@ -41,10 +41,24 @@ class Table:
     """The (T, 3) vertex indices of a mesh."""
     first_text: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each field of text, its first cell that is not a number and that cell's line."""
+    deferred: dict[str, Callable[[], np.ndarray]] = dataclasses.field(default_factory=dict)
+    """Fields whose faults count only if they are used, such as the labels in another file."""
+    absent: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For fields that the file might have had, where they were looked for."""
+    left_out: Callable[[], None] | None = None
+    """Warns of what the file holds beyond its fields."""
     new_labels: str | None = None
     """In a conversion, the field that the caller has set. All others come from the source."""
     wkt: str | None = None
     """In a conversion, the source's coordinate system."""
+    batches: tuple[int, Iterable[Fields]] | None = None
+    """In a conversion, the number of rows and the rows, if `fields` are only their extremes."""
+
+    def column(self, name: str) -> np.ndarray:
+        return self.fields[name] if name in self.fields else self.deferred[name]()
+
+    def rows(self) -> tuple[int, Iterable[Fields]]:
+        return self.batches or (len(self.fields["x"]), [self.fields])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +78,19 @@ class NewLabels:
         first = dataclasses.replace(self, confidence=None)
         return [first, dataclasses.replace(first, labels=self.confidence, field=CONFIDENCE)]
 
-    def check_count(self, rows: int) -> None:
-        if len(self.labels) != rows:
-            raise ValueError(
-                f"it has {rows:,} points, but {len(self.labels):,} labels were given. "
-                "Give one for each row, non-finite rows included."
-            )
+    @staticmethod
+    def joined(parts: Sequence["NewLabels"]) -> "NewLabels":
+        """The rows of all `parts`, for the field of the first."""
+        confidences = [part.confidence for part in parts if part.confidence is not None]
+        return dataclasses.replace(
+            parts[0],
+            labels=np.concatenate([part.labels for part in parts]),
+            confidence=np.concatenate(confidences) if confidences else None,
+        )
+
+    def rows(self, span: slice) -> "NewLabels":
+        confidence = None if self.confidence is None else self.confidence[span]
+        return dataclasses.replace(self, labels=self.labels[span], confidence=confidence)
 
     def position(self, names: Sequence[str]) -> int:
         """Where the field stands among a file's `names`; `len(names)` if it has to be added."""
@@ -86,7 +107,6 @@ class NewLabels:
 
     def set_in(self, arrays: Fields) -> Fields:
         """A copy of `arrays`, which may have a file's own names, with the fields set."""
-        self.check_count(len(next(iter(arrays.values()))))
         for new in self.each():
             name = [*arrays, new.field][new.position(list(arrays))]
             replaced = arrays[name].dtype if name in arrays else None

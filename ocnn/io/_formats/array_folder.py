@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ocnn._support import replacing
-from ocnn.io._core import Fields, NewLabels, Request, Table, canonical, naming_errors
+from ocnn.io._core import Fields, LabelStream, Request, Table, canonical, naming_errors
 from ocnn.io._formats import npy
 from ocnn.io._formats.named_arrays import fields_of, labelled_arrays
 
@@ -27,10 +27,10 @@ def read(path: Path, request: Request) -> Table:
     return Table({name: np.array(values) for name, values in fields.items()})
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     """Copies the folder's files one by one, each completely or not at all."""
     arrays = _arrays(source)
-    new.check_count(len(fields_of(source, arrays, None)["x"]))
+    new = labels.whole(len(fields_of(source, arrays, None)["x"]))
     if canonical(new.field) == "label" and "label" not in map(canonical, arrays):
         new = dataclasses.replace(new, field=_LABELS)
     changed = {f"{key}.npy": array for key, array in labelled_arrays(arrays, new).items()}

@@ -33,20 +33,20 @@ GEOMETRY = (*_POINT_ARRAYS, *XYZ, "normals", "normal")
 
 def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fields:
     """The coordinates, and every other array that has a row for each point."""
-    points_key = _points_key(arrays)
-    if points_key is None:
+    main = points_key(arrays)
+    if main is None:
         found = [(key, arrays[key]) for axis in XYZ for key in arrays if canonical(key) == axis]
         if any(values.ndim != 1 or len(values) != len(found[0][1]) for _, values in found):
             raise ValueError(
                 "its arrays x, y and z differ in shape. Save one value a point in each."
             )
     else:
-        found = list(columns_of(arrays[points_key], columns).items())
+        found = list(columns_of(arrays[main], columns).items())
     count = len(found[0][1])
     others: list[tuple[str, np.ndarray]] = []
     for key, array in arrays.items():
         name = canonical(key)
-        if key == points_key or name in _MESH_ARRAYS or (points_key is None and name in XYZ):
+        if key == main or name in _MESH_ARRAYS or (main is None and name in XYZ):
             continue
         if array.shape[:1] != (count,):
             if name in _PER_POINT and _is_for_points(array, arrays):
@@ -61,7 +61,7 @@ def fields_of(path: Path, arrays: Fields, columns: Sequence[str] | None) -> Fiel
             others += from_records(array).items()
         elif array.size or array.ndim == 1:
             others.append((key, array))
-    if points_key is not None and columns is None and not arrays[points_key].dtype.names:
+    if main is not None and columns is None and not arrays[main].dtype.names:
         # The name of an array counts for more than one that was guessed from a column's values.
         taken = {name for name, _ in others} - {*XYZ}
         found = [("" if name in taken else name, values) for name, values in found]
@@ -85,7 +85,7 @@ def _is_for_points(array: np.ndarray, arrays: Fields) -> bool:
 
 def _labelled_array(arrays: Fields, new: NewLabels) -> tuple[str, np.ndarray]:
     labels, field = new.labels, new.field
-    if (key := _points_key(arrays)) is not None:
+    if (key := points_key(arrays)) is not None:
         columns = columns_of(arrays[key], new.columns)
         if new.position(list(columns)) < len(columns):
             return key, to_records(new.set_in(columns))
@@ -97,7 +97,7 @@ def _labelled_array(arrays: Fields, new: NewLabels) -> tuple[str, np.ndarray]:
     return "labels" if field == "label" else field, label_column(labels)
 
 
-def _points_key(arrays: Fields) -> str | None:
+def points_key(arrays: Fields) -> str | None:
     """The array that holds the coordinates; None if x, y and z are arrays of their own."""
     keys = {canonical(key): key for key in arrays}
     if all(axis in keys for axis in XYZ):

@@ -13,7 +13,8 @@ from ocnn._support import replacing
 from ocnn.io._core import (
     XYZ,
     Fields,
-    NewLabels,
+    Header,
+    LabelStream,
     Request,
     Table,
     column_names,
@@ -40,6 +41,16 @@ def read(path: Path, request: Request) -> Table:
     return Table(named_fields(columns.items()))
 
 
+def header(path: Path) -> Header:
+    return header_of(load(path))
+
+
+def header_of(array: np.ndarray) -> Header:
+    if array.dtype.names:
+        return Header(len(array.dtype.names))
+    return Header(array.shape[1] if array.ndim == 2 else None)
+
+
 def write(path: Path, table: Table) -> None:
     """Bare coordinates make a plain (N, 3) array; more fields make a structured one."""
     fields = without_objects(table.fields)
@@ -48,8 +59,9 @@ def write(path: Path, table: Table) -> None:
         save(stream, np.stack(list(fields.values()), axis=1) if plain else to_records(fields))
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
-    records = to_records(new.set_in(columns_of(load(source), new.columns)))
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
+    columns = columns_of(load(source), labels.sample.columns)
+    records = to_records(labels.whole(len(next(iter(columns.values())))).set_in(columns))
     with replacing(destination) as stream:
         save(stream, records)
 

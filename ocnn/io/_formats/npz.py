@@ -5,15 +5,28 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from ocnn._support import replacing
-from ocnn.io._core import NORMALS, RGB, XYZ, Fields, NewLabels, Request, Table, canonical, damaged
-from ocnn.io._formats.named_arrays import GEOMETRY, fields_of, labelled_arrays
-from ocnn.io._formats.npy import LOAD_ERRORS, without_objects
+from ocnn.io._core import (
+    NORMALS,
+    RGB,
+    XYZ,
+    Fields,
+    Header,
+    LabelStream,
+    Request,
+    Table,
+    canonical,
+    damaged,
+)
+from ocnn.io._formats.named_arrays import GEOMETRY, fields_of, labelled_arrays, points_key
+from ocnn.io._formats.npy import LOAD_ERRORS, header_of, without_objects
 
 _ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")
 # Memory does not run out on an array of this size, unless its header overstates its shape.
@@ -23,13 +36,22 @@ _SMALL_BYTES = 1 << 28
 def read(path: Path, request: Request) -> Table:
     with _opened(path) as archive:
         arrays = _arrays(archive)
-        pickled = [key for key in archive.files if key not in arrays and _shape(archive, key)]
-        _refuse_pickled([key for key in pickled if canonical(key) in GEOMETRY])
+        blanks = {key: _blank(archive, key) for key in archive.files if key not in arrays}
+        pickled = {key: len(v) for key, v in blanks.items() if v is not None and v.ndim}
+        for key in pickled:
+            if canonical(key) in GEOMETRY:
+                _pickled(key)
         fields = fields_of(path, arrays, request.columns)
         rows = len(next(iter(fields.values())))
-        asked = [key for key in pickled if request.fields is None or request.names(canonical(key))]
-        _refuse_pickled([key for key in asked if _shape(archive, key)[0] == rows])
-    return Table(fields)
+        per_point = [key for key in pickled if pickled[key] == rows]
+    return Table(fields, deferred={canonical(key): partial(_pickled, key) for key in per_point})
+
+
+def header(path: Path) -> Header:
+    with _opened(path) as archive:
+        shapes = {key: _blank(archive, key) for key in archive.files}
+    arrays = {k: v for k, v in shapes.items() if v is not None and not v.dtype.hasobject}
+    return Header() if (key := points_key(arrays)) is None else header_of(arrays[key])
 
 
 def write(path: Path, table: Table) -> None:
@@ -45,15 +67,15 @@ def write(path: Path, table: Table) -> None:
             _add(archive, key, array)
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     with (
         replacing(destination) as stream,
         _opened(source) as archive,
         zipfile.ZipFile(stream, "w") as copy,
     ):
         arrays = _arrays(archive)
-        new.check_count(len(next(iter(fields_of(source, arrays, new.columns).values()))))
-        changed = labelled_arrays(arrays, new)
+        fields = fields_of(source, arrays, labels.sample.columns)
+        changed = labelled_arrays(arrays, labels.whole(len(next(iter(fields.values())))))
         for member in _zip(archive).infolist():
             if member.filename.removesuffix(".npy") not in changed:
                 entry = zipfile.ZipInfo(member.filename)
@@ -93,22 +115,22 @@ def _zip(archive: NpzFile) -> zipfile.ZipFile:
     return archive.zip
 
 
-def _refuse_pickled(keys: list[str]) -> None:
-    if keys:
-        raise ValueError(
-            f"its array {keys[0]!r} holds pickled Python objects, which are not safe to load. "
-            "Save it as numbers or strings, with astype(float) or astype(str)."
-        )
+def _pickled(key: str) -> NoReturn:
+    raise ValueError(
+        f"its array {key!r} holds pickled Python objects, which are not safe to load. "
+        "Save it as numbers or strings, with astype(float) or astype(str)."
+    )
 
 
-def _shape(archive: NpzFile, key: str) -> tuple[int, ...]:
-    """The shape in the header of an array that is not loaded; () for a member that is no array."""
+def _blank(archive: NpzFile, key: str) -> np.ndarray | None:
+    """An array of the shape and type in a member's header, which takes no memory."""
     if f"{key}.npy" not in _zip(archive).namelist():
-        return ()
+        return None
     with _zip(archive).open(f"{key}.npy") as member:
-        if np.lib.format.read_magic(member) == (1, 0):
-            return np.lib.format.read_array_header_1_0(member)[0]
-        return np.lib.format.read_array_header_2_0(member)[0]
+        is_first = np.lib.format.read_magic(member) == (1, 0)
+        read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
+        shape, _, dtype = read(member)
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _arrays(archive: NpzFile) -> Fields:

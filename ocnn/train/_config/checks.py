@@ -33,7 +33,7 @@ _NOT_NEGATIVE = (
 _FRACTIONS = (
     *("augment.scale", "augment.shift", "augment.drop", "augment.color_shift"),
     *("augment.color_noise", "model.dropout", "optimizer.momentum", "optimizer.warmup"),
-    *("train.label_smoothing", "train.ema_decay", "data.val_share"),
+    *("train.label_smoothing", "train.ema_decay", "data.val_share", "tiles.rare_share"),
 )
 
 
@@ -49,6 +49,7 @@ def check_config(config: Config) -> None:
     for key, letters in _LETTERS.items():
         value = attrgetter(key)(config)
         _require(set(value) <= set(letters), f"{key} takes letters of {letters!r}, not {value!r}.")
+    check_choice("tiles.draw", config.tiles.draw or "labels", ("labels", "files"))
     _check_ranges(config)
     _check_units(config)
     _check_geometry(config)

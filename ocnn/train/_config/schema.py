@@ -23,11 +23,11 @@ class DataConfig:
             the folders by default.
         ignore: Labels that are left out of the loss and the scores. Their points are still input.
         ignore_unlisted: Whether to ignore all other labels too, instead of refusing them.
-        cache_mb: The memory for keeping files once read, for each split in each process.
+        cache_mb: The memory for keeping points once read, for each split in each process.
         robust_heights: Whether the lowest point of `height_windows` is found without low outliers.
             None means yes, except that a resumed run goes on as it was started.
         val_share: The share of the files of `train` that is held out for validation, in place of
-            `val`. The choice depends only on the files' names.
+            `val`. The choice depends only on the files' names. Of a lone scene, it is a strip.
         mesh_samples: The number of points that are drawn from the surface of each mesh. None
             reads its vertices.
         unit: The unit of every length in the config, and so of the model, such as "metre". Files
@@ -94,14 +94,20 @@ class TilesConfig:
         crop: The width of a training crop; by default that of the cube.
         size: The greatest width of a tile in validation and prediction; by default that of the
             cube less two margins.
-        margin: How far around a tile the network also sees.
+        margin: How far around a tile the network also sees; at least a sixteenth of the tile.
         max_points: The most points in a crop, or in one pass over a tile.
+        draw: With "labels", crops are centred on labelled points, drawn from all files at once.
+            With "files", each file in its turn gives a crop around any of its points. None means
+            "labels", except that a resumed run goes on as it was started.
+        rare_share: With "labels", the share of the crops that is divided evenly among the classes.
     """
 
     crop: float | None = None
     size: float | None = None
     margin: float = 0.0
     max_points: int = 1_000_000
+    draw: str | None = None
+    rare_share: float = 0.3
 
 
 @dataclass

@@ -1,59 +1,57 @@
 """Whether `data.columns` describes a file, since a model also meets files of other layouts."""
 
-import re
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 import ocnn.io
-from ocnn._conventions import RGB, canonical, takes_columns
+from ocnn._conventions import NORMALS, RGB, XYZ, canonical, takes_columns
 from ocnn.train._config import DataConfig
 
-_XYZ = ["x", "y", "z"]
-_NEVER_LABELS = {*_XYZ, *RGB, "nx", "ny", "nz", "intensity"}
-_BINARY_TABLES = (".npy", ".npz", ".bin")
+_NEVER_LABELS = {*XYZ, *RGB, *NORMALS, "intensity"}
 
 
-def column_choices(path: Path, data: DataConfig) -> list[list[str] | None]:
-    """The values of `columns=` to try for a file, best first. None leaves the naming to the file.
+def columns_for(path: Path, data: DataConfig) -> list[str] | None:
+    """The value of `columns=` for a file. None leaves the naming to the file.
 
-    A table takes the one choice that has as many names as it has columns.
+    A table that is one column short of `data.columns` is taken to lack its labels.
     """
-    suffix = path.suffix.lower()
     if not data.columns or not takes_columns(path):
-        return [None]
+        return None
     label, names = canonical(data.label_field or "label"), list(map(canonical, data.columns))
-    if suffix not in _BINARY_TABLES and (header := _header(path)):
+    unlabelled = [name for name in data.columns if canonical(name) != label]
+    suffix = path.suffix.lower()
+    if suffix == ".bin":
+        return unlabelled if label in names and _lacks_labels(path, names, label) else data.columns
+    width, header = ocnn.io.read_header(path)
+    if header and not any(name.startswith("column_") for name in header):
         if _renames(header, names, label):
-            return [data.columns]
+            return data.columns
         if len(header) == len(names):
             warnings.warn(
                 f"{path} is read by its header, {header}, which contradicts data.columns. "
                 "If the header is wrong, correct or delete it.",
                 stacklevel=2,
             )
-        return [None]
-    choices: list[list[str] | None] = [data.columns]
-    if label in names:
-        choices.append([name for name in data.columns if canonical(name) != label])
-    if suffix in (".npy", ".npz") and names[:3] == _XYZ:
-        # Named arrays need no columns, and a plain one starts with x, y and z either way.
-        choices.append(None)
-    return choices
-
-
-def _header(path: Path) -> list[str] | None:
-    """The names that a text file gives its own columns."""
-    with path.open("rb") as file:
-        # Only ASCII words are looked for, which UTF-16 pads with zero bytes.
-        lines = file.read(4096).replace(b"\0", b"").splitlines()
-    words = ({canonical(w.decode()) for w in re.findall(rb"[A-Za-z]\w*", line)} for line in lines)
-    if not any(found >= {*_XYZ} for found in words):
         return None
-    try:
-        names = list(ocnn.io.read_fields(path))
-    except ValueError:
-        return None  # The line may be a title, and data.columns what makes the file readable.
-    return None if any(name.startswith("column_") for name in names) else names
+    if width in (None, len(names)):
+        return data.columns
+    if width == len(unlabelled):
+        return unlabelled
+    # Named arrays need no columns, and a plain one starts with x, y and z either way.
+    return None if suffix in (".npy", ".npz") and names[:3] == [*XYZ] else data.columns
+
+
+def _lacks_labels(path: Path, names: list[str], label: str) -> bool:
+    """A `.bin` scan does not store its width, which shows in its size and in whole labels."""
+    values = path.stat().st_size / 4
+    if not values or values % (len(names) - 1):
+        return False
+    if values % len(names):
+        return True
+    labels = np.memmap(path, "<f4", "r")[names.index(label) :: len(names)]
+    return not np.array_equal(labels, labels.round(), equal_nan=True)
 
 
 def _renames(header: list[str], names: list[str], label: str) -> bool:

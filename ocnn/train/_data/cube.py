@@ -31,13 +31,18 @@ def input_channels(config: Config) -> int:
     return len(input_names(config))
 
 
-def to_cube(cloud: Points, config: Config) -> Points:
+def to_cube(cloud: Points, config: Config, slab: torch.Tensor | None = None) -> Points:
     """A float32 copy of one cloud, centred and scaled, with its heights added to the features.
 
-    With `octree.voxel_size`, a large cloud reaches beyond the cube.
+    With `octree.voxel_size`, a large cloud reaches beyond the cube. With `slab`, a mask or some
+    rows, the copy has only those points, but their heights are measured among all.
     """
+
+    def chosen(values: torch.Tensor) -> torch.Tensor:
+        return values if slab is None else values[slab]
+
     xyz = cloud.points.double()
-    low, high = xyz.amin(0), xyz.amax(0)
+    low, high = chosen(xyz).amin(0), chosen(xyz).amax(0)
     xyz = (xyz - (low + high) / 2).float()
     columns = [cloud.features.float()] if config.data.fields and cloud.features is not None else []
     robust = config.data.robust_heights is not False
@@ -49,8 +54,10 @@ def to_cube(cloud: Points, config: Config) -> Points:
         )
     else:
         xyz = xyz * (2 / config.octree.side)
-    normals = None if cloud.normals is None else cloud.normals.float()
-    return Points(xyz, normals, torch.cat(columns, 1) if columns else None, cloud.labels)
+    normals = None if cloud.normals is None else chosen(cloud.normals.float())
+    features = chosen(torch.cat(columns, 1)) if columns else None
+    labels = None if cloud.labels is None else chosen(cloud.labels)
+    return Points(chosen(xyz), normals, features, labels)
 
 
 def clip_to_cube(cloud: Points, config: Config) -> tuple[Points, torch.Tensor]:

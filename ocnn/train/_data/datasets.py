@@ -1,12 +1,13 @@
 """Point files as data sets."""
 
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch.utils.data import Dataset
 
+import ocnn.io
 from ocnn._conventions import RGB, canonical, is_las, parse_unit
 from ocnn.octree import Points
 from ocnn.train._config import Config
@@ -16,16 +17,14 @@ from ocnn.train._data.labels import (
     IGNORED,
     UnlistedLabelsError,
     check_labels_are_not_input,
-    is_unclassified,
+    class_indices,
     to_indices,
-    unlisted_labels,
 )
-from ocnn.train._data.reading import read_scan
+from ocnn.train._data.reading import Scan, read_whole
 from ocnn.train._data.scales import Scales
+from ocnn.train._data.statistics import SAMPLED_FILES, Census, Specimen, sample_indices
 from ocnn.train._data.tiling import random_crop
 from ocnn.train._data.units import common_unit, declared
-
-_SAMPLED_FILES = 64
 
 
 class Clouds(Dataset[Points]):
@@ -86,24 +85,16 @@ class Clouds(Dataset[Points]):
         return cloud
 
     def _read(self, path: Path) -> Points:
-        data = self.config.data
-        scan = read_scan(path, self.config, "required" if self.labelled else "none", self.scales)
+        config = self.config
+        whole = read_whole(Scan(path, config, "required" if self.labelled else "none", self.scales))
         # In some data sets every file has such rows, so one warning has to do.
-        if scan.notice and not self._has_told_of_rows:
+        if (notice := whole.tally.notice) and not self._has_told_of_rows:
             self._has_told_of_rows = True
-            warnings.warn(f"{scan.notice}. Such rows are left out of every file.", stacklevel=2)
-        cloud = scan.without_noise(self.config) if self._without_noise else scan.cloud
+            warnings.warn(f"{notice}. Such rows are left out of every file.", stacklevel=2)
+        cloud = whole.without_noise() if self._without_noise else whole.cloud
         if cloud.labels is not None:
-            indices = to_indices(cloud.labels, data)
-            if unlisted := unlisted_labels(cloud.labels, data):
-                raise UnlistedLabelsError.of({path: unlisted})
-            if is_unclassified(path, cloud.labels, self.config) and (indices != IGNORED).any():
-                raise ValueError(
-                    f"{path} has only the classes 0 and 1, as if it was never classified. Move it "
-                    "out of the data set, or if those are its true labels, set "
-                    "data.trust_unclassified=true."
-                )
-            cloud.labels = indices
+            class_indices(path, *cloud.labels.unique(return_counts=True), config)
+            cloud.labels = to_indices(cloud.labels, config.data)
         return cloud
 
 
@@ -111,49 +102,53 @@ def choose_scales(files: Sequence[Path], config: Config, known: Scales) -> Scale
     """The scales of a model of these files, as far as they are not `known` from its checkpoint."""
     data, some = config.data, [files[index] for index in sample_indices(files)]
     unit = parse_unit(data.unit, "data.unit") if data.unit else known.unit
-    unit = unit or common_unit(declared(path, data).unit for path in some)
+    unit = unit or common_unit(declared(ocnn.io.read_metadata(path), data).unit for path in some)
     white, intensity = known.white, known.intensity
     names = set(map(canonical, data.fields))
     for path in some:
         says_intensity = "intensity" in names and (is_las(path) or path.suffix.lower() == ".e57")
         if (white is None and names & {*RGB}) or (intensity is None and says_intensity):
-            own = read_scan(path, config, "none", Scales(unit)).scales
-            white, intensity = white or own.white, intensity or own.intensity
+            # Every file is converted to these scales, so any batch that shows them will do.
+            scan = Scan(path, config, "none", Scales(unit))
+            for rows in map(scan.rows, scan.batches()):
+                own = scan.own_scales(rows.records[rows.kinds.kept.numpy()[rows.kind]])
+                white, intensity = white or own.white, intensity or own.intensity
+                if white or not names & {*RGB}:
+                    break
     return Scales(unit, white, intensity)
 
 
-def sample_files(clouds: Clouds) -> Iterator[Points]:
-    """Reads the files of `sample_indices`."""
-    return (clouds[index] for index in sample_indices(clouds))
+class SampledFiles:
+    """The `TrainingFiles` of a data set of whole files, of which only some are read for this."""
 
+    def __init__(self, clouds: Clouds) -> None:
+        self._clouds, self.config, self.files = clouds, clouds.config, clouds.files
 
-def sample_indices(clouds: Sized) -> list[int]:
-    """A limited number of files, spread evenly over the data set."""
-    count = min(len(clouds), _SAMPLED_FILES)
-    return [i * len(clouds) // count for i in range(count)]
-
-
-def count_labels(*splits: Clouds) -> torch.Tensor:
-    """(splits, classes): the points of each class in the files of `sample_indices`.
-
-    Labels that the config does not list are reported for all of those files at once.
-    """
-    counts = torch.zeros(len(splits), len(splits[0].config.data.classes), dtype=torch.int64)
-    unlisted: dict[Path, dict[int, int]] = {}
-    for row, scenes in zip(counts, splits, strict=True):
-        for index in sample_indices(scenes):
+    def census(self) -> Census:
+        census = Census.empty(self.config)
+        census.is_partial = len(self.files) > SAMPLED_FILES
+        for index in sample_indices(self.files):
             try:
-                labels = scenes[index].labels
+                labels = self._clouds[index].labels
             except UnlistedLabelsError as error:
-                unlisted |= error.found
+                census.unlisted |= error.found
                 continue
             assert labels is not None
-            row += labels[labels != IGNORED].bincount(minlength=len(row))
-    if unlisted:
-        is_partial = any(len(scenes) > _SAMPLED_FILES for scenes in splits)
-        note = f" Only {_SAMPLED_FILES} files of a split were read, so others may have more."
-        raise UnlistedLabelsError.of(unlisted, note * is_partial)
-    return counts
+            census.counts += labels[labels != IGNORED].bincount(minlength=len(census.counts))
+        return census
+
+    def specimens(self) -> Iterator[Specimen]:
+        for index in sample_indices(self.files):
+            cloud = self._clouds[index]
+            yield Specimen(self.files[index], cloud, cloud.points, cloud.npt)
+
+    def some_crops(self) -> Iterator[tuple[Points, torch.Tensor | None]]:
+        return (_crop(specimen.sample, self.config) for specimen in self.specimens())
+
+
+def _crop(cloud: Points, config: Config) -> tuple[Points, torch.Tensor | None]:
+    rows, slab = random_crop(cloud.points, config)
+    return cloud[rows], slab
 
 
 def prepare(cloud: Points, config: Config, training: bool) -> Points:
@@ -175,8 +170,14 @@ def prepare(cloud: Points, config: Config, training: bool) -> Points:
         >>> prepare(cloud, Config(), training=False).points[:, 0]
         tensor([-0.8000,  0.8000])
     """
-    cloud = to_cube(cloud, config)
-    return clip_to_cube(augment(cloud, config) if training else cloud, config)[0]
+    if training:
+        return training_sample(cloud, None, config)
+    return clip_to_cube(to_cube(cloud, config), config)[0]
+
+
+def training_sample(column: Points, slab: torch.Tensor | None, config: Config) -> Points:
+    """What `prepare` gives in training, for the `slab` of a column that may be too tall."""
+    return clip_to_cube(augment(to_cube(column, config, slab), config), config)[0]
 
 
 class Crops(Dataset[Points]):
@@ -189,8 +190,8 @@ class Crops(Dataset[Points]):
         return len(self.scenes)
 
     def __getitem__(self, index: int) -> Points:
-        scene, config = self.scenes[index], self.scenes.config
-        return prepare(scene[random_crop(scene.points, config)], config, training=True)
+        config = self.scenes.config
+        return training_sample(*_crop(self.scenes[index], config), config)
 
 
 class Objects(Dataset[tuple[Points, int]]):

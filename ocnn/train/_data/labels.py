@@ -1,6 +1,7 @@
 """Between the labels in files and the network's class indices."""
 
 import itertools
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -48,13 +49,35 @@ def _listed(data: DataConfig) -> set[int]:
     return set(itertools.chain(*data.classes.values()))
 
 
-def unlisted_labels(labels: torch.Tensor, data: DataConfig) -> dict[int, int]:
+def add_up(labels: torch.Tensor, counts: torch.Tensor) -> Counter[int]:
+    """The sum of the `counts` of each label, in the order of the labels."""
+    values, index = labels.unique(return_inverse=True)
+    totals = torch.zeros_like(values).index_add_(0, index, counts)
+    return Counter(dict(zip(values.tolist(), totals.tolist(), strict=True)))
+
+
+def unlisted_labels(labels: torch.Tensor, counts: torch.Tensor, data: DataConfig) -> dict[int, int]:
     """The number of points of each label that is of no class, unless the config ignores it."""
     if data.ignore_unlisted:
         return {}
-    values, counts = labels[to_indices(labels, data) == IGNORED].unique(return_counts=True)
-    pairs = zip(values.tolist(), counts.tolist(), strict=True)
-    return {label: count for label, count in pairs if label not in (*data.ignore, NO_LABEL)}
+    is_unlisted = to_indices(labels, data) == IGNORED
+    found = add_up(labels[is_unlisted], counts[is_unlisted])
+    return {label: n for label, n in found.items() if label not in (*data.ignore, NO_LABEL)}
+
+
+def class_indices(
+    path: Path, labels: torch.Tensor, counts: torch.Tensor, config: Config
+) -> torch.Tensor:
+    """`to_indices` for all the labels of a training file, which must be fit to train on."""
+    indices = to_indices(labels, config.data)
+    if unlisted := unlisted_labels(labels, counts, config.data):
+        raise UnlistedLabelsError.of({path: unlisted})
+    if is_unclassified(path, labels, config) and (indices != IGNORED).any():
+        raise ValueError(
+            f"{path} has only the classes 0 and 1, as if it was never classified. Move it out of "
+            "the data set, or if those are its true labels, set data.trust_unclassified=true."
+        )
+    return indices
 
 
 def describe_unlisted(found: dict[Path, dict[int, int]]) -> str:

@@ -1,217 +1,293 @@
 """Reading a point file as the config says, and deciding which of its rows a network may see."""
 
+import functools
 import re
-import warnings
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 import ocnn.io
-from ocnn._conventions import HUGE, is_las, no_returns, usual_label_field
+from ocnn._conventions import HUGE, NORMALS, XYZ, is_las, is_mesh_format, usual_label_field
 from ocnn.octree import Points
-from ocnn.train._config import Config, DataConfig
-from ocnn.train._data.columns import column_choices
-from ocnn.train._data.labels import NO_LABEL, noise_codes
-from ocnn.train._data.scales import Scales, convert_fields
+from ocnn.train._config import Config
+from ocnn.train._data.columns import columns_for
+from ocnn.train._data.kinds import Kinds, combinations, distinct
+from ocnn.train._data.labels import NO_LABEL
+from ocnn.train._data.scales import Scales, convert_fields, scales_of
 from ocnn.train._data.units import check_convertible, declared, factors
 
-# Up to here, float32 holds every whole number.
-_EXACT_IN_FLOAT32 = 2**24
-_MESHES = (".ply", ".off", ".obj", ".stl")
-
+Batch = dict[str, np.ndarray]
 Labels = Literal["none", "required", "any"]
 
 
-@dataclass
+class Area(NamedTuple):
+    """The part of a file on one side of a line, in the model's units."""
+
+    axis: int
+    limit: float
+    is_above: bool
+
+    def holds(self, xyz: np.ndarray) -> np.ndarray:
+        return (xyz[:, self.axis] >= self.limit) == self.is_above
+
+
+class BadLabelsError(ValueError):
+    """A `field` that was taken for labels has values that are not whole numbers."""
+
+    field: str
+
+
+class Rows(NamedTuple):
+    """One batch of a file."""
+
+    records: np.ndarray
+    """Each row's "xyz" in the model's units, its "normals" and "features" if the model takes any,
+    and room for its "row" in the file and the index of its "class"."""
+    kind: np.ndarray
+    kinds: Kinds
+    lacking: int
+    """The number of rows that are not kept for lack of a value."""
+    faulty: list[str]
+    """The columns in which they lack it."""
+
+
 class Scan:
-    """The rows of a file that a network may see, and what is known of the others."""
-
-    cloud: Points
-    """Those rows, on the model's scales. A row whose label is NaN has `NO_LABEL`."""
-    kept: Tensor
-    """Their mask among all rows. The others lack a value, or are withheld and so as deleted."""
-    columns: list[str] | None
-    """The names that the file's columns were given."""
-    notice: str | None
-    """Says how many rows were left out for lack of a value, and for which fields."""
-    labels: Tensor | None
-    """The (N,) labels of all rows."""
-    codes: Tensor | None
-    """The (N,) LAS classes of all rows, whatever field the labels are in."""
-    is_sampled: bool
-    """Whether the rows were drawn from the surface of a mesh."""
-    scales: Scales
-    """The file's own."""
-    factors: list[float]
-    """What its x, y and z were multiplied by."""
-
-    def noise(self, config: Config) -> Tensor:
-        """The mask of the rows that LAS calls noise, unless the model has such a label."""
-        if self.codes is None:
-            return torch.zeros_like(self.kept)
-        return torch.isin(self.codes, self.codes.new_tensor(noise_codes(config)))
-
-    def without_noise(self, config: Config) -> Points:
-        """`cloud` without its noise. Where all rows have that code, it means something else."""
-        is_noise = self.noise(config)[self.kept]
-        return self.cloud[~is_noise] if is_noise.any() and not is_noise.all() else self.cloud
-
-
-def read_scan(
-    path: Path, config: Config, labels: Labels, scales: Scales, *, sample: bool = True
-) -> Scan:
-    """Reads a file with the fields and normals that the network needs, on the model's `scales`.
+    """An opened file, and which of its fields the model reads.
 
     With `labels="any"`, a file that has none is read without them. With `sample` and
     `data.mesh_samples`, the rows of a mesh are points on its surface instead of its vertices.
+
+    Attributes:
+        label_field: The field with the labels, if they are read.
+        has_truth: Whether that is the field of training.
+        code_field: The field with the LAS classes.
+        left_out: An area whose rows are not kept.
+        scored: An area outside of which rows have no label.
     """
-    data = config.data
-    samples = data.mesh_samples if sample and is_mesh_format(path) else None
-    try:
-        cloud, columns = _read_any_layout(path, config, labels, samples)
-    except ValueError as error:
-        if samples and "it has no faces" in str(error):
-            return read_scan(path, config, labels, scales, sample=False)
-        if labels == "required" and (hint := _label_field_hint(path, data, error)):
+
+    left_out: Area | None = None
+    scored: Area | None = None
+
+    def __init__(
+        self, path: Path, config: Config, labels: Labels, scales: Scales, *, sample: bool = True
+    ) -> None:
+        data, has_normals = config.data, bool(set(config.octree.features) & set("ND"))
+        self.path, self.config, self.scales = path, config, scales
+        samples = data.mesh_samples if sample and is_mesh_format(path) else None
+        columns = columns_for(path, data)
+        file = ocnn.io.open_points(path, columns=columns, faces=bool(samples or has_normals))
+        self.is_sampled = bool(samples) and file.faces is not None
+        if samples and self.is_sampled:
+            file = file.sampled(samples, blended=data.fields)
+        self.file = file = file.with_normals() if has_normals else file
+        self._features = [file.numeric_field(name) for name in data.fields]
+        self._normals = [file.numeric_field(name) for name in NORMALS if has_normals]
+        self._label_name = data.label_field or usual_label_field(path)
+        self.label_field = None if labels == "none" else self.labels_in(self._label_name)
+        self.has_truth = self.label_field is not None
+        self.code_field = "classification" if is_las(path) else None
+        if labels == "required":
+            self.require_labels("data.label_field=")
+        if columns not in (None, data.columns) and self._features and data.classes:
+            self._check_no_field_is_the_label()
+        self.metadata = declared(file.metadata, data)
+        check_convertible(path, self.metadata, config, scales.unit)
+
+    @functools.cached_property
+    def factors(self) -> tuple[float, ...]:
+        """What x, y and z are multiplied by."""
+        return factors(self.file, self.config.data, self.scales.unit)
+
+    def labels_in(self, name: str) -> str | None:
+        """The usual name of that field, if the file has numbers in it."""
+        try:
+            return self.file.numeric_field(name) if name in self.file else None
+        except ValueError:
+            return None
+
+    def require_labels(self, option: str) -> None:
+        """Raises the reason why the file has no labels. `option` is how a user names a field."""
+        try:
+            self.file.numeric_field(self._label_name)
+        except ValueError as error:
+            if self._label_name in self.file:
+                raise
+            pattern = re.compile("class|label|segment|semantic|category")
+            likely = next(filter(pattern.search, self.file.fields), "NAME")
+            hint = f"Name the field that holds the labels: {option}{likely}"
             raise ValueError(f"{error} {hint}") from error
-        raise
-    withheld, codes = torch.zeros(cloud.npt, dtype=torch.bool), None
-    if is_las(path):
-        assert cloud.features is not None
-        withheld, codes = cloud.features[:, -2] != 0, cloud.features[:, -1].long()
-        cloud.features = cloud.features[:, :-2].contiguous() if data.fields else None
-    finite, faulty = _rows_with_values(cloud, data.fields)
-    kept = finite & ~withheld
-    if not kept.any():
-        cause = "is not withheld" if finite.any() else "has finite coordinates and fields"
-        where = f" Check {', '.join(faulty)}." if faulty else ""
-        raise ValueError(f"{path} holds no point that {cause}.{where}")
-    notice = None
-    if count := int((~finite & ~withheld).sum()):
-        notice = f"{path}: {count:,} of {cloud.npt:,} rows have no value in {' or '.join(faulty)}"
-    seen = cloud if kept.all() else cloud[kept]
 
-    metadata = declared(path, data, columns)
-    check_convertible(path, metadata, config, scales.unit)
-    stretch = factors(metadata, scales.unit, float(seen.points[:, 1].mean()))
-    if stretch != [1, 1, 1]:
-        seen.points = seen.points.double() * torch.tensor(stretch, dtype=torch.float64)
-    own = Scales(metadata.unit)
-    if seen.features is not None:
-        own = convert_fields(path, seen.features, data.fields, metadata, scales)
-    all_labels = None if cloud.labels is None else cloud.labels[:, 0]
-    return Scan(seen, kept, columns, notice, all_labels, codes, bool(samples), own, stretch)
+    def batches(self) -> Iterator[Batch]:
+        """The fields that `rows` needs. It may run in other threads meanwhile."""
+        names = [*XYZ, *self._normals, *self._features, *["withheld"] * is_las(self.path)]
+        names += [self.code_field] if self.code_field else []
+        return self.file.batches(names, labels=self.label_field)
 
+    def rows(self, batch: Batch) -> Rows:
+        records = self._records(batch)
+        has_values, faulty = self._rows_with_values(batch)
+        is_there = batch["withheld"] == 0 if is_las(self.path) else True
+        kept, lacking = has_values & is_there, int(np.count_nonzero(~has_values & is_there))
+        if self.left_out:
+            kept = kept & ~self.left_out.holds(records["xyz"])
+        names = list(dict.fromkeys(filter(None, [self.label_field, self.code_field])))
+        found = {name: self._whole_numbers(batch, name) for name in names}
+        columns = [(index, len(values)) for values, index in found.values()]
+        is_scored = self.scored.holds(records["xyz"]) if self.scored else kept
+        flags = kept.view(np.uint8) + 2 * is_scored.view(np.uint8)
+        (flag, *indices), kind, counts = combinations([(flags, 4), *columns])
+        values = {name: found[name][0][index] for name, index in zip(names, indices, strict=True)}
+        labels, codes = (values[n] if n else None for n in (self.label_field, self.code_field))
+        if self.scored and labels is not None:
+            labels = labels.where(flag > 1, NO_LABEL)
+        kind = kind.astype(np.min_scalar_type(len(counts)))
+        return Rows(records, kind, Kinds(counts, flag % 2 == 1, labels, codes), lacking, faulty)
 
-def is_mesh_format(path: Path) -> bool:
-    return path.suffix.lower() in _MESHES
+    def own_scales(self, records: np.ndarray) -> Scales:
+        """The scales of the file, judged from some of its kept rows."""
+        features = records["features"] if self._features else np.empty((0, 0), np.float32)
+        return scales_of(self.path, features, self.config.data.fields, self.metadata)
 
+    def convert(self, records: np.ndarray, own: Scales) -> np.ndarray:
+        """Brings the fields from the file's `own` scales to the model's, in place."""
+        if self._features:
+            convert_fields(records["features"], self.config.data.fields, own, self.scales)
+        return records
 
-def _label_field_hint(path: Path, data: DataConfig, error: ValueError) -> str | None:
-    """The remedy, if `error` says that the file lacks the label field."""
-    field = data.label_field or usual_label_field(path)
-    _, is_missing, present = str(error).partition(f"no field {field!r}")
-    if not is_missing:
-        return None
-    likely = re.search(r"\b\w*(class|label|segment|semantic|category)\w*", present)
-    return (
-        f"Name the field that holds the labels: data.label_field={likely[0] if likely else 'NAME'}"
-    )
+    def _records(self, batch: Batch) -> np.ndarray:
+        groups = {"normals": self._normals, "features": self._features}
+        groups = {name: columns for name, columns in groups.items() if columns}
+        layout = [(name, "f4", (len(columns),)) for name, columns in groups.items()]
+        dtype = np.dtype([("xyz", "f8", (3,)), ("row", "i8"), *layout, ("class", "i4")])
+        records = np.empty(len(batch["x"]), dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for name, columns in ({"xyz": [*XYZ]} | groups).items():
+                for position, column in enumerate(columns):
+                    records[name][:, position] = batch[column]
+            if self.factors != (1, 1, 1):
+                records["xyz"] *= self.factors
+        return records
 
-
-def _read_any_layout(
-    path: Path, config: Config, labels: Labels, samples: int | None
-) -> tuple[Points, list[str] | None]:
-    data = config.data
-    field = data.label_field or usual_label_field(path)
-    fields: list[str | None] = [None if labels == "none" else field]
-    if labels == "any":
-        fields.append(None)
-    choices, errors = column_choices(path, data), []
-    for columns in choices:
-        for label_field in fields:
-            try:
-                cloud = _read_rows(path, config, label_field, columns, samples)
-            except _BadLabelsError as error:
-                if labels == "required":
-                    raise
-                if path.suffix.lower() == ".bin" and columns is not choices[-1]:
-                    # Such a file does not store its width, so this shows that it is another.
-                    errors.append(ValueError(error))
-                    break
-                warnings.warn(f"{error} Its labels are not scored.", stacklevel=2)
-            except ValueError as error:
-                if label_field is fields[-1]:
-                    errors.append(error)
-            else:
-                if columns not in (None, data.columns):
-                    _check_no_field_is_the_label(path, cloud, data)
-                return cloud, columns
-    raise errors[0]
-
-
-class _BadLabelsError(ValueError):
-    """The label field is there, but holds values that are not whole numbers."""
-
-
-def _read_rows(
-    path: Path,
-    config: Config,
-    label_field: str | None,
-    columns: list[str] | None,
-    samples: int | None,
-) -> Points:
-    """Every row. In LAS, the last two features are the withheld flag and the class."""
-    features = [*config.data.fields, *(["withheld", "classification"] if is_las(path) else [])]
-    normals = bool(set(config.octree.features) & set("ND"))
-    read = partial(ocnn.io.read_points, path, normals=normals, columns=columns, samples=samples)
-    try:
-        return read(features=features, labels=label_field)
-    except ValueError as error:
-        if label_field is None:
-            raise
-        # Integer labels cannot be NaN, but a feature can. Any other fault is raised again here.
-        cloud = read(features=[*features, label_field])
-        assert cloud.features is not None
-        values = cloud.features[:, -1:]
-        missing = ~values.isfinite()
-        is_whole = (values == values.round()) & (values.abs() < _EXACT_IN_FLOAT32)
-        if not (missing.any() and (missing | is_whole).all()):
-            raise _BadLabelsError(error) from error
-    cloud.labels = values.masked_fill(missing, 0).long().masked_fill(missing, NO_LABEL)
-    cloud.features = cloud.features[:, :-1].contiguous() if features else None
-    return cloud
-
-
-def _check_no_field_is_the_label(path: Path, cloud: Points, data: DataConfig) -> None:
-    """A table that is one column short is taken to lack its labels, but may lack a field."""
-    if cloud.features is None or cloud.labels is not None or not data.classes:
-        return
-    listed = torch.tensor([*data.ignore, *(x for group in data.classes.values() for x in group)])
-    for name, values in zip(data.fields, cloud.features.T, strict=True):
-        if torch.isin(values, listed.float()).all():
-            raise ValueError(
-                f"{path} has one column fewer than data.columns. It may lack its labels, but "
-                f"{name!r} would then hold only label values. Add the column that it lacks, or a "
-                "header that names those it has."
-            )
-
-
-def _rows_with_values(cloud: Points, fields: list[str]) -> tuple[Tensor, list[str]]:
-    """The mask of the rows that have every value, and the names of the columns that lack some."""
-    finite = torch.from_numpy(~no_returns(*cloud.points.numpy().T))
-    faulty = [] if finite.all() else ["'x', 'y' and 'z'"]
-    for names, values, limit in (
-        (["x", "y", "z"], cloud.points, HUGE),
-        (["nx", "ny", "nz"], cloud.normals, HUGE),
-        (fields, cloud.features, torch.inf),
-    ):
-        for name, column in zip(names, () if values is None else values.T, strict=False):
-            if not (has_value := column.abs() < limit).all():
-                finite &= has_value
+    def _rows_with_values(self, batch: Batch) -> tuple[np.ndarray, list[str]]:
+        """The mask of the rows that have every value, and the columns that lack some."""
+        has_values = ~self.file.no_returns(batch)
+        faulty = [] if has_values.all() else ["'x', 'y' and 'z'"]
+        columns = [(name, name, HUGE) for name in (*XYZ, *self._normals)]
+        named = zip(self._features, self.config.data.fields, strict=True)
+        columns += [(*pair, float(np.finfo(np.float32).max)) for pair in named]
+        for column, name, limit in columns:
+            values, end = batch[column], np.float64(limit)
+            may_lack = values.dtype.kind == "f" and len(values)
+            if may_lack and not -end <= values.min() <= values.max() <= end:
+                has_values &= abs(values) <= end
                 faulty.append(repr(name))
-    return finite, faulty
+        return has_values, faulty
+
+    def _whole_numbers(self, batch: Batch, name: str) -> tuple[torch.Tensor, np.ndarray]:
+        """The distinct labels in a field, and each row's position among them."""
+        values, index, _ = distinct(batch[name])
+        with np.errstate(invalid="ignore"):
+            labels, is_missing = values.astype(np.int64), ~np.isfinite(values)
+        if len(bad := values[(labels != values) & ~is_missing]):
+            error = BadLabelsError(
+                f"{self.path}: labels are whole numbers, but a point has {bad[0]} in {name!r}. "
+                "Correct it, or choose another field."
+            )
+            error.field = name
+            raise error
+        return torch.from_numpy(np.where(is_missing, NO_LABEL, labels)), index
+
+    def _check_no_field_is_the_label(self) -> None:
+        """A table that is one column short is taken to lack its labels, but may lack a field."""
+        data = self.config.data
+        listed = [*data.ignore, *(label for group in data.classes.values() for label in group)]
+        for name, column in zip(data.fields, self._features, strict=True):
+            batches = self.file.batches([column])
+            if not self.has_truth and all(np.isin(b[column], listed).all() for b in batches):
+                raise ValueError(
+                    f"{self.path} has one column fewer than data.columns. It may lack its labels, "
+                    f"but {name!r} would then hold only label values. Add the column that it "
+                    "lacks, or a header that names those it has."
+                )
+
+
+@dataclass
+class Tally:
+    """What the batches of a file add up to."""
+
+    path: Path
+    kinds: list[Kinds] = field(default_factory=list)
+    """Those of each batch."""
+    rows: int = 0
+    lacking: int = 0
+    faulty: dict[str, None] = field(default_factory=dict)
+
+    def add(self, rows: Rows) -> None:
+        self.kinds.append(rows.kinds)
+        self.rows, self.lacking = self.rows + len(rows.kind), self.lacking + rows.lacking
+        self.faulty |= dict.fromkeys(rows.faulty)
+
+    @property
+    def kept(self) -> Kinds:
+        kinds = Kinds.joined(self.kinds)
+        return kinds.take(kinds.kept)
+
+    @property
+    def notice(self) -> str | None:
+        """Says how many rows were left out for lack of a value, and for which fields."""
+        where = " or ".join(self.faulty)
+        text = f"{self.path}: {self.lacking:,} of {self.rows:,} rows have no value in {where}"
+        return text if self.lacking else None
+
+    def check(self) -> None:
+        if not len(self.kept.counts):
+            is_lacking = self.lacking == self.rows
+            cause = "has finite coordinates and fields" if is_lacking else "is not withheld"
+            where = f" Check {', '.join(self.faulty)}." if self.faulty else ""
+            raise ValueError(f"{self.path} holds no point that {cause}.{where}")
+
+
+class Whole(NamedTuple):
+    """The kept rows of a file, all in memory."""
+
+    cloud: Points
+    """On the model's scales, and with the file's own labels."""
+    is_noise: torch.Tensor
+    tally: Tally
+    scales: Scales
+    """The file's own."""
+
+    def without_noise(self) -> Points:
+        """Where all rows have the code of noise, it means something else."""
+        is_noise = self.is_noise
+        return self.cloud[~is_noise] if is_noise.any() and not is_noise.all() else self.cloud
+
+
+def read_whole(scan: Scan) -> Whole:
+    tally, parts, kinds, is_single = Tally(scan.path), [], [], True
+    for batch in scan.batches():
+        tally.add(rows := scan.rows(batch))
+        kept = rows.kinds.kept.numpy()[rows.kind]
+        parts.append(rows.records if kept.all() else rows.records[kept])
+        kinds.append(rows.kinds.take(torch.from_numpy(rows.kind[kept].astype(np.int64))))
+        is_single &= np.result_type(np.float32, *(batch[axis] for axis in XYZ)) == np.float32
+    tally.check()
+    records, of_rows = np.concatenate(parts), Kinds.joined(kinds)
+    own = scan.own_scales(records)
+    cloud = as_points(scan.convert(records, own), of_rows.labels)
+    if is_single and scan.factors == (1, 1, 1):
+        cloud.points = cloud.points.float()
+    return Whole(cloud, of_rows.noise(scan.config), tally, own)
+
+
+def as_points(records: np.ndarray, labels: torch.Tensor | None = None) -> Points:
+    xyz, normals, features = (
+        torch.from_numpy(records[name].copy()) if name in (records.dtype.names or ()) else None
+        for name in ("xyz", "normals", "features")
+    )
+    assert xyz is not None
+    return Points(xyz, normals, features, None if labels is None else labels[:, None])

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 import ocnn.io
 from ocnn._conventions import (
@@ -55,19 +54,24 @@ def intensity_of(path: Path, values: np.ndarray, stated: Sequence[Limits]) -> Li
     return LAS_INTENSITY if is_las(path) else None
 
 
-def convert_fields(
-    path: Path, features: Tensor, names: Sequence[str], metadata: ocnn.io.Metadata, scales: Scales
+def scales_of(
+    path: Path, features: np.ndarray, names: Sequence[str], metadata: ocnn.io.Metadata
 ) -> Scales:
-    """Brings colours and intensities to `scales`, in place. Returns the scales that they had."""
+    """The scales of a file, from the (N, names) fields of some of its rows."""
     names, white, intensity = list(map(canonical, names)), None, None
     if colours := [i for i, name in enumerate(names) if name in RGB]:
-        white = white_of(features[:, colours].numpy())
-        if white and scales.white not in (None, white):
-            features[:, colours] *= scales.white / white
+        white = white_of(features[:, colours])
     if "intensity" in names:
         column = features[:, names.index("intensity")]
-        intensity = intensity_of(path, column.numpy(), metadata.intensity_limits)
-        if intensity and scales.intensity not in (None, intensity):
-            (low, high), (new_low, new_high) = intensity, scales.intensity
-            column.sub_(low).mul_((new_high - new_low) / (high - low)).add_(new_low)
+        intensity = intensity_of(path, column, metadata.intensity_limits)
     return Scales(metadata.unit, white, intensity)
+
+
+def convert_fields(features: np.ndarray, names: Sequence[str], own: Scales, to: Scales) -> None:
+    """Brings colours and intensities from a file's `own` scales to a model's, in place."""
+    for name, column in zip(map(canonical, names), features.T, strict=True):
+        if name in RGB and own.white and to.white and to.white != own.white:
+            column *= to.white / own.white
+        if name == "intensity" and own.intensity and to.intensity not in (None, own.intensity):
+            (low, high), (new_low, new_high) = own.intensity, to.intensity
+            column[:] = (column - low) * ((new_high - new_low) / (high - low)) + new_low

@@ -27,8 +27,20 @@ def find_files(data: DataConfig, split: str) -> list[Path]:
     Raises:
         FileNotFoundError: An entry is not in `data.root`, or holds no point files.
     """
+    return _share([_listed(data, "train" if data.val_share else split)], data, split)
+
+
+def find_scenes(data: DataConfig) -> tuple[list[Path], list[Path]]:
+    """Both splits. If `val_share` has only one file to divide, that is in both."""
+    if not data.val_share:
+        return _listed(data, "train"), _listed(data, "val")
+    if len(files := _listed(data, "train")) == 1:
+        return files, files
+    return _share([files], data, "train"), _share([files], data, "val")
+
+
+def _listed(data: DataConfig, key: str) -> list[Path]:
     root, files, skipped = data_root(data), [], set()
-    key = "train" if data.val_share else split
     for entry in _entries(data, key):
         if not (root / entry).exists():
             folders = subfolders(root)
@@ -49,7 +61,7 @@ def find_files(data: DataConfig, split: str) -> list[Path]:
     first_names: dict[Hashable, Path] = {}
     for path in files:
         first_names.setdefault(identity(path), path)
-    return _share([list(first_names.values())], data, split)
+    return list(first_names.values())
 
 
 def find_objects(data: DataConfig, split: str) -> dict[Path, int]:

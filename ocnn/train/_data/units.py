@@ -5,20 +5,22 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 import ocnn.io
-from ocnn._conventions import is_same_length, parse_units, unit_name
+from ocnn._conventions import HUGE, is_same_length, parse_units, unit_name
 from ocnn.train._config import Config, DataConfig
 
 _EARTH_RADIUS = 6_378_137.0
+_STRETCH_STEP, _FIRST_ROWS = 0.002, 10_000
 
 
 class UnsuitableError(ValueError):
     """A file can be read, but the model would not label it rightly."""
 
 
-def declared(path: Path, data: DataConfig, columns: list[str] | None = None) -> ocnn.io.Metadata:
+def declared(metadata: ocnn.io.Metadata, data: DataConfig) -> ocnn.io.Metadata:
     """A file's metadata, with `data.file_unit` in place of its own units if that is set."""
-    metadata = ocnn.io.read_metadata(path, columns=columns)
     if data.file_unit:
         unit, vertical = parse_units(data.file_unit, "data.file_unit")
         return ocnn.io.Metadata(None, unit, vertical, intensity_limits=metadata.intensity_limits)
@@ -57,12 +59,22 @@ def check_convertible(
         )
 
 
-def factors(metadata: ocnn.io.Metadata, unit: float | None, y: float) -> list[float]:
-    """What brings x, y and z to `unit`, or with None to the unit of x, near the northing `y`."""
+def factors(file: ocnn.io.PointFile, data: DataConfig, unit: float | None) -> tuple[float, ...]:
+    """What brings x, y and z to `unit`, or with None to the unit of x."""
+    metadata = declared(file.metadata, data)
     across = metadata.unit or unit or 1.0
     up = metadata.vertical_unit if metadata.unit or unit else None
     lengths = [across, across, up or across]
     if metadata.is_web_mercator and unit:
-        lengths[:2] = [across / math.cosh(min(abs(y) / _EARTH_RADIUS, math.pi))] * 2
+        lengths[:2] = [across / _stretch(file)] * 2
     unit = unit or across
-    return [1.0 if is_same_length(length, unit) else length / unit for length in lengths]
+    return tuple(1.0 if is_same_length(length, unit) else length / unit for length in lengths)
+
+
+def _stretch(file: ocnn.io.PointFile) -> float:
+    """That of Web Mercator where a file lies, rounded so that its neighbours mostly share it."""
+    northings = (abs(batch["y"]) for batch in file.batches(["y"], size=_FIRST_ROWS))
+    known = (y[(y > 0) & (y < HUGE)] for y in northings)
+    northing = next((float(np.median(y)) for y in known if len(y)), 0.0)
+    exact = math.log(math.cosh(min(northing / _EARTH_RADIUS, math.pi)))
+    return math.exp(_STRETCH_STEP * round(exact / _STRETCH_STEP))

@@ -119,11 +119,15 @@ def read_dataset(
         reading = DataConfig(label_field=label_field, columns=columns or [], file_unit=file_unit)
         if unit := common_unit(declared_unit(path, reading) for path in layout.splits):
             reading.unit = unit_name(unit)
-        for path in tqdm(layout.splits, "Reading", unit="file", leave=False, disable=None):
-            try:
-                files.append(summarise(path, reading))
-            except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-                failed[path] = str(error).removeprefix(f"{path}: ")
+        with tqdm(
+            desc="Reading", unit=" points", unit_scale=True, leave=False, disable=None
+        ) as bar:
+            for number, path in enumerate(layout.splits, start=1):
+                bar.set_postfix_str(f"file {number:,} of {len(layout.splits):,}", refresh=False)
+                try:
+                    files.append(summarise(path, reading, bar.update))
+                except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+                    failed[path] = str(error).removeprefix(f"{path}: ")
     if not files:
         path, cause = next(iter(failed.items()))
         raise ValueError(f"No file could be read. {path}: {cause}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ocnn._conventions import usual_label_field
-from ocnn.train._config import DataConfig
+from ocnn.train._data import UNCLASSIFIED
 from ocnn.train._inspection.classes import labels_of, lacks_las_ground
 from ocnn.train._inspection.dataset import Dataset
 from ocnn.train._inspection.inputs import choose_fields
@@ -17,12 +17,12 @@ _OTHER_UNITS = 2.5
 _STRAY = 10
 _NAMED = 3
 PROJECT = "Project such files onto a map. If they are on one already, give --file-unit."
-# A cached point has float64 coordinates, an int64 label and a few float32 fields.
-_BYTES_PER_POINT, _LARGE_FILE = 44, 1_000_000
+# In a forest where only the ground was classified, that may be a twentieth of the points.
+_LEAST_LABELLED = 0.04
 
 
 def find_suspicious(data: Dataset) -> list[str]:
-    checks = (_files, _sizes, _coordinates, _fields, _labels, _leaks)
+    checks = (_files, _coordinates, _fields, _labels, _leaks)
     return [finding for check in checks for finding in check(data)]
 
 
@@ -63,17 +63,6 @@ def _files(data: Dataset) -> Iterator[str]:
         yield f"{some(names)}: {reason}, and so not used."
     if others := data.split("other"):
         yield f"{_naming(data, others)}: in the folder of no split, and so not used."
-
-
-def _sizes(data: Dataset) -> Iterator[str]:
-    points = [file.points for file in data.usable("train")]
-    megabytes = _BYTES_PER_POINT * sum(points) / 2**20
-    if megabytes > DataConfig.cache_mb and sum(points) > _LARGE_FILE * len(points):
-        yield (
-            f"The training files take about {megabytes:,.0f} MB once read. Beyond data.cache_mb, "
-            "each crop reads a whole file again, which is slow. Raise that key if each loader "
-            "process can have the memory, or cut the files into smaller tiles."
-        )
 
 
 def _coordinates(data: Dataset) -> Iterator[str]:
@@ -124,6 +113,7 @@ def _labels(data: Dataset) -> Iterator[str]:
     elif data.task == "segmentation":
         in_train, in_val = set(data.counts(train)), set(data.counts(val))
         yield from _label_field(data)
+        yield from _label_use(data, train + val)
     else:
         yield from _no_labels(data)
         return
@@ -154,6 +144,33 @@ def _label_field(data: Dataset) -> Iterator[str]:
     varied = {n for file in labelled for n, found in file.labels.items() if len(found.counts) > 1}
     if others := sorted(filter(is_named_like_labels, varied - chosen)):
         yield f"{some(others)}: may be labels too. To train on them, give --label-field."
+
+
+def _label_use(data: Dataset, files: Sequence[Summary]) -> Iterator[str]:
+    found = [(file, labels) for file in files if (labels := labels_of(file, data.label_field))]
+    if numbered := [file for file, labels in found if labels.number_objects]:
+        yield (
+            f"{_naming(data, numbered)}: most labels lie in one small place each, so they seem to "
+            "be instance numbers and not classes. Name a field of classes with --label-field."
+        )
+    blank = set(data.convention.meaningless)
+    if "classification" in {data.label_field or usual_label_field(file.path) for file in files}:
+        blank |= {*UNCLASSIFIED}
+    if not data.counts(files).keys() - blank:
+        return  # They have a meaning of their own, then.
+    shares = [
+        (file, sum(n for label, n in labels.counts.items() if label not in blank) / file.points)
+        for file, labels in found
+    ]
+    if bare := [(file, share) for file, share in shares if share < _LEAST_LABELLED]:
+        marks = sorted(blank & data.counts([file for file, _ in bare]).keys())
+        advice = f" If {some(marks)} there means 'not looked at', list it in data.ignore."
+        yield (
+            f"{_naming(data, [file for file, _ in bare])}: almost unlabelled, as at most "
+            f"{max(share for _, share in bare):.1%} of the points have a class."
+            + advice
+            * bool(marks)
+        )
 
 
 def _leaks(data: Dataset) -> Iterator[str]:

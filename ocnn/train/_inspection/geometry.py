@@ -39,7 +39,7 @@ def spacing_of(xyz: np.ndarray) -> float | None:
     """The median of `point_spacing` at several places, since the density varies in a cloud."""
     blocks = [xyz]
     if len(xyz) > 2 * _BLOCK_POINTS:
-        reaches = (_reach(xyz, probe) for probe in _probes(xyz))
+        reaches = (reach_from(xyz, probe) for probe in _probes(xyz))
         blocks = [xyz[reach.argpartition(_BLOCK_POINTS)[:_BLOCK_POINTS]] for reach in reaches]
     spacings = [spacing for block in blocks if (spacing := point_spacing(torch.from_numpy(block)))]
     return median(spacings) if spacings else None
@@ -70,11 +70,11 @@ def crops(xyz: np.ndarray, voxel_size: float, voxels: int, widths: range) -> Ite
     """At several places, the crop with that many occupied voxels. `widths` are in voxels."""
     low, high = xyz.min(0), xyz.max(0)
     for probe in _probes(xyz):
-        near = xyz[_reach(xyz, probe[:2]) <= voxel_size * widths.stop]
+        near = xyz[reach_from(xyz, probe[:2]) <= voxel_size * widths.stop]
         for width in voxel_size * np.array(widths):
             # As in training, a crop at the edge is moved back inside the cloud.
             centre = np.minimum(np.maximum(probe, low + width / 2), high - width / 2)
-            inside = _reach(near, centre[:2]) <= (width + voxel_size) / 2
+            inside = reach_from(near, centre[:2]) <= (width + voxel_size) / 2
             column = thinned(near[inside])
             if len(column) == len(xyz) or (
                 len(column) >= voxels and len(_by_cell(column, voxel_size, axes=3)[1]) >= voxels
@@ -88,7 +88,7 @@ def _probes(xyz: np.ndarray) -> np.ndarray:
     return xyz[np.random.default_rng(0).integers(len(xyz), size=_PROBES)]
 
 
-def _reach(xyz: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def reach_from(xyz: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Each point's greatest distance from `centre` along any of the axes that `centre` has."""
     reach = np.zeros(len(xyz))
     for values, middle in zip(xyz.T, centre, strict=False):

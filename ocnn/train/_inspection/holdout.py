@@ -12,6 +12,7 @@ from ocnn.train._inspection.dataset import Dataset
 from ocnn.train._inspection.summary import Summary
 
 VAL_SHARE = 0.2
+_FEWEST_POINTS_TO_DIVIDE = 100
 _SEMANTIC_KITTI_VAL = "08"
 
 
@@ -24,9 +25,9 @@ class Holdout(NamedTuple):
 
 
 def hold_out(data: Dataset, files: Sequence[Summary]) -> Holdout:
-    """Divides the files of a segmentation data set. A lone file is kept for training."""
+    """Divides the files of a segmentation data set. Training divides a lone file by area."""
     if len(files) < 2:
-        return Holdout(list(files), [])
+        return Holdout(list(files), [], is_share=files[0].points >= _FEWEST_POINTS_TO_DIVIDE)
     drives = sorted({file.path.parent for file in files})
     is_share = len(drives) < 2 or any(file.path.suffix.lower() != ".bin" for file in files)
     if is_share:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from ocnn.train._config import DataConfig, TilesConfig
+from ocnn.train._inspection.cloud import Cloud
 from ocnn.train._inspection.geometry import crops, height_of_things, spread
-from ocnn.train._inspection.summary import Summary, read_cloud
+from ocnn.train._inspection.summary import Summary
 
 _MEASURED_FILES = 6
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
@@ -55,14 +56,20 @@ def choose_lengths(train: Sequence[Summary], reading: DataConfig) -> Lengths:
     spacing = median(spacing for _, spacing in spaced)
     spaced = list(spread(spaced, _MEASURED_FILES))
     # The files are read again for each measurement, so that only one is in memory at a time.
-    height = median(height_of_things(read_cloud(f.path, reading)[2], s) for f, s in spaced)
+    height = median(
+        height_of_things(patch.xyz, own)
+        for file, own in spaced
+        for patch in Cloud(file.path, reading).patches(file.squares)
+    )
     by_spacing, by_height = spacing / _VOXELS_PER_SPACING, height / _VOXELS_PER_HEIGHT
     voxel_size = rounded(max(by_spacing, by_height))
     widths = _CROP_WIDTHS[sum(width * voxel_size < height for width in _CROP_WIDTHS) :]
+    reach = voxel_size * _CROP_WIDTHS.stop
     found = [
-        crop
+        replace(crop, points=round(crop.points / patch.share))
         for file, _ in spaced
-        for crop in crops(read_cloud(file.path, reading)[2], voxel_size, _CROP_VOXELS, widths)
+        for patch in Cloud(file.path, reading).patches(file.squares, least_reach=reach)
+        for crop in crops(patch.xyz, voxel_size, _CROP_VOXELS, widths)
     ]
     widest = max(float((file.high - file.low)[:2].max()) for file in train)
     crop = rounded(max(min(median(crop.width for crop in found), widest), 16 * voxel_size))

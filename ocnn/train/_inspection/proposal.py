@@ -8,6 +8,7 @@ from statistics import median
 import numpy as np
 
 import ocnn.io
+from ocnn._conventions import is_mesh_format
 from ocnn.train._config import CONFIG_VERSION
 from ocnn.train._inspection.classes import choose_classes
 from ocnn.train._inspection.config_text import Setting
@@ -28,7 +29,6 @@ _BATCH_POINTS = 1_000_000
 # From here on, an object has enough points to fill the surfaces of an octree of depth 6.
 _DENSE_OBJECT = 4000
 _MESH_SAMPLES = 8000
-_MESHES = (".off", ".obj", ".stl", ".ply")
 
 
 def propose(data: Dataset) -> list[Setting]:
@@ -138,9 +138,9 @@ def _unfit(data: Dataset) -> list[Path]:
 
 def _is_mesh(path: Path) -> bool:
     try:
-        return path.suffix.lower() in _MESHES and ocnn.io.read_points(path, samples=1).npt == 1
+        return is_mesh_format(path) and ocnn.io.open_points(path, faces=True).faces is not None
     except ValueError:
-        return False  # It has no faces.
+        return False  # Its faces are damaged, and its vertices will do.
 
 
 def _scene_splits(data: Dataset, split: Holdout) -> Iterator[Setting]:
@@ -148,11 +148,14 @@ def _scene_splits(data: Dataset, split: Holdout) -> Iterator[Setting]:
     left_out = [data.layout.name(path) for path in _unfit(data)]
     reason = f"Left out: {some(left_out)}." if left_out else ""
     yield Setting("data.train", data.layout.entries(train + val * split.is_share), reason)
-    unscored = "No file can be spared for validation, so nothing is scored. Add or cut up files."
-    reason = "" if val else unscored
+    unscored = "No file can be spared for validation, so nothing is scored. Add files."
+    reason = "" if val or split.is_share else unscored
     yield Setting("data.val", [] if split.is_share else data.layout.entries(val), reason)
     if split.is_share:
-        reason = f"Held out for validation: {some([data.layout.name(path) for path in val])}."
+        held = (
+            some([data.layout.name(path) for path in val]) or "a strip along one side of the file"
+        )
+        reason = f"Held out for validation: {held}."
         yield Setting("data.val_share", VAL_SHARE, reason)
 
 

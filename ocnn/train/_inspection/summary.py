@@ -1,19 +1,35 @@
 """What is kept of one file once it has been read: its size, its fields' ranges and its labels."""
 
 import contextlib
+import functools
 import hashlib
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import HUGE, RGB, Limits, canonical, is_las, no_returns, parse_unit
+from ocnn._conventions import RGB, Limits, canonical
+from ocnn._support import map_ahead, read_ahead
 from ocnn.train._config import DataConfig
-from ocnn.train._data import UnsuitableError, column_choices, declared, factors, intensity_of
+from ocnn.train._data import UnsuitableError, declared, distinct, intensity_of
+from ocnn.train._inspection.cloud import (
+    WHOLE_ROWS,
+    Cloud,
+    Fields,
+    Patch,
+    Square,
+    choose_squares,
+    has_value,
+    joined,
+    take,
+)
 from ocnn.train._inspection.geometry import lowest_rows, spacing_of, thinned
 
 MOST_LABELS, MOST_GUESSED_LABELS = 256, 64
@@ -28,7 +44,10 @@ _OTHER_NAME = re.compile(
     r"inst|object|cluster|scan|source|user_data|flight|synthetic|key_point|withheld|overlap|wave"
     r"|time|return|ring|laser|channel|batch|^(row|column(_\d+)?|alpha|n[xyz]|id|index)$"
 )
-_XYZ = ("x", "y", "z")
+_OBJECT_NAME = re.compile(r"inst|object|cluster|(^|_)id$|treeid")
+# An object is at most this share of its file's width.
+_FEWEST_OBJECTS, _FEWEST_NAMED_OBJECTS, _OBJECT_SHARE = 20, 5, 0.35
+_SAMPLED_ROWS, _THREADS = 1_000_000, 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,8 @@ class Labels:
     """In the field "classification", how often each label is that of the lowest point around."""
     shown_by_colour: bool
     """Whether the colours merely display these labels."""
+    number_objects: bool
+    """Whether each seems to be the number of one object, and not a class."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +85,8 @@ class Summary:
     core: np.ndarray
     """The extent along each axis without the outermost points."""
     spacing: float | None
+    squares: list[Square]
+    """Where lengths are measured in a large file. It is empty for one that is measured whole."""
     digest: bytes
     """Is equal for files with the same coordinates."""
     columns: list[str]
@@ -77,68 +100,114 @@ class Summary:
     """As in `Scales`."""
 
 
+class _Counted(NamedTuple):
+    """One batch of a file."""
+
+    rows: int
+    withheld: int
+    xyz: np.ndarray
+    ranges: dict[str, Range]
+    labels: dict[str, Counter[int] | None]
+    """None for a field that cannot be the labels."""
+    sample: Patch
+
+
 def declared_unit(path: Path, data: DataConfig) -> float | None:
     try:
-        return declared(path, data).unit
+        return declared(ocnn.io.read_metadata(path), data).unit
     except (ValueError, OSError, ModuleNotFoundError):
         return None  # Reading the file will report it.
 
 
-def read_cloud(
-    path: Path, data: DataConfig
-) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, ocnn.io.Metadata]:
-    """A file's fields, the mask and coordinates of the rows for training, and its metadata."""
-    fields = _read_fields(path, data)
-    kept = np.logical_and.reduce([_has_value(fields[axis]) for axis in _XYZ])
-    kept &= ~_withheld(path, fields) & ~no_returns(*(fields[axis] for axis in _XYZ))
-    if not kept.any():
+def summarise(path: Path, data: DataConfig, on_rows: Callable[[int], object]) -> Summary:
+    """Reads a file once. A large one is read again, for what only neighbouring points show."""
+    cloud = Cloud(path, data)
+    is_whole = cloud.file.stated_count <= WHOLE_ROWS
+    share = 1 if is_whole else _SAMPLED_ROWS / cloud.file.stated_count
+    rows = withheld = points = 0
+    digest, ends, samples = hashlib.sha256(), [], []
+    ranges: dict[str, Range] = {}
+    counts: dict[str, Counter[int] | None] = {}
+    count = functools.partial(_count, cloud, data.label_field, share)
+    for batch in map_ahead(count, read_ahead(cloud.file.batches()), _THREADS):
+        rows, withheld, points = (
+            rows + batch.rows,
+            withheld + batch.withheld,
+            points + len(batch.xyz),
+        )
+        on_rows(batch.rows)
+        if not len(batch.xyz):
+            continue
+        digest.update(batch.xyz.data)
+        ends += [[end(column) for column in batch.xyz.T] for end in (np.min, np.max)]
+        samples.append(batch.sample)
+        ranges |= {n: _joint([r, ranges[n]]) if n in ranges else r for n, r in batch.ranges.items()}
+        for name, found in batch.labels.items():
+            if (so_far := counts.setdefault(name, Counter())) is None or found is None:
+                counts[name] = None
+            else:
+                so_far.update(found)
+    if not points:
         raise ValueError(f"{path}: it has no point that is finite and not withheld.")
-    xyz = np.stack([fields[axis][kept] for axis in _XYZ], 1, dtype=np.float64)
-    unit = parse_unit(data.unit, "data.unit") if data.unit else None
-    metadata = declared(path, data)
-    xyz *= factors(metadata, unit, xyz[:, 1].mean())
-    return fields, kept, xyz, metadata
 
-
-def summarise(path: Path, data: DataConfig) -> Summary:
-    fields, kept, xyz, metadata = read_cloud(path, data)
-    names, withheld = list(fields), int(_withheld(path, fields).sum())
-    numbers = {
-        name: fields.pop(name)[kept]
-        for name in names
-        if name not in _XYZ and fields[name].dtype.kind in "fiub"
-    }
-    spacing, labels = spacing_of(xyz), {}
-    for name, values in numbers.items():
-        if counts := _label_counts(name, values, data.label_field):
+    sample, metadata = joined(samples), declared(cloud.file.metadata, data)
+    squares = [] if is_whole else choose_squares(sample.xyz, points)
+    names = ["classification"] * ("classification" in sample.fields)
+    patches = [sample] if is_whole else cloud.patches(squares, names)
+    spacings = [found for patch in patches if (found := spacing_of(patch.xyz))]
+    spacing, labels = median(spacings) if spacings else None, {}
+    for name, found in counts.items():
+        if found and _may_be_labels(name, sample.fields[name], data.label_field):
+            lowest = Counter[int]()
             # This shows whether the codes are those of LAS, which no other field is taken for.
-            lowest = values[lowest_rows(xyz, spacing)] if name == "classification" else values[:0]
-            labels[name] = Labels(counts, count_values(lowest), _colours_show(numbers, name))
+            for patch in patches if name == "classification" else ():
+                lowest += count_values(patch.fields[name][lowest_rows(patch.xyz, spacing)])
+            is_shown = _colours_show(sample.fields, name)
+            labels[name] = Labels(found, lowest, is_shown, _number_objects(sample, name, found))
     intensity_scale = None
     with contextlib.suppress(KeyError, UnsuitableError):
-        intensity_scale = intensity_of(path, numbers["intensity"], metadata.intensity_limits)
-    low, high = np.quantile(thinned(xyz), [0.005, 0.995], axis=0)
+        intensity_scale = intensity_of(path, sample.fields["intensity"], metadata.intensity_limits)
+    low, high = np.quantile(thinned(sample.xyz), [0.005, 0.995], axis=0)
     return Summary(
         path=path,
-        rows=len(kept),
+        rows=rows,
         withheld=withheld,
-        points=len(xyz),
-        low=xyz.min(0),
-        high=xyz.max(0),
+        points=points,
+        low=np.min(ends, 0),
+        high=np.max(ends, 0),
         core=high - low,
         spacing=spacing,
-        digest=hashlib.sha256(xyz.data).digest(),
-        columns=names,
-        fields={name: _range(values) for name, values in numbers.items()},
+        squares=squares,
+        digest=digest.digest(),
+        columns=list(cloud.file.fields),
+        fields=ranges,
         labels=labels,
         metadata=metadata,
         intensity_scale=intensity_scale,
     )
 
 
+def _count(cloud: Cloud, label_field: str | None, share: float, batch: Fields) -> _Counted:
+    points, withheld = cloud.points(batch)
+    labels = {
+        name: _whole_numbers(values) if _may_be_labels(name, values, label_field) else None
+        for name, values in points.fields.items()
+    }
+    ranges, sample = {name: _range(values) for name, values in points.fields.items()}, points
+    if share < 1:
+        count = len(points.xyz)
+        sample = take(
+            points, np.random.default_rng(0).choice(count, math.ceil(share * count), False)
+        )
+    return _Counted(len(batch["x"]), withheld, points.xyz, ranges, labels, sample)
+
+
 def joint_range(files: Sequence[Summary], field: str) -> Range:
     """The range of a field over those of `files` that have it."""
-    ranges = [file.fields[field] for file in files if field in file.fields]
+    return _joint([file.fields[field] for file in files if field in file.fields])
+
+
+def _joint(ranges: Sequence[Range]) -> Range:
     return Range(
         min(item.low for item in ranges),
         max(item.high for item in ranges),
@@ -150,42 +219,19 @@ def is_named_like_labels(field: str) -> bool:
     return bool(_LABEL_NAME.search(field)) and "inst" not in field
 
 
-def _read_fields(path: Path, data: DataConfig) -> dict[str, np.ndarray]:
-    """Applies `data.columns` as training does, so a table may lack the one with the labels."""
-    errors = []
-    for names in column_choices(path, data):
-        try:
-            return ocnn.io.read_fields(path, columns=names)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _label_counts(name: str, values: np.ndarray, label_field: str | None) -> Counter[int] | None:
-    """The points with each value, if the field may be the labels."""
+def _may_be_labels(name: str, values: np.ndarray, label_field: str | None) -> bool:
     if label_field:
-        return count_values(values) if name == canonical(label_field) else None
+        return name == canonical(label_field)
     if is_named_like_labels(name):
-        return count_values(values)
+        return True
     if name in MEASUREMENTS or _OTHER_NAME.search(name):
-        return None
-    is_few = 0 < len(count_values(thinned(values, 10_000))) <= MOST_GUESSED_LABELS
-    return count_values(values) if is_few else None
-
-
-def _withheld(path: Path, fields: dict[str, np.ndarray]) -> np.ndarray:
-    is_flagged = is_las(path) and "withheld" in fields
-    return fields["withheld"] != 0 if is_flagged else np.zeros(len(fields["x"]), bool)
-
-
-def _has_value(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind != "f":
-        return np.ones(len(values), bool)
-    return abs(values) < np.float64(HUGE)
+        return False
+    found = _whole_numbers(thinned(values, 10_000))
+    return found is not None and len(found) <= MOST_GUESSED_LABELS
 
 
 def _range(values: np.ndarray) -> Range:
-    present = values[_has_value(values)]
+    present = values[has_value(values)] if values.dtype.kind == "f" else values
     if not len(present):
         return Range(np.inf, -np.inf, len(values))
     return Range(float(present.min()), float(present.max()), len(values) - len(present))
@@ -193,10 +239,33 @@ def _range(values: np.ndarray) -> Range:
 
 def count_values(values: np.ndarray) -> Counter[int]:
     """The points with each label. It is empty unless all values are whole numbers or NaN."""
-    labels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    return _whole_numbers(values) or Counter()
+
+
+def _whole_numbers(values: np.ndarray) -> Counter[int] | None:
+    labels, _, counts = distinct(values[np.isfinite(values)])
     if labels.dtype.kind == "f" and ((labels != labels.round()) | (abs(labels) >= 2**63)).any():
-        return Counter()
+        return None
     return Counter(dict(zip(map(int, labels), counts.tolist(), strict=True)))
+
+
+def _number_objects(sample: Patch, name: str, counts: Counter[int]) -> bool:
+    """Whether there are many labels, of which most lie in one small place each.
+
+    The classes of a single room do too, but those are a few out of a longer list.
+    """
+    usual = sorted(counts)[1:-1]  # The ends may be marks for no object.
+    is_counted_off = bool(usual) and 2 * len(usual) > usual[-1] - usual[0]
+    is_many = len(counts) > MOST_GUESSED_LABELS or (
+        len(counts) >= _FEWEST_OBJECTS and is_counted_off
+    )
+    if not (is_many or (_OBJECT_NAME.search(name) and len(counts) >= _FEWEST_NAMED_OBJECTS)):
+        return False
+    plan = thinned(sample.xyz, 200_000)[:, :2]
+    _, index, sizes = distinct(thinned(sample.fields[name], 200_000))
+    means = np.stack([np.bincount(index, values) / sizes for values in plan.T], 1)
+    spreads = np.bincount(index, ((plan - means[index]) ** 2).sum(1)) / sizes
+    return bool(np.median(spreads) < _OBJECT_SHARE**2 * plan.var(0).sum())
 
 
 def _colours_show(fields: dict[str, np.ndarray], label_field: str) -> bool:

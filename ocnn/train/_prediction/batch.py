@@ -1,41 +1,83 @@
-"""Working through many files, each of which may fail on its own."""
+"""Working through many files, each of which may fail on its own.
 
-import sys
-import time
+Three threads share the work: one reads the next file, the caller's runs the network, and one writes
+what the network has finished.
+"""
+
+import contextlib
+import queue
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
-
-from ocnn._support import is_screen, printable
+from ocnn._support import read_ahead
 from ocnn.train._data import UnsuitableError
 from ocnn.train._prediction.outcome import Outcome, reason
+from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.team import Team
 
-_SECONDS_BETWEEN_LINES = 10
+_END = object()
+
+
+class Work(NamedTuple):
+    """What is left to do for a file that has been read."""
+
+    steps: Iterator[Any]
+    """Runs the network as it is advanced."""
+    finish: Callable[[Iterator[Any]], Outcome]
+    """Gets what the steps yield as they do, and any error that they raise."""
 
 
 def work_through(
-    sources: Sequence[Path], job: Callable[[Path], Outcome], team: Team
+    sources: Sequence[Path], read: Callable[[Path], Work], progress: Progress
 ) -> Iterator[tuple[Path, Outcome]]:
-    """Runs `job` on this process's share of `sources`.
+    """Yields the outcome of each of `sources`. After Ctrl-C too, a file is written whole or not."""
 
-    A screen shows a bar. A log file, or a screen that processes share, gets a line now and then.
-    """
-    own, has_bar = team.share(sources), shows_bars(team)
-    speaker = f"Process {team.rank}: " if team.size > 1 else ""
-    spoke_at = time.monotonic()
-    for done, source in enumerate(tqdm(own, unit=" files", disable=not has_bar), start=1):
+    def attempt(source: Path) -> Work | Outcome:
         try:
-            outcome = job(source)
+            return read(source)
         except Exception as error:
-            is_refused = isinstance(error, UnsuitableError | FileExistsError)
-            outcome = Outcome(error=reason(source, error), is_refused=is_refused)
-        yield source, outcome
-        if not has_bar and time.monotonic() - spoke_at > _SECONDS_BETWEEN_LINES:
-            spoke_at = time.monotonic()
-            line = f"{speaker}{done:,} of {len(own):,} files, up to {printable(source)}"
-            print(line, file=sys.stderr, flush=True)
+            return _failure(source, error)
+
+    def finish(source: Path, work: Work | Outcome, steps: queue.SimpleQueue[Any]) -> Outcome:
+        try:
+            return work if isinstance(work, Outcome) else work.finish(_received(steps))
+        except Exception as error:
+            return _failure(source, error)
+        finally:
+            progress.finish(source)
+
+    pending: list[tuple[Path, Future[Outcome]]] = []
+    with (
+        ThreadPoolExecutor(1, "ocnn") as writer,
+        contextlib.closing(read_ahead(map(attempt, sources))) as works,
+        progress,
+    ):
+        try:
+            for source, work in zip(sources, works, strict=True):
+                steps, last = queue.SimpleQueue[Any](), _END
+                try:
+                    pending.append((source, writer.submit(finish, source, work, steps)))
+                    for step in work.steps if isinstance(work, Work) else ():
+                        steps.put(step)
+                        if pending[-1][1].done():
+                            break  # Writing has failed.
+                except Exception as error:
+                    last = error
+                except BaseException:
+                    last = InterruptedError("the job was stopped")
+                    raise
+                finally:
+                    steps.put(last)
+                del work, last
+                while pending[1:]:
+                    yield pending[0][0], pending.pop(0)[1].result()
+        except KeyboardInterrupt:
+            progress.stop()
+            yield from ((s, f.result()) for s, f in pending if not f.result().error)
+            raise
+        yield from ((source, future.result()) for source, future in pending)
 
 
 def merged(outcomes: dict[Path, Outcome], team: Team) -> dict[Path, Outcome]:
@@ -43,5 +85,13 @@ def merged(outcomes: dict[Path, Outcome], team: Team) -> dict[Path, Outcome]:
     return {source: found for share in team.gather(outcomes) for source, found in share.items()}
 
 
-def shows_bars(team: Team) -> bool:
-    return team.size == 1 and is_screen(sys.stderr)
+def _received(steps: queue.SimpleQueue[Any]) -> Iterator[Any]:
+    while (step := steps.get()) is not _END:
+        if isinstance(step, Exception):
+            raise step
+        yield step
+
+
+def _failure(source: Path, error: Exception) -> Outcome:
+    is_refused = isinstance(error, UnsuitableError | FileExistsError)
+    return Outcome(error=reason(source, error), is_refused=is_refused)

@@ -1,16 +1,20 @@
 """The labelled copy of a segmented file, and its picture."""
 
-import contextlib
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import ocnn.io
 from ocnn._conventions import canonical, is_las, usual_label_field
-from ocnn.train._data import IGNORED, Scan
-from ocnn.train._prediction.keeping import deliver
+from ocnn._support import read_ahead
+from ocnn.train._data import IGNORED, Kinds, Scan, add_up
+from ocnn.train._prediction.keeping import Delivery, deliver
+from ocnn.train._prediction.labelled import Labelled
 from ocnn.train._prediction.labeller import Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._reports import save_preview
@@ -33,69 +37,76 @@ class Copier:
     has_format: bool
     """Whether a format was asked for."""
 
-    def write(self, source: Path, destination: Path) -> Outcome:
-        data, scan = self.labeller.config.data, self.labeller.read(source, "any")
-        field = self._field(source, destination, scan)
-        learnt = canonical(data.label_field or usual_label_field(source))
-        is_las_class = is_las(destination) and canonical(field) == _LAS_CLASS
-        if is_las_class and not is_las(source):
-            scan.codes = _labels_in(source, _LAS_CLASS, scan)
-        has_codes = scan.codes is not None and (is_las_class or learnt == _LAS_CLASS)
-        is_complete = scan.kept.all() and scan.codes is None and not self.labeller.keep
-        if scan.labels is None and canonical(field) != learnt and not is_complete:
-            # The labels to keep may be in the field that is about to be replaced.
-            scan.labels = _labels_in(source, field, scan)
+    def adapt(self, scan: Scan, destination: Path) -> None:
+        """Has a file read with the labels that its copy may have to keep."""
+        field = self._field(scan, destination)
+        if is_las(destination) and canonical(field) == _LAS_CLASS and not is_las(scan.path):
+            scan.code_field = scan.labels_in(_LAS_CLASS)
+        if scan.label_field is None and canonical(field) != self._learnt(scan):
+            # They may be in the field that is about to be replaced.
+            scan.label_field = scan.labels_in(field)
 
-        result = self.labeller.segment(source, scan)
-        had = scan.codes if has_codes else scan.labels
-        if had is not None and scan.labels is not None:
-            had = scan.labels.where(result.keeps_label, had)
-        delivery = deliver(
-            _every_row(result.predicted, result.seen, IGNORED),
-            had,
-            data,
-            protects=has_codes and not self.labeller.relabel_all,
-            is_las_class=is_las_class,
-        )
-        confidence = None
-        if self.confidence:
-            confidence = _every_row(result.confidence, result.seen, torch.nan)
-            confidence[delivery.kept] = torch.nan
-        ocnn.io.write_labels(
-            source,
+    def write(self, labelled: Labelled, tiles_done: Iterator[int], destination: Path) -> Outcome:
+        scan, outcome = labelled.file.scan, labelled.outcome
+        kept, sample_kept = Counter[int](), list[Tensor]()
+
+        def batches() -> Iterator[np.ndarray | tuple[np.ndarray, np.ndarray]]:
+            for groups in labelled.batches(tiles_done):
+                delivery = self._deliver(scan, destination, groups.kinds, groups.predicted)
+                counts = groups.kinds.counts
+                kept.update(add_up(delivery.labels[delivery.kept], counts[delivery.kept]))
+                outcome.unlabelled += int(counts[delivery.unlabelled].sum())
+                sample_kept.append(delivery.kept[groups.of_sample])
+                labels = delivery.labels.numpy().take(groups.of_row)
+                if self.confidence:
+                    groups.confidence[delivery.kept.numpy().take(groups.of_row)] = np.nan
+                yield (labels, groups.confidence) if self.confidence else labels
+
+        ocnn.io.write_label_batches(
+            scan.file,
             destination,
-            delivery.labels,
-            field,
-            columns=scan.columns,
-            confidence=confidence,
+            read_ahead(batches()),
+            self._field(scan, destination),
+            possible=self._possible(labelled, destination),
+            confidence=self.confidence,
             drop_nonfinite=True,
         )
-        labels, counts = delivery.labels[delivery.kept].unique(return_counts=True)
-        result.outcome.kept = list(zip(labels.tolist(), counts.tolist(), strict=True))
-        result.outcome.unlabelled = int(delivery.unlabelled.sum())
-        if self.preview and len(result.xyz):
-            panels = {} if result.truth is None else {"truth": result.truth}
-            panels["prediction"] = result.predicted.masked_fill(delivery.kept[result.seen], IGNORED)
-            save_preview(preview_path(destination), result.xyz, panels, self.labeller.names)
-            result.outcome.has_picture = True
-        return result.outcome
+        outcome.kept = sorted(kept.items())
+        if self.preview and len(labelled.sample):
+            xyz, truth, predicted = labelled.sampled()
+            panels = {} if truth is None else {"truth": truth}
+            panels["prediction"] = predicted.masked_fill(torch.cat(sample_kept), IGNORED)
+            save_preview(preview_path(destination), xyz, panels, self.labeller.names)
+            outcome.has_picture = True
+        return outcome
 
-    def _field(self, source: Path, destination: Path, scan: Scan) -> str:
+    def _deliver(self, scan: Scan, destination: Path, kinds: Kinds, predicted: Tensor) -> Delivery:
+        field = canonical(self._field(scan, destination))
+        is_las_class = is_las(destination) and field == _LAS_CLASS
+        has_codes = kinds.codes is not None and (is_las_class or self._learnt(scan) == _LAS_CLASS)
+        had = kinds.codes if has_codes else kinds.labels
+        if had is not None and kinds.labels is not None:
+            had = kinds.labels.where(self.labeller.keeps_label(kinds), had)
+        protects = has_codes and not self.labeller.relabel_all
+        data = self.labeller.config.data
+        return deliver(predicted, had, data, protects=protects, is_las_class=is_las_class)
+
+    def _possible(self, labelled: Labelled, destination: Path) -> Tensor:
+        """Every label that the copy may get, whatever the network says."""
+        file = labelled.file
+        kinds = Kinds.joined(file.tally.kinds)
+        seen = file.sees(kinds)
+        guesses = (torch.where(seen, i, IGNORED) for i in range(len(self.labeller.names)))
+        found = (self._deliver(file.scan, destination, kinds, guess).labels for guess in guesses)
+        return torch.cat([labels.unique() for labels in found])
+
+    def _learnt(self, scan: Scan) -> str:
+        return canonical(self.labeller.config.data.label_field or usual_label_field(scan.path))
+
+    def _field(self, scan: Scan, destination: Path) -> str:
         """The field of training, except that programs look for the classes of LAS in one place."""
         if self.label_field:
             return self.label_field
-        if self.has_format and is_las(destination) and (scan.labels is None or not is_las(source)):
+        if self.has_format and is_las(destination) and not (scan.has_truth and is_las(scan.path)):
             return _LAS_CLASS
         return self.labeller.config.data.label_field or usual_label_field(destination)
-
-
-def _every_row(values: Tensor, seen: Tensor, filler: float) -> Tensor:
-    return values.new_full(seen.shape, filler).masked_scatter_(seen, values)
-
-
-def _labels_in(source: Path, field: str, scan: Scan) -> Tensor | None:
-    """The (N,) labels in that field, if the file has it and they are whole numbers."""
-    with contextlib.suppress(ValueError):
-        labels = ocnn.io.read_points(source, labels=field, columns=scan.columns).labels
-        return None if labels is None else labels[:, 0]
-    return None

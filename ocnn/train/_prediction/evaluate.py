@@ -1,9 +1,10 @@
 """Scoring a trained model on labelled files, class by class and file by file."""
 
+import collections
 import itertools
 import os
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import torch
 from ocnn._support import check_replaceable, sparing_others, writing
 from ocnn.train._config import Config
 from ocnn.train._data import (
+    Area,
+    Scan,
     data_root,
     describe_unlisted,
     find_files,
@@ -19,10 +22,12 @@ from ocnn.train._data import (
     identity,
     name_in_root,
 )
-from ocnn.train._prediction.batch import merged, work_through
+from ocnn.train._prediction.batch import Work, merged, work_through
 from ocnn.train._prediction.labeller import Keep, Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import Places, as_paths, find_sources
+from ocnn.train._prediction.progress import Progress
+from ocnn.train._prediction.scenes import Segmenter
 from ocnn.train._prediction.team import joined
 from ocnn.train._reports import Evaluation, report_files, save_error_map, save_evaluation, summarise
 from ocnn.train._tasks import Task, find_checkpoint
@@ -47,6 +52,7 @@ def evaluate(
     model_unit: str | None = None,
     overwrite: bool = False,
     task_type: type[Task] | None = None,
+    neighbours: bool = True,
 ) -> Evaluation:
     """Scores a trained model on labelled files, without writing copies of them.
 
@@ -73,6 +79,7 @@ def evaluate(
         model_unit: As for `predict`.
         overwrite: As for `predict`.
         task_type: As for `predict`.
+        neighbours: As for `predict`.
 
     Returns:
         The scores over all files, of each class and of each file. Printing it gives tables.
@@ -112,12 +119,17 @@ def evaluate(
             pictures = _map_paths(folder, names) if maps else {}
             for path in () if overwrite else (*report_files(folder), *pictures.values()):
                 check_replaceable(path)
+        places = labeller.find_neighbours(list(names), neighbours)
+        own = team.share(places.runs(list(names), team.size))
+        progress = Progress(own, team)
         if labeller.is_classifier:
-            job = partial(_score_object, labeller)
+            read = partial(_score_object, labeller, progress)
         else:
-            job = partial(_score_scene, labeller, names, pictures)
-        with labeller.running(cuda_graphs), sparing_others(overwrite):
-            found = merged(dict(work_through(list(names), job, team)), team)
+            area = labeller.task.held_out_area if files is None else None
+            segmenter = Segmenter(labeller, own, places, progress, partial(_score_within, area))
+            read = partial(_score_scene, segmenter, names, pictures, overwrite)
+        with labeller.running(cuda_graphs):
+            found = merged(dict(work_through(own, read, progress)), team)
 
         outcomes = {source: found[source] for source in names}
         evaluation = summarise(
@@ -139,39 +151,54 @@ def evaluate(
     return evaluation
 
 
-def _score_object(labeller: Labeller, source: Path) -> Outcome:
+def _score_object(labeller: Labeller, progress: Progress, source: Path) -> Work:
     if labeller.class_of(source) is None:
         raise ValueError(
             f"{source} has no true class, since neither its folder nor the one above is named "
             f"after one: {', '.join(labeller.names)}."
         )
-    return labeller.classify(source)
+    return labeller.classify(source, progress)
+
+
+def _score_within(area: Area | None, scan: Scan) -> None:
+    scan.scored = area
 
 
 def _score_scene(
-    labeller: Labeller, names: dict[Path, Path], pictures: dict[Path, Path], source: Path
-) -> Outcome:
-    try:
-        scan = labeller.read(source, "required")
-    except ValueError as error:
-        # The remedy names the key of a config, and here there is an option in its place.
-        raise ValueError(str(error).replace("data.label_field=", "--label-field ")) from error
-    if labeller.lacks_truth(source, scan):
+    segmenter: Segmenter,
+    names: dict[Path, Path],
+    pictures: dict[Path, Path],
+    overwrite: bool,
+    source: Path,
+) -> Work:
+    labelled, steps = segmenter.begin(source)
+    scan, classes = labelled.file.scan, labelled.file.scan.config.data.classes
+    if error := segmenter.bad_labels.get(source):
+        raise error
+    scan.require_labels("--label-field ")
+    if not labelled.is_scored:
         raise ValueError(f"{source} has only the classes 0 and 1, so it was never classified.")
-    if scan.notice:
-        warnings.warn(f"{scan.notice}, and are left out.", stacklevel=2)
-    result = labeller.segment(source, scan)
-    if result.truth is None:
-        classes = labeller.config.data.classes
-        raise ValueError(f"{source} has no point with a label of the model's classes, {classes}.")
-    if picture := pictures.get(source):
-        try:
-            title, xyz = names[source].as_posix(), result.xyz / result.xyz.new_tensor(scan.factors)
-            save_error_map(picture, title, xyz, result.truth, result.predicted, labeller.names)
-            result.outcome.has_picture = True
-        except OSError as error:
-            warnings.warn(f"{source} is scored, but has no map: {error}", stacklevel=2)
-    return result.outcome
+    if notice := labelled.file.tally.notice:
+        warnings.warn(f"{notice}, and are left out.", stacklevel=2)
+
+    def finish(tiles_done: Iterator[int]) -> Outcome:
+        collections.deque(labelled.batches(tiles_done), maxlen=0)
+        outcome, (xyz, truth, predicted) = labelled.outcome, labelled.sampled()
+        if truth is None:
+            raise ValueError(
+                f"{source} has no point with a label of the model's classes, {classes}."
+            )
+        if picture := pictures.get(source):
+            title, xyz = names[source].as_posix(), xyz / xyz.new_tensor(scan.factors)
+            try:
+                with sparing_others(overwrite):
+                    save_error_map(picture, title, xyz, truth, predicted, [*classes], outcome.pairs)
+                outcome.has_picture = True
+            except OSError as error:
+                warnings.warn(f"{source} is scored, but has no map: {error}", stacklevel=2)
+        return outcome
+
+    return Work(steps, finish)
 
 
 def _inputs(
@@ -202,6 +229,8 @@ def _split(labeller: Labeller, split: str) -> list[Path]:
     find = find_objects if labeller.is_classifier else find_files
     if not (held_out := labeller.task.held_out):
         return list(find(config.data, split))
+    if labeller.task.held_out_area:
+        return [data_root(config.data) / name for name in held_out]
     # Files may have been added since, and the share would then be another.
     files = [*find(config.data, "train"), *find(config.data, "val")]
     named = {name_in_root(path, config.data): path for path in files}

@@ -1,28 +1,37 @@
 """What `predict` makes of its inputs: a copy of each, or one table.
 
 Both kinds of job have the same members. `refused` gives the inputs that cannot succeed, with the
-reason, and `record_name` is the name of an input's record in the journal.
+reason, and `record_name` is the name of an input's record in the journal. `reader` gives the
+function that begins the work on each of this process's inputs.
 """
 
-import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import torch
+import numpy as np
 
 import ocnn.io
-from ocnn._conventions import label_places, labelled_path
+from ocnn._conventions import XYZ, label_places, labelled_path
 from ocnn._support import check_replaceable, is_replaceable, source_of, sparing_others
-from ocnn.train._data import column_choices
+from ocnn.train._data import columns_for
+from ocnn.train._prediction.batch import Work
 from ocnn.train._prediction.copies import Copier, preview_path
 from ocnn.train._prediction.journal import Record
 from ocnn.train._prediction.labeller import Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import copy_name, refused_copies
+from ocnn.train._prediction.progress import Progress
+from ocnn.train._prediction.scenes import Segmenter
 from ocnn.train._prediction.table import PredictionTable
+from ocnn.train._survey import Neighbours
 
 # A conversion may round coordinates, by less than this share of the cloud's extent.
 _ROUNDING = 1e-4
+
+Reader = Callable[[Path, Callable[[], str]], Work]
+"""Reads an input, given a function for the digest of its content."""
 
 
 class Segmenting:
@@ -47,16 +56,35 @@ class Segmenting:
                     "as with --format ply."
                 )
 
-    def check(self, source: Path, content: str) -> None:
-        """Refuses an input before time is spent on it, or any of its files is written."""
-        if not self._overwrite:
-            picture = [preview_path(self._destinations[source])] * self._copier.preview
-            for path in (*self._files_of_result(source), *picture):
-                check_replaceable(path, source_of(source, content))
+    def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
+        segmenter = Segmenter(
+            self._copier.labeller,
+            own,
+            neighbours,
+            progress,
+            lambda scan: self._copier.adapt(scan, self._destinations[scan.path]),
+        )
+        return partial(self._read, segmenter)
 
-    def run(self, source: Path, content: str) -> Outcome:
-        with sparing_others(self._overwrite, source_of(source, content)):
-            return self._copier.write(source, self._destinations[source])
+    def _read(self, segmenter: Segmenter, source: Path, content: Callable[[], str]) -> Work:
+        try:
+            origin, destination = source_of(source, content()), self._destinations[source]
+            # An input is refused before time is spent on it, or any of its files is written.
+            picture = [preview_path(destination)] * self._copier.preview
+            for path in () if self._overwrite else (*self._files_of_result(source), *picture):
+                check_replaceable(path, origin)
+        except Exception:
+            segmenter.skip(source)
+            raise
+        labelled, steps = segmenter.begin(source)
+        if error := segmenter.bad_labels.get(source):
+            warnings.warn(f"{error} Its labels are not scored.", stacklevel=2)
+
+        def finish(tiles_done: Iterator[int]) -> Outcome:
+            with sparing_others(self._overwrite, origin):
+                return self._copier.write(labelled, tiles_done, destination)
+
+        return Work(steps, finish)
 
     def result(self, source: Path) -> Path:
         return labelled_path(self._destinations[source])
@@ -86,21 +114,31 @@ class Segmenting:
         return [result, *(p for p in label_places(result)[:1] if p.exists())]
 
     def _has_the_points_of(self, source: Path) -> bool:
+        old, new = map(self._coordinates, (source, self.result(source)))
+        error, ends, held = 0.0, [], np.empty((0, 3))
         try:
-            old, new = map(self._coordinates, (source, self.result(source)))
+            for points in filter(len, old):
+                while len(held) < len(points) and (more := next(new, None)) is not None:
+                    held = np.concatenate([held, more])
+                if len(held) < len(points):
+                    return False
+                error, held = (
+                    max(error, abs(points - held[: len(points)]).max()),
+                    held[len(points) :],
+                )
+                ends += [points.min(0), points.max(0)]
+            if not ends or len(held) or any(map(len, new)):
+                return False
         except (ValueError, OSError):
             return False
-        if old.shape != new.shape or not len(old):
-            return False
-        return bool((old - new).abs().max() <= _ROUNDING * (old.amax(0) - old.amin(0)).max())
+        return bool(error <= _ROUNDING * np.ptp(ends, axis=0).max())
 
-    def _coordinates(self, path: Path) -> torch.Tensor:
-        *first, last = column_choices(path, self._copier.labeller.config.data)
-        read = partial(ocnn.io.read_points, path, normals=False, drop_nonfinite=True)
-        for columns in first:
-            with contextlib.suppress(ValueError):
-                return read(columns=columns).points.double()
-        return read(columns=last).points.double()
+    def _coordinates(self, path: Path) -> Iterator[np.ndarray]:
+        columns = columns_for(path, self._copier.labeller.config.data)
+        file = ocnn.io.open_points(path, columns=columns)
+        for batch in file.batches(XYZ):
+            xyz = np.stack(list(batch.values()), 1, dtype=np.float64)
+            yield xyz[np.isfinite(xyz).all(1) & ~file.no_returns(batch)]
 
 
 class Classifying:
@@ -110,11 +148,9 @@ class Classifying:
         self._labeller, self._table = labeller, PredictionTable(folder, names)
         self.refused: dict[Path, str] = {}
 
-    def check(self, source: Path, content: str) -> None:
-        """Refuses nothing, since a table that is in the way is kept under another name."""
-
-    def run(self, source: Path, content: str) -> Outcome:
-        return self._labeller.classify(source)
+    def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
+        """It refuses no input, since a table that is in the way is kept under another name."""
+        return lambda source, content: self._labeller.classify(source, progress)
 
     def result(self, source: Path) -> Path:
         return self._table.path

@@ -7,11 +7,12 @@ Version 2 knows an input by its content, and version 1 by its name, size and dat
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _VERSION = 2
 _OPTIONS_OF_VERSION_1 = ("votes", "label_field", "confidence", "keep", "format")
 
 
-def content_of(source: Path) -> str:
+def _content_of(source: Path) -> str:
     """A digest of all that is read for an input, which includes the labels beside it."""
     if source.is_dir():
         return _digest([(file.name, digest_of(file)) for file in _files(source) if file.is_file()])
@@ -38,10 +39,20 @@ class Record(NamedTuple):
 
 
 class Journal:
-    """Vouches for a result only if the checkpoint, the `options` and the input are unchanged."""
+    """Vouches for a result only if the checkpoint, the `options` and the input are unchanged.
 
-    def __init__(self, output: Path, checkpoint: Path, options: Mapping[str, Any]) -> None:
-        self._folder = output / ".progress"
+    The input includes the files that `lenders` gives for it.
+    """
+
+    def __init__(
+        self,
+        output: Path,
+        checkpoint: Path,
+        options: Mapping[str, Any],
+        lenders: Callable[[Path], list[Path]],
+    ) -> None:
+        self._folder, self._lenders = output / ".progress", lenders
+        self.content_of = functools.cache(_content_of)
         self._checkpoint, self._options = digest_of(checkpoint), dict(options)
 
     def find(self, name: Path, source: Path) -> Record | None:
@@ -51,15 +62,15 @@ class Journal:
             if record["version"] == 1:
                 made_from = self._made_from_in_version_1(source)
             else:
-                made_from = self._made_from(content_of(source))
+                made_from = self.made_from(source)
             if record["version"] in (1, _VERSION) and record["made_from"] == made_from:
                 return Record(Outcome(**record["outcome"]), record["version"] == _VERSION)
         return None
 
-    def add(self, name: Path, content: str, outcome: Outcome) -> None:
+    def add(self, name: Path, made_from: str, outcome: Outcome) -> None:
         record = {
             "version": _VERSION,
-            "made_from": self._made_from(content),
+            "made_from": made_from,
             "outcome": dataclasses.asdict(outcome),
         }
         try:
@@ -85,14 +96,15 @@ class Journal:
         with contextlib.suppress(OSError):
             self._folder.rmdir()
 
-    def _made_from(self, content: str) -> str:
-        return _digest([self._checkpoint, self._options, content])
+    def made_from(self, source: Path) -> str:
+        contents = map(self.content_of, [source, *self._lenders(source)])
+        return _digest([self._checkpoint, self._options, *contents])
 
     def _made_from_in_version_1(self, source: Path) -> str | None:
         others = dict(self._options)
         job = [self._checkpoint, *map(others.pop, _OPTIONS_OF_VERSION_1)]
         states = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in _files(source)]
-        return None if any(others.values()) else _digest([job, states])
+        return None if any(others.values()) or self._lenders(source) else _digest([job, states])
 
     def _path(self, name: Path) -> Path:
         return self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.json"

@@ -1,56 +1,27 @@
-"""Running a trained model on one file, in the same way for prediction and for evaluation."""
+"""A trained model with the options of a job, which prediction and evaluation share."""
 
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ocnn._conventions import is_same_length, parse_unit, parse_units, unit_name, usual_label_field
-from ocnn._support import printable, suggest
-from ocnn.octree import Points, merge_points
+from ocnn._conventions import is_same_length, parse_unit, parse_units, unit_name
+from ocnn._support import suggest
+from ocnn.octree import Points
 from ocnn.train._config import DataConfig
-from ocnn.train._data import (
-    IGNORED,
-    Labels,
-    Scales,
-    Scan,
-    UnsuitableError,
-    is_mesh_format,
-    is_unclassified,
-    read_scan,
-    to_indices,
-    unlisted_labels,
-)
-from ocnn.train._prediction.batch import shows_bars
+from ocnn.train._data import Kinds, Scales, Scan, UnsuitableError, read_whole
+from ocnn.train._prediction.batch import Work
 from ocnn.train._prediction.outcome import Outcome
+from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.team import Team
-from ocnn.train._reports import count_pairs
+from ocnn.train._survey import Neighbours
 from ocnn.train._tasks import Classification, Segmentation, Task, graphed_network, load_task
 
 Keep = Iterable[int | str] | int | str
-
-
-@dataclass
-class Labelled:
-    """A segmented file. The tensors have a row for each point that the network saw."""
-
-    scan: Scan
-    seen: Tensor
-    """The mask of those points among all rows of the file."""
-    keeps_label: Tensor
-    """The mask of the rows that have a label to keep."""
-    xyz: Tensor
-    predicted: Tensor
-    confidence: Tensor
-    truth: Tensor | None
-    """Class indices; None if the file has no label of any class."""
-    outcome: Outcome
 
 
 class Labeller:
@@ -78,7 +49,7 @@ class Labeller:
         self.task = load_task(checkpoint, team.device(str(device)), task_type)
         if not isinstance(self.task, Classification | Segmentation):
             raise ValueError("task_type must be a subclass of Classification or Segmentation.")
-        self.config, self.votes, self._has_bar = self.task.config, votes, shows_bars(team)
+        self.config, self.votes, self._team = self.task.config, votes, team
         self.config.tiles.max_points = max_points or self.config.tiles.max_points
         self.names = list(self.config.data.classes)
         self.is_classifier = isinstance(self.task, Classification)
@@ -106,93 +77,49 @@ class Labeller:
         with graphed_network(self.task, enabled):
             yield
 
-    def classify(self, source: Path) -> Outcome:
-        scan = read_scan(source, self.config, "none", self.task.scales)
-        if scan.notice:
-            warnings.warn(f"{scan.notice}, and are left out.", stacklevel=2)
-        cloud = scan.cloud if self.relabel_all else scan.without_noise(self.config)
-        self._check_likeness(source, scan, cloud)
-        probability, index = self.task.predict(cloud, self.votes).max(0)
-        truth = self.class_of(source)
-        pairs = [] if truth is None else [(truth, int(index), 1)]
-        return Outcome(pairs, choice=(int(index), float(probability)))
+    def find_neighbours(self, sources: Sequence[Path], lends: bool) -> Neighbours:
+        """Every process must call this."""
+        lends = lends and not self.is_classifier
+        return Neighbours(sources, self.config, self.task.scales.unit, lends, self._team.map)
+
+    def classify(self, source: Path, progress: Progress) -> Work:
+        whole = read_whole(Scan(source, self.config, "none", self.task.scales))
+        progress.expect(source, whole.tally.rows)
+        progress.read(source, whole.tally.rows)
+        if whole.tally.notice:
+            warnings.warn(f"{whole.tally.notice}, and are left out.", stacklevel=2)
+        cloud = whole.cloud if self.relabel_all else whole.without_noise()
+        self.check_likeness(source, cloud, whole.scales)
+
+        def steps() -> Iterator[Outcome]:
+            probability, index = self.task.predict(cloud, self.votes).max(0)
+            truth = self.class_of(source)
+            pairs = [] if truth is None else [(truth, int(index), 1)]
+            yield Outcome(pairs, choice=(int(index), float(probability)))
+
+        return Work(steps(), next)
 
     def class_of(self, source: Path) -> int | None:
         """As in training, an object's class is the name of its folder, or of the one above."""
         folders = (folder.name for folder in source.absolute().parents[:2])
         return next((self.names.index(name) for name in folders if name in self.names), None)
 
-    def read(self, source: Path, labels: Labels) -> Scan:
-        """The file's own rows, which in a mesh are its vertices."""
-        return read_scan(source, self.config, labels, self.task.scales, sample=False)
+    def keeps_label(self, kinds: Kinds) -> Tensor:
+        """The mask of those that have one of the labels to `keep`."""
+        if kinds.labels is None:
+            return torch.zeros_like(kinds.kept)
+        return torch.isin(kinds.labels, kinds.labels.new_tensor(self.keep))
 
-    def segment(self, source: Path, scan: Scan) -> Labelled:
-        data, cloud = self.config.data, scan.cloud
-        keeps_label = torch.zeros_like(scan.kept)
-        if self.keep and scan.labels is None:
-            field = data.label_field or usual_label_field(source)
-            warnings.warn(f"{source} has no labels in {field!r}, so none are kept.", stacklevel=2)
-        elif self.keep and scan.labels is not None:
-            keeps_label = torch.isin(scan.labels, torch.tensor(self.keep))
-        seen = scan.kept & ~keeps_label
-        if not self.relabel_all:
-            seen &= ~scan.noise(self.config)
-        if not torch.equal(seen, scan.kept):
-            cloud = cloud[seen[scan.kept]]
-        predicted, confidence = self._label(source, scan, cloud)
-        truth, outcome = None, Outcome()
-        if cloud.labels is not None and not self.lacks_truth(source, scan):
-            outcome.unlisted = list(unlisted_labels(cloud.labels, data).items())
-            indices = to_indices(cloud.labels, data)
-            if (indices != IGNORED).any():
-                truth, outcome.pairs = indices, count_pairs(predicted, indices, len(self.names))
-        return Labelled(
-            scan, seen, keeps_label, cloud.points, predicted, confidence, truth, outcome
-        )
-
-    def lacks_truth(self, source: Path, scan: Scan) -> bool:
-        """Whether the file has no labels, or apart from those to keep is still unclassified."""
-        if (labels := scan.cloud.labels) is None:
-            return True
-        others = labels[~torch.isin(labels, labels.new_tensor(self.keep))] if self.keep else labels
-        return len(others) > 0 and is_unclassified(source, others, self.config)
-
-    def _check_likeness(self, source: Path, scan: Scan, cloud: Points) -> None:
-        has_unit = scan.scales.unit is not None
-        if not self._allow_unlike and (faults := self.task.unlike_training(cloud, has_unit)):
+    def check_likeness(
+        self, source: Path, cloud: Points, own: Scales, patch: Tensor | None = None
+    ) -> None:
+        has_unit = own.unit is not None
+        if not self._allow_unlike and (faults := self.task.unlike_training(cloud, has_unit, patch)):
             raise UnsuitableError(
                 f"{source} is unlike the training files: {faults}. Convert it to the units of "
                 "training, name the units of length with --file-unit and --model-unit, or train "
                 "on such files. To label it as it is, give --allow-unlike."
             )
-
-    def _label(self, source: Path, scan: Scan, cloud: Points) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.task, Segmentation)
-        count = cloud.npt
-        if count == 0:
-            return torch.empty(0, dtype=torch.int64), torch.empty(0)
-        if self.config.data.mesh_samples and is_mesh_format(source):
-            # The network has learnt surfaces, so the vertices are labelled among points on them.
-            surface = read_scan(source, self.config, "none", self.task.scales)
-            if surface.is_sampled:
-                cloud = _joined(cloud, surface.cloud)
-        self._check_likeness(source, scan, cloud)
-        with tqdm(
-            total=cloud.npt,
-            desc=printable(source.name),
-            unit=" points",
-            unit_scale=True,
-            leave=False,
-            disable=not self._has_bar,
-        ) as bar:
-            predicted, confidence = self.task.predict_with_confidence(cloud, self.votes, bar.update)
-        return predicted[:count], confidence[:count]
-
-
-def _joined(first: Points, second: Points) -> Points:
-    """One cloud with the rows of both, without labels."""
-    both = merge_points([Points(c.points, c.normals, c.features) for c in (first, second)])
-    return Points(both.points, both.normals, both.features)
 
 
 def _with_unit(scales: Scales, model_unit: str | None) -> Scales:

@@ -3,16 +3,19 @@
 import os
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ocnn._support import writing
-from ocnn.train._prediction.batch import merged, work_through
+from ocnn.train._prediction.batch import Work, merged, work_through
 from ocnn.train._prediction.copies import Copier
 from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
-from ocnn.train._prediction.journal import Journal, content_of
+from ocnn.train._prediction.journal import Journal
 from ocnn.train._prediction.labeller import Keep, Labeller
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import (
@@ -21,8 +24,10 @@ from ocnn.train._prediction.places import (
     find_sources,
     writable_suffix,
 )
+from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.team import Team, joined
 from ocnn.train._reports import confusion_matrix, summary_scores
+from ocnn.train._survey import Neighbours
 from ocnn.train._tasks import Task, find_checkpoint
 
 
@@ -66,11 +71,15 @@ def predict(
     model_unit: str | None = None,
     overwrite: bool = False,
     task_type: type[Task] | None = None,
+    neighbours: bool = True,
 ) -> Report:
     """Labels point files with a trained model, and writes the results to a folder.
 
     Segmentation writes a labelled copy and a picture of each file. Classification writes one
-    table, `predictions.csv`. A file that fails does not stop the others. One fails if its fields or
+    table, `predictions.csv`. A point's label does not depend on how a survey was cut into files, and
+    LAS, LAZ, E57 and binary PLY files may be larger than memory.
+
+    A file that fails does not stop the others. One fails if its fields or
     its point spacing are unlike those of training, or if its copy would replace a file that is not
     an earlier result. In LAS, noise and the classes that the model lacks stay as they are.
 
@@ -103,6 +112,7 @@ def predict(
         model_unit: The unit of the training files, for a checkpoint that does not record it.
         overwrite: Whether to replace files that ocnn did not write, or that were changed since.
         task_type: The class that the run was trained with, if that is a subclass of a task.
+        neighbours: Whether files that adjoin are labelled with each other's points around them.
 
     Returns:
         A report. `written` gives the result of each input that succeeded, and `failed` the reason
@@ -148,7 +158,6 @@ def predict(
             "file_unit": labeller.config.data.file_unit,
             "model_unit": model_unit,
         }
-        journal = Journal(folder, checkpoint, options)
         job: Job
         if labeller.is_classifier:
             job = Classifying(labeller, folder, names)
@@ -156,11 +165,14 @@ def predict(
             copier = Copier(labeller, label_field, confidence, preview, suffix is not None)
             job = Segmenting(copier, folder, names, suffix, overwrite)
         sources = [source for source in names if source not in job.refused]
+        # A raw scan among the files that were made from it would only keep those from lending.
+        places = labeller.find_neighbours([s for s in sources if s not in optional], neighbours)
+        journal = Journal(folder, checkpoint, options, places.lenders)
         earlier = team.gather(
             _finished(job, journal, sources) if resume and team.rank == 0 else {}
         )[0]
         with labeller.running(cuda_graphs):
-            outcomes = _run(job, journal, sources, earlier, team)
+            outcomes = _run(job, journal, sources, earlier, places, team)
         # Without `resume`, a job that has come to its end needs no progress records.
         if not resume and team.rank == 0:
             journal.close(map(job.record_name, sources))
@@ -194,23 +206,34 @@ def _finished(job: Job, journal: Journal, sources: list[Path]) -> dict[Path, Out
 
 
 def _run(
-    job: Job, journal: Journal, sources: list[Path], earlier: dict[Path, Outcome], team: Team
+    job: Job,
+    journal: Journal,
+    sources: list[Path],
+    earlier: dict[Path, Outcome],
+    neighbours: Neighbours,
+    team: Team,
 ) -> dict[Path, Outcome]:
     """Labels the `sources` that are not among the `earlier`, and returns the outcomes of all."""
+    own = team.share(neighbours.runs([s for s in sources if s not in earlier], team.size))
+    progress = Progress(own, team)
+    read = job.reader(own, neighbours, progress)
 
-    def run_and_record(source: Path) -> Outcome:
-        name, content = job.record_name(source), content_of(source)
-        job.check(source, content)
-        # If this job is killed, an old record must not vouch for its result.
-        journal.forget(name)
-        outcome = job.run(source, content)
-        journal.add(name, content, outcome)
-        return outcome
+    def read_and_record(source: Path) -> Work:
+        name, work = job.record_name(source), read(source, partial(journal.content_of, source))
+        made_from = journal.made_from(source)
 
-    outcomes, pending = {}, [source for source in sources if source not in earlier]
+        def finish(steps: Iterator[Any]) -> Outcome:
+            # If this job is killed, an old record must not vouch for its result.
+            journal.forget(name)
+            outcome = work.finish(steps)
+            journal.add(name, made_from, outcome)
+            return outcome
+
+        return Work(work.steps, finish)
+
+    outcomes: dict[Path, Outcome] = {}
     try:
-        for source, outcome in work_through(pending, run_and_record, team):
-            outcomes[source] = outcome
+        outcomes.update(work_through(own, read_and_record, progress))
         outcomes = merged(outcomes, team)
     finally:
         # After Ctrl-C too, the rows of the finished files are worth having.

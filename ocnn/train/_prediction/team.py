@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ocnn.train._config import choose_device, is_launched, join_processes
+from ocnn.train._survey import share_with_threads
 
 T = TypeVar("T")
 
@@ -49,18 +50,23 @@ class Team:
                 "and let every host see the same folders."
             )
 
-    def share(self, sources: Sequence[Path]) -> list[Path]:
-        """This process's part of `sources`, in their order. The parts are of about equal size."""
-        if self.size == 1:
-            return list(sources)
-        sizes = self.gather([_size(source) for source in sources] if self.rank == 0 else [])[0]
-        loads, own = [(0, rank) for rank in range(self.size)], set()
-        for size, source in sorted(zip(sizes, sources, strict=True), reverse=True):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + size + 1, rank))
-            if rank == self.rank:
-                own.add(source)
-        return [source for source in sources if source in own]
+    def map(self, function: Callable[[Path], T], paths: Sequence[Path]) -> dict[Path, T]:
+        """The result for each path, of which every process works out a part."""
+        own = share_with_threads(function, paths[self.rank :: self.size])
+        return {path: found for part in self.gather(own) for path, found in part.items()}
+
+    def share(self, runs: Sequence[list[Path]]) -> list[Path]:
+        """This process's `runs` of files, in their order. The shares are of about equal size."""
+        own = set(range(len(runs)))
+        if self.size > 1:
+            sizes = [sum(map(size_of, run)) for run in runs] if self.rank == 0 else []
+            sizes, loads = self.gather(sizes)[0], [(0, rank) for rank in range(self.size)]
+            for number in sorted(own, key=lambda number: -sizes[number]):
+                load, rank = loads[0]
+                heapq.heapreplace(loads, (load + sizes[number] + 1, rank))
+                if rank != self.rank:
+                    own.remove(number)
+        return [source for number in sorted(own) for source in runs[number]]
 
     def device(self, name: str) -> torch.device:
         """Unless `name` picks one GPU, the processes of a host take its GPUs in turn."""
@@ -88,7 +94,7 @@ def joined(distributed: bool) -> Iterator[Team]:
         dist.destroy_process_group(group)
 
 
-def _size(source: Path) -> int:
+def size_of(source: Path) -> int:
     try:
         return sum(p.stat().st_size for p in (source.iterdir() if source.is_dir() else [source]))
     except OSError:

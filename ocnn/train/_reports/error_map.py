@@ -11,6 +11,7 @@ from ocnn.train._data import IGNORED
 from ocnn.train._reports.colours import add_legend, class_colours
 from ocnn.train._reports.drawing import add_title, picture
 from ocnn.train._reports.plan import below_ceiling, fit_grid, highest_rows
+from ocnn.train._reports.scores import Pairs
 
 _PANEL_INCHES = 5.8
 _ERROR_COLOURS = ("#e3e3e3", "#fdae61", "#d7191c", "#67001f")
@@ -23,10 +24,12 @@ def save_error_map(
     truth: torch.Tensor,
     predicted: torch.Tensor,
     names: Sequence[str],
+    pairs: Pairs | None = None,
 ) -> None:
     """Draws the true and the predicted class of each cell's highest point, and its share of errors.
 
-    The share counts every point of the cell, so errors under trees and in a ceiling show too.
+    The share counts every point of the cell, so errors under trees and in a ceiling show too. If
+    the points are a sample, the `pairs` of the whole file give the totals.
     """
     points = xyz.numpy()
     is_drawn = below_ceiling(points)
@@ -53,7 +56,9 @@ def save_error_map(
             axes.set_title(f"{name}, {view}")
         ramp = colours.LinearSegmentedColormap.from_list("errors", _ERROR_COLOURS)
         heat = panels[2].imshow(shares.reshape(shape), cmap=ramp, vmin=0, vmax=100, **style)
-        panels[2].set_title(f"wrong: {errors.sum():,} of {totals.sum():,} points, at any height")
+        wrong = sum(n for true, found, n in pairs if true != found) if pairs else errors.sum()
+        total = sum(n for *_, n in pairs) if pairs else totals.sum()
+        panels[2].set_title(f"wrong: {wrong:,} of {total:,} points, at any height")
         bar = panels[2].inset_axes((1.03, 0, 0.04, 1))
         figure.colorbar(heat, cax=bar, label="% of a cell's points")
         for axes in panels:

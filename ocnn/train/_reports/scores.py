@@ -1,5 +1,6 @@
 """Accuracy, IoU, precision and recall, in per cent, from a confusion matrix."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -35,12 +36,15 @@ class Confusion(MulticlassConfusionMatrix):
         return summary_scores(self.compute(), self.names)
 
 
-def count_pairs(predicted: torch.Tensor, truth: torch.Tensor, classes: int) -> Pairs:
-    """Compares class indices, without the points whose truth is IGNORED."""
-    # IGNORED is -1, so it has the first row to itself.
-    codes = (truth.flatten() - IGNORED).mul_(classes).add_(predicted)
-    counts = codes.bincount(minlength=(classes + 1) * classes).view(-1, classes)[1:]
-    return [(row, column, int(counts[row, column])) for row, column in counts.nonzero().tolist()]
+def count_pairs(
+    predicted: torch.Tensor, truth: torch.Tensor, counts: torch.Tensor
+) -> Counter[tuple[int, int]]:
+    """Adds up the `counts` of each (truth, prediction), without those whose truth is IGNORED."""
+    pairs = Counter[tuple[int, int]]()
+    for true, found, count in zip(truth.tolist(), predicted.tolist(), counts.tolist(), strict=True):
+        if true != IGNORED:
+            pairs[true, found] += count
+    return pairs
 
 
 def confusion_matrix(files: Iterable[Pairs], classes: int) -> torch.Tensor:

@@ -61,12 +61,19 @@ def set_best_aside(folder: Path) -> None:
         warnings.warn(f"{path} is not of this run, and is now {kept}.", stacklevel=2)
 
 
-def with_open_settings_filled(config: Config, stored: dict[str, Any] | None) -> Config:
-    """Gives `data.robust_heights`, if it is not set, the value that the `stored` weights learnt."""
-    if config.data.robust_heights is not None:
-        return config
-    robust = stored is None or stored["config"]["data"]["robust_heights"] is not False
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, robust_heights=robust))
+def with_open_settings_filled(
+    config: Config, stored: dict[str, Any] | None, base: dict[str, Any] | None
+) -> Config:
+    """Settles the keys that are not set, as the `stored` run or the weights of its `base` need."""
+    robust, draw, learnt = config.data.robust_heights, config.tiles.draw, base or stored
+    if robust is None:
+        robust = learnt is None or learnt["config"]["data"]["robust_heights"] is not False
+    draw = draw or (stored and stored["config"]["tiles"].get("draw")) or "labels"
+    return dataclasses.replace(
+        config,
+        data=dataclasses.replace(config.data, robust_heights=robust),
+        tiles=dataclasses.replace(config.tiles, draw=draw),
+    )
 
 
 def check_same_run(checkpoint: Path, stored: dict[str, Any], config: Config) -> None:

@@ -27,7 +27,7 @@ from ocnn.train._config import (
     load_config,
     shareable,
 )
-from ocnn.train._data import Scales, train_loader, val_loader
+from ocnn.train._data import Area, Scales, train_loader, val_loader
 from ocnn.train._reports import format_scores
 from ocnn.train._run.averaging import AverageWeights
 from ocnn.train._run.checkpoints import AtomicCheckpointIO, SaveCheckpoints
@@ -114,7 +114,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
             if isinstance(task, LabellingTask) and task.scales.unit:
                 print(f"Unit of length: {unit_name(task.scales.unit)}")
             if isinstance(task, LabellingTask) and task.held_out:
-                print(printable(_describe_held_out(task.held_out)))
+                print(printable(_describe_held_out(task.held_out, task.held_out_area)))
             if stored:
                 notes = _describe_progress(checkpoint, stored, task)
             for note in notes:
@@ -182,7 +182,7 @@ def set_up(
             base = read_checkpoint(origin)
         except FileNotFoundError as error:
             raise FileNotFoundError(f"train.init: {error}") from error
-    config = with_open_settings_filled(config, base["ocnn"] if base else stored)
+    config = with_open_settings_filled(config, stored, base["ocnn"] if base else None)
     torch.manual_seed(config.train.seed)
     task = task_type(config)
     # Settings that the processes cannot follow are refused before any file is read.
@@ -209,6 +209,7 @@ def _inherit(
         is_same_data = shareable(root) == shareable(stored["config"]["data"]["root"])
         if is_same_data or any(Path(root, name).expanduser().exists() for name in held_out):
             task.held_out = held_out
+            task.held_out_area = stored.get("held_out_area") and Area(*stored["held_out_area"])
     elif base and "inputs" in base and (voxel_size := base["config"]["octree"]["voxel_size"]):
         # A config that repeats the lengths of the first run means them in that run's unit.
         is_repeated = voxel_size == task.config.octree.voxel_size
@@ -231,7 +232,12 @@ def _describe_progress(checkpoint: Path, stored: dict[str, Any], task: Task) -> 
     return lines
 
 
-def _describe_held_out(names: list[str]) -> str:
+def _describe_held_out(names: list[str], area: Area | None) -> str:
+    if area:
+        side = "at least" if area.is_above else "below"
+        return (
+            f"Held out: the part of {names[0]} where {'xy'[area.axis]} is {side} {area.limit:.9g}"
+        )
     more = f" and {len(names) - 5:,} more" if names[5:] else ""
     return f"Held out: {', '.join(names[:5])}{more}"
 

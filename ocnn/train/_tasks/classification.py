@@ -7,7 +7,14 @@ import torch
 
 from ocnn.octree import Points
 from ocnn.train._config import Config, find_processes
-from ocnn.train._data import Objects, class_folders, find_objects
+from ocnn.train._data import (
+    Clouds,
+    Objects,
+    SampledFiles,
+    choose_scales,
+    class_folders,
+    find_objects,
+)
 from ocnn.train._tasks.divergence import check_scores
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_classifier
@@ -60,16 +67,22 @@ class Classification(LabellingTask):
         found = [find_objects(self.config.data, split) for split in ("train", "val")]
         indices = found[1] | found[0]
         files = self._split_as_before(list(found[0]), list(found[1]))
+        self.scales = choose_scales(files[0], self.config, self.scales)
+        # Validation sees what prediction would.
         train, val = (
-            Objects(clouds, [indices[path] for path in clouds.files], training)
-            for clouds, training in zip(self._clouds(*files, False), (True, False), strict=True)
+            Objects(
+                Clouds(paths, self.config, scales=self.scales, without_noise=not training),
+                [indices[path] for path in paths],
+                training,
+            )
+            for paths, training in zip(files, (True, False), strict=True)
         )
         self._set_class_weights(
             torch.tensor(train.indices).bincount(minlength=len(self.class_weights))
         )
-        self._set_feature_statistics(train.clouds)
-        warn_if_unsuitable(train.clouds, is_cropped=False)
-        self._check_validation_files(val.clouds)
+        self._set_feature_statistics(SampledFiles(train.clouds))
+        warn_if_unsuitable(SampledFiles(train.clouds), is_cropped=False)
+        self._check_validation_files(SampledFiles(val.clouds).specimens())
         return train, val
 
     def loss(self, batch: tuple[Points, torch.Tensor]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,19 @@ import torch
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.train._config import Config
 from ocnn.train._data import (
-    Clouds,
+    Area,
     Scales,
+    Scan,
+    Specimen,
+    TrainingFiles,
     UnsuitableError,
     check_splits,
-    choose_scales,
     clip_to_cube,
     depends_on_units,
     feature_names,
     name_in_root,
-    random_crop,
     random_transform,
-    read_scan,
-    sample_files,
-    sample_indices,
+    read_whole,
     to_cube,
 )
 from ocnn.train._reports import Confusion
@@ -49,6 +48,8 @@ class LabellingTask(Task):
     """What the inputs are measured in. `scales.unit` is the metres in a unit of length."""
     held_out: list[str] | None = None
     """The files that `data.val_share` chose for validation, by their names in `data.root`."""
+    held_out_area: Area | None = None
+    """If there was only one file, the part of it that was held out."""
     allow_unlike = False
     """Whether to label a cloud whose fields or spacing are unlike those of training."""
 
@@ -87,7 +88,7 @@ class LabellingTask(Task):
         """
         # What the run said of its own files does not hold for others.
         config = replace(self.config, data=replace(self.config.data, file_unit=""))
-        return read_scan(Path(path), config, "none", self.scales).cloud
+        return read_whole(Scan(Path(path), config, "none", self.scales)).cloud
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning's hook: also stores the scales and the ranges of the training files."""
@@ -98,6 +99,7 @@ class LabellingTask(Task):
             "scales": self.scales._asdict(),
         }
         checkpoint["ocnn"]["held_out"] = self.held_out
+        checkpoint["ocnn"]["held_out_area"] = self.held_out_area and list(self.held_out_area)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning's hook: restores those scales and ranges."""
@@ -111,6 +113,8 @@ class LabellingTask(Task):
         if self.scales == Scales():
             self.scales = Scales(**inputs["scales"])
         self.held_out = checkpoint["ocnn"].get("held_out")
+        area = checkpoint["ocnn"].get("held_out_area")
+        self.held_out_area = area and Area(*area)
 
     def _split_as_before(self, train: list[Path], val: list[Path]) -> tuple[list[Path], list[Path]]:
         """Keeps a resumed run's split, which `data.val_share` would change if files were added."""
@@ -129,24 +133,16 @@ class LabellingTask(Task):
         self.held_out = [name_in_root(path, data) for path in val] if data.val_share else None
         return train, val
 
-    def _clouds(self, train: list[Path], val: list[Path], labelled: bool) -> tuple[Clouds, Clouds]:
-        """Both splits on the scales of the first. Validation sees what prediction would."""
-        self.scales = choose_scales(train, self.config, self.scales)
-        return (
-            Clouds(train, self.config, labelled, scales=self.scales),
-            Clouds(val, self.config, labelled, scales=self.scales, without_noise=True),
-        )
-
-    def _set_feature_statistics(self, clouds: Clouds) -> None:
+    def _set_feature_statistics(self, files: TrainingFiles) -> None:
         if self.config.data.fields:
-            tables = (cloud.features for cloud in sample_files(clouds))
+            tables = (specimen.sample.features for specimen in files.specimens())
             self._ranges.set(measure_ranges(t for t in tables if t is not None), self.device)
         if depends_on_units(self.config):
-            self._spacing = measure_spacing(cloud.points for cloud in sample_files(clouds))
+            self._spacing = measure_spacing(files.specimens())
         names = feature_names(self.config)
         moments = []
-        for cloud in sample_files(clouds):
-            features = to_cube(cloud[random_crop(cloud.points, self.config)], self.config).features
+        for column, slab in files.some_crops():
+            features = to_cube(column, self.config, slab).features
             if features is not None:
                 values = self._ranges.limited(features).double()
                 moments.append(torch.stack(torch.var_mean(values, 0, correction=0)))
@@ -217,12 +213,15 @@ class LabellingTask(Task):
                 "or convert it. To label it as it is, set task.allow_unlike = True."
             )
 
-    def unlike_training(self, cloud: Points, has_unit: bool = False) -> str:
+    def unlike_training(
+        self, cloud: Points, has_unit: bool = False, patch: torch.Tensor | None = None
+    ) -> str:
         """Compares a cloud with the training files.
 
         Args:
             cloud: Finite points, with a feature for each of `data.fields`.
             has_unit: Whether its file declares a unit, from which it has been converted.
+            patch: If the cloud is a thin sample, the coordinates of all points in some part.
 
         Returns:
             The reasons why its labels could not be trusted, or an empty string.
@@ -233,18 +232,18 @@ class LabellingTask(Task):
         if self._spacing and depends_on_units(self.config):
             voxel_size, knows_unit = self.config.octree.voxel_size, bool(self.scales.unit)
             faults.append(
-                spacing_fault(cloud.points, self._spacing, voxel_size, has_unit, knows_unit)
+                spacing_fault(cloud.points, patch, self._spacing, voxel_size, has_unit, knows_unit)
             )
         return "; ".join(filter(None, faults))
 
-    def _check_validation_files(self, clouds: Clouds) -> None:
+    def _check_validation_files(self, specimens: Iterable[Specimen]) -> None:
         """Finds a bad file, or one unlike the training files, before any time is spent."""
-        for index in sample_indices(clouds):
-            if faults := self.unlike_training(clouds[index]):
-                warnings.warn(f"{clouds.files[index]} may score badly: {faults}.", stacklevel=2)
+        for path, sample, patch, _ in specimens:
+            if faults := self.unlike_training(sample, patch=patch):
+                warnings.warn(f"{path} may score badly: {faults}.", stacklevel=2)
 
     def _view_probabilities(
-        self, cloud: Points, votes: int
+        self, cloud: Points, votes: int, slab: torch.Tensor | None = None
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields the probabilities of each view of one cloud, and the mask of the points in it.
 
@@ -252,7 +251,7 @@ class LabellingTask(Task):
         """
         kind, precision = self.device.type, self.config.train.precision
         mixed = kind == "cuda" and precision != "float32"
-        cloud = to_cube(cloud.to(self.device), self.config)
+        cloud = to_cube(cloud.to(self.device), self.config, slab)
         for vote in range(votes):
             with torch.autocast(kind, enabled=False), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(vote)

@@ -3,7 +3,7 @@
 Version 1 has no "inputs", and measured heights from the lowest point of all. Version 2 has each
 field's least and greatest value, and the spacing. Neither records a unit or a subclass, and both
 gave the network the mean in place of a value far from those of training. Both may hold
-absolute paths.
+absolute paths, and took a crop of each file in turn.
 """
 
 from typing import Any
@@ -31,6 +31,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         )
     if entry["version"] < 3 and entry.get("held_out"):
         entry["held_out"] = list(map(shareable_name, entry["held_out"]))
+    entry["config"]["tiles"].setdefault("draw", "files")
     entry["version"] = CHECKPOINT_VERSION
 
 

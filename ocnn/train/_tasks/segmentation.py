@@ -8,7 +8,19 @@ from torch.nn.functional import normalize
 
 from ocnn.octree import Octree, Points
 from ocnn.train._config import Config
-from ocnn.train._data import Crops, count_labels, find_files, tiles
+from ocnn.train._data import (
+    Clouds,
+    Crops,
+    SampledFiles,
+    TrainingFiles,
+    choose_scales,
+    data_root,
+    find_scenes,
+    name_in_root,
+    slabs,
+    tiles,
+)
+from ocnn.train._survey import LabelledCrops, Scenes, choose_area
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_segmenter, coarsest_depth, in_eval_mode
 from ocnn.train._tasks.suitability import warn_if_unsuitable
@@ -17,7 +29,7 @@ from ocnn.train._tasks.suitability import warn_if_unsuitable
 class Segmentation(LabellingTask):
     """The task of giving each point a class.
 
-    It trains on random crops of labelled files, and validates on whole files, tile by tile.
+    It trains on random crops around labelled points, and validates on whole files, tile by tile.
 
     Args:
         config: The settings, with at least two `data.classes`.
@@ -57,19 +69,39 @@ class Segmentation(LabellingTask):
         """Finds the files, and measures the class weights and the input statistics.
 
         Returns:
-            The training set of random crops, and the validation set of whole files.
+            The training set of random crops, and the validation set. That has each small file
+            whole, and the tiles of those that are large or adjoin.
         """
         self._check_batch_size()
-        files = [find_files(self.config.data, split) for split in ("train", "val")]
-        train, val = self._clouds(*self._split_as_before(*files), labelled=True)
-        train_counts, val_counts = count_labels(train, val)
-        self._set_class_weights(train_counts)
-        self._set_feature_statistics(train)
-        warn_if_unsuitable(train, is_cropped=True)
-        self._check_validation_files(val)
-        if len(val) and not val_counts.any():
+        config, (train_files, val_files) = self.config, find_scenes(self.config.data)
+        is_lone = bool(config.data.val_share) and train_files == val_files
+        if self.held_out_area:  # A resumed run keeps its split, even if files were added.
+            is_lone, names = True, self.held_out or []
+            train_files = val_files = [data_root(config.data) / name for name in names]
+        if not is_lone:
+            train_files, val_files = self._split_as_before(train_files, val_files)
+        self.scales = choose_scales(train_files, config, self.scales)
+        if is_lone and not self.held_out_area:
+            self.held_out = [name_in_root(val_files[0], config.data)]
+            self.held_out_area = choose_area(val_files[0], config, self.scales)
+        train: Any
+        files: TrainingFiles
+        # Without a voxel size, a file is scaled to fit and is one sample.
+        if is_lone or (config.tiles.draw != "files" and config.octree.voxel_size):
+            train = files = LabelledCrops(train_files, config, self.scales, self.held_out_area)
+        else:
+            train = Crops(Clouds(train_files, config, True, scales=self.scales))
+            files = SampledFiles(train.scenes)
+        val = Scenes(val_files, config, self.scales, self.held_out_area)
+        train_census, val_census = files.census(), val.census()
+        train_census.joined(val_census).check()
+        self._set_class_weights(train_census.counts)
+        self._set_feature_statistics(files)
+        warn_if_unsuitable(files, is_cropped=True)
+        self._check_validation_files(val.specimens())
+        if val_files and not val_census.counts.any():
             raise ValueError("No validation point has a label of data.classes. Check that map.")
-        return Crops(train), val
+        return train, val
 
     def loss(self, batch: Points) -> torch.Tensor:
         """Computes the weighted cross-entropy, plus `train.lovasz_weight` times the Lovász loss.
@@ -87,7 +119,7 @@ class Segmentation(LabellingTask):
         """Labels a validation scene, and adds it to the confusion matrix.
 
         Args:
-            batch: One whole scene on the CPU, whose labels are class indices or -1.
+            batch: One scene or tile on the CPU, whose labels are class indices or -1.
         """
         assert batch.labels is not None
         self.confusion.add(self.predict(batch), batch.labels)
@@ -166,21 +198,32 @@ class Segmentation(LabellingTask):
 
     def _tile_probabilities(
         self, cloud: Points, votes: int, progress: Callable[[int], object] | None
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    ) -> Iterator[tuple[torch.Tensor | slice, torch.Tensor]]:
         """Yields the rows that each tile labels, and their mean probabilities on the device."""
         self._check_cloud(cloud, votes)
-        inputs, classes = (
-            Points(cloud.points, cloud.normals, cloud.features),
-            len(self.class_weights),
-        )
+        inputs = Points(cloud.points, cloud.normals, cloud.features)
         for rows, core in tiles(cloud.points, self.config):
-            total = torch.zeros(len(rows), classes, dtype=torch.float32, device=self.device)
-            for probabilities, inside in self._view_probabilities(inputs[rows], votes):
-                total[inside] += probabilities
-            # A view may have moved a point out of the cube, so points differ in their votes.
-            yield rows[core], normalize(total[core], p=1)
+            tile = (inputs if isinstance(rows, slice) else inputs[rows]).to(self.device)
+            result = tile.points.new_empty(tile.npt, len(self.class_weights), dtype=torch.float32)
+            for slab, own in slabs(tile.points, self.config):
+                if slab is None:
+                    result = self._mean_probabilities(tile, votes, None)
+                else:
+                    found = self._mean_probabilities(tile, votes, slab)[own]
+                    result[slab.nonzero()[own, 0]] = found
+            yield (rows, result) if isinstance(rows, slice) else (rows[core], result[core])
             if progress:
-                progress(int(core.sum()))
+                progress(tile.npt if isinstance(core, slice) else int(core.sum()))
+
+    def _mean_probabilities(
+        self, tile: Points, votes: int, slab: torch.Tensor | None
+    ) -> torch.Tensor:
+        views = self._view_probabilities(tile, votes, slab)
+        total, _ = next(views)  # The first view is the slab as it is, and has all of its points.
+        for probabilities, inside in views:
+            total[inside] += probabilities
+        # A view may have moved a point out of the cube, so points differ in their votes.
+        return normalize(total, p=1)
 
     def _has_a_lone_row(self, batch: Points, octree: Octree) -> bool:
         nodes = octree.nnum_nempty if self.config.octree.nempty else octree.nnum

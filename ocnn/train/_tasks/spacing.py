@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ocnn.train._data import Specimen
+
 _BLOCK_POINTS, _PROBES, _NEIGHBOUR = 10_000, 64, 4
 # Feet and metres differ by 3.3, and a survey's own tiles by far less.
 _TOLERATED_RATIO = 2.5
@@ -47,8 +49,9 @@ def point_spacing(xyz: Tensor) -> float | None:
     return float(spacing) if spacing.isfinite() else None
 
 
-def measure_spacing(clouds: Iterable[Tensor]) -> Spacing | None:
-    found = [(spacing, _height(xyz)) for xyz in clouds if (spacing := point_spacing(xyz))]
+def measure_spacing(specimens: Iterable[Specimen]) -> Spacing | None:
+    pairs = ((point_spacing(file.patch), _height(file.sample.points)) for file in specimens)
+    found = [(spacing, height) for spacing, height in pairs if spacing]
     if not found:
         return None
     spacings, heights = zip(*found, strict=True)
@@ -56,13 +59,19 @@ def measure_spacing(clouds: Iterable[Tensor]) -> Spacing | None:
 
 
 def spacing_fault(
-    xyz: Tensor, trained_on: Spacing, voxel_size: float | None, has_unit: bool, knows_unit: bool
+    xyz: Tensor,
+    patch: Tensor | None,
+    trained_on: Spacing,
+    voxel_size: float | None,
+    has_unit: bool,
+    knows_unit: bool,
 ) -> str | None:
     """A sentence on the spacing, if it shows other units or too few points for the network.
 
-    `has_unit` holds if the file declares its unit, and `knows_unit` if the model records one.
+    `has_unit` holds if the file declares its unit, and `knows_unit` if the model records one. If
+    `xyz` is a thin sample, `patch` has all the points of some part.
     """
-    if (spacing := point_spacing(xyz)) is None:
+    if (spacing := point_spacing(xyz if patch is None else patch)) is None:
         return None
     limit = _TOLERATED_RATIO if len(xyz) >= _TELLING_POINTS else _GROSS_RATIO
     is_sparse = spacing > limit * trained_on.greatest

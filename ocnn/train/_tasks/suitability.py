@@ -1,5 +1,6 @@
 """Warnings for settings that plainly do not suit the training files."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ocnn.train._config import Config
-from ocnn.train._data import Clouds
+from ocnn.train._data import TrainingFiles, sample_indices
 from ocnn.train._tasks.spacing import SPARSEST, point_spacing
 
 _MEASURED_FILES = 5
@@ -28,22 +29,23 @@ class _Typical(NamedTuple):
     points: float
 
 
-def warn_if_unsuitable(clouds: Clouds, is_cropped: bool) -> None:
-    """Compares the config of `clouds` with a few of them. `is_cropped` holds in segmentation."""
+def warn_if_unsuitable(files: TrainingFiles, is_cropped: bool) -> None:
+    """Compares the config of `files` with a few of them. `is_cropped` holds in segmentation."""
     measured = []
-    for index in range(0, len(clouds), math.ceil(len(clouds) / _MEASURED_FILES)):
-        xyz = clouds[index].points
-        if spacing := point_spacing(xyz):
+    step = math.ceil(len(sample_indices(files.files)) / _MEASURED_FILES)
+    for specimen in itertools.islice(files.specimens(), 0, None, step):
+        xyz = specimen.sample.points
+        if spacing := point_spacing(specimen.patch):
             # Stray points would make a cloud seem far larger than it is.
             some = xyz[:: len(xyz) // 10_000 + 1].double()
             x, y, z = (some.quantile(0.995, 0) - some.quantile(0.005, 0)).tolist()
-            measured.append((spacing, max(x, y, z), x * y, len(xyz)))
+            measured.append((spacing, max(x, y, z), x * y, specimen.points))
     if not measured:
         return
-    config, cloud = clouds.config, _Typical(*map(median, zip(*measured, strict=True)))
+    config, cloud = files.config, _Typical(*map(median, zip(*measured, strict=True)))
     faults = list(_lengths(config, cloud, is_cropped))
     if is_cropped and not faults:
-        faults += _duration(config, cloud, len(clouds))
+        faults += _duration(config, cloud, len(files.files))
     if faults:
         advice = "`ocnn inspect FOLDER --config FILE` chooses settings from the data."
         warnings.warn(" ".join([*faults, advice]), stacklevel=2)

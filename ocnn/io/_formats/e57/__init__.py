@@ -1,5 +1,5 @@
 """E57 (ASTM E2807): the scans of a file, joined in the file's coordinate system."""
 
-from ocnn.io._formats.e57.points import metadata, read
+from ocnn.io._formats.e57.points import metadata, stream
 
-__all__ = ["metadata", "read"]
+__all__ = ["metadata", "stream"]

@@ -1,24 +1,27 @@
-"""From the records of each scan to one table of points."""
+"""From the records of each scan to batches of points."""
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from ocnn._conventions import Limits, are_one_scale, is_on_a_map, no_returns
+from ocnn._conventions import Extent, Limits, are_one_scale, is_on_a_map
 from ocnn.io._core import (
+    BATCH_POINTS,
     NORMALS,
     RGB,
     XYZ,
     Fields,
     Metadata,
     Request,
-    Table,
+    Selection,
+    Stream,
     canonical,
     damaged,
-    find_field,
     of_system,
     warn,
 )
@@ -49,33 +52,69 @@ _RELATIVE = "relative_intensity"
 _SYSTEM = re.compile(r"(?i)\w+\s*\[|epsg:|urn:|\+proj=")
 
 
-def read(path: Path, request: Request) -> Table:
+def stream(path: Path, request: Request) -> Stream:
     with opened(path) as scans:
         if not scans:
             raise ValueError("it holds no scans. Export it again with its points.")
-        # A scan without points would otherwise decide the types, or add fields without values.
-        scans = [scan for scan in scans if scan.count] or scans[:1]
-        sources = [_sources(scan, request.names(_RELATIVE)) for scan in scans]
-        wanted = list(dict.fromkeys([*XYZ, *(name for s in sources for name in s), "scan"]))
-        if request.fields is not None:
-            asked = [find_field(name, wanted) for name in request.fields]
-            wanted = [name for name in wanted if name in {*XYZ, *NORMALS, *asked}]
-        if "intensity" in wanted:
-            _check_intensities(path, scans)
+        scans = _filled(scans)
         _check_rotations(scans)
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-        at_scanners = []
-        for scan, source in zip(scans, sources, strict=True):
-            first = len(parts["x"])
-            for batch in _points(scan, {n: source[n] for n in wanted if n in source}):
-                for name in wanted:
-                    parts[name].append(batch[name] if name in batch else _absent(name, batch))
-            at_scanners.append(_at_scanner(scan, [parts[axis][first:] for axis in XYZ]))
-    fields = {name: np.concatenate(parts.pop(name)) for name in wanted}
-    empty = np.concatenate(at_scanners) | no_returns(*(fields[axis] for axis in XYZ))
-    if empty.any():
-        fields = {name: values[~empty] for name, values in fields.items()}
-    return Table(fields)
+        found = (name for scan in scans for name in _sources(scan) if name != _RELATIVE)
+        names = list(dict.fromkeys([*XYZ, *found, "scan"]))
+        rows = sum(scan.count for scan in scans)
+    batches = partial(_batches, path, cache(partial(_empty_places, path)))
+    on_request = [_RELATIVE] * ("intensity" in names)
+    return Stream(names, rows, batches, drops_rows=True, on_request=on_request)
+
+
+def _filled(scans: list[Scan]) -> list[Scan]:
+    """A scan without points would decide the types, or add fields without values."""
+    return [scan for scan in scans if scan.count] or scans[:1]
+
+
+def _batches(
+    path: Path, empty_places: Callable[[], dict[int, list[np.ndarray]]], selection: Selection
+) -> Iterator[Fields]:
+    with opened(path) as scans:
+        scans = _filled(scans)
+        if "intensity" in selection.names:
+            _check_intensities(path, scans)
+        for scan in scans:
+            sources = {n: stored for n, stored in _sources(scan).items() if n in selection.names}
+            scanner = _pose(scan)[1]
+            suspects = [np.zeros(3), *[scanner] * is_on_a_map(scanner[None, :2])]
+            for batch in _points(scan, sources, selection.size):
+                if any(_is_at(batch, place).any() for place in suspects):
+                    for place in empty_places()[scan.index]:
+                        is_point = ~_is_at(batch, place)
+                        batch = {name: values[is_point] for name, values in batch.items()}
+                yield {n: batch[n] if n in batch else _absent(n, batch) for n in selection.names}
+
+
+def _empty_places(path: Path) -> dict[int, list[np.ndarray]]:
+    """For each scan, where it has put records of 0, 0, 0 for shots without an echo, unflagged.
+
+    A pose on a map has moved them with the rest. A single one there may be the point that a program
+    chose for the origin.
+    """
+    at_scanner = Counter[int]()
+
+    def counted(scans: list[Scan]) -> Iterator[Fields]:
+        for scan in scans:
+            for batch in _points(scan, {}, BATCH_POINTS):
+                at_scanner[scan.index] += int(_is_at(batch, _pose(scan)[1]).sum())
+                yield batch
+
+    with opened(path) as scans:
+        zeros = [np.zeros(3)] * Extent.of(counted(_filled(scans))).is_on_a_map
+        scanners = {scan.index: _pose(scan)[1] for scan in _filled(scans)}
+    return {
+        index: zeros + [place] * (at_scanner[index] > 1 and is_on_a_map(place[None, :2]))
+        for index, place in scanners.items()
+    }
+
+
+def _is_at(batch: Fields, place: np.ndarray) -> np.ndarray:
+    return np.logical_and.reduce([batch[axis] == at for axis, at in zip(XYZ, place, strict=True)])
 
 
 def metadata(path: Path, request: Request) -> Metadata:
@@ -89,7 +128,7 @@ def metadata(path: Path, request: Request) -> Metadata:
     )
 
 
-def _sources(scan: Scan, relative: bool) -> dict[str, str]:
+def _sources(scan: Scan) -> dict[str, str]:
     """The scan's fields apart from its coordinates: our name for each, and the file's."""
     sources = {name: stored for stored, name in _NAMES.items() if stored in scan.types}
     for stored in scan.types:
@@ -98,12 +137,12 @@ def _sources(scan: Scan, relative: bool) -> dict[str, str]:
             name = canonical(stored.rpartition(":")[2])
             is_taken = name in (*XYZ, "scan", *sources)
             sources[canonical(stored) if is_taken else name] = stored
-    if relative and "intensity" in scan.types:
+    if "intensity" in scan.types:
         sources[_RELATIVE] = "intensity"
     return sources
 
 
-def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
+def _points(scan: Scan, sources: dict[str, str], size: int) -> Iterator[Fields]:
     """Batches of the scan's valid points, with its pose applied."""
     axes = next((names for names in _STATES if scan.types.keys() >= set(names)), None)
     if axes is None:
@@ -111,7 +150,7 @@ def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
     rotation, translation = _pose(scan)
     flags = {_STATES[axes], *(_FLAGS[name] for name in _FLAGS.keys() & sources.values())}
     flags &= scan.types.keys()
-    for records in scan.batches({*axes, *sources.values(), *flags}):
+    for records in scan.batches({*axes, *sources.values(), *flags}, size):
         if _STATES[axes] in records:
             # Such a record has no return, or a direction without a range.
             is_valid = records[_STATES[axes]] == 0
@@ -125,19 +164,6 @@ def _points(scan: Scan, sources: dict[str, str]) -> Iterator[Fields]:
                 normals = rotation @ np.array([fields[name] for name in NORMALS])
                 fields |= zip(NORMALS, normals.astype(np.float32), strict=True)
         yield fields | {"scan": np.full(xyz.shape[1], scan.index, np.int32)}
-
-
-def _at_scanner(scan: Scan, axes: list[list[np.ndarray]]) -> np.ndarray:
-    """The mask of the unflagged records of 0, 0, 0, which a pose on a map has moved with the rest.
-
-    A single one may be the point that a program chose for the origin.
-    """
-    _, place = _pose(scan)
-    same = [
-        np.concatenate([x == at for x in batches]) for batches, at in zip(axes, place, strict=True)
-    ]
-    found = np.logical_and.reduce(same)
-    return found & (found.sum() > 1 and is_on_a_map(place[None, :2]))
 
 
 def _cartesian(distance: np.ndarray, azimuth: np.ndarray, elevation: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ import numpy as np
 from ocnn._support import require
 from ocnn.io._core import Fields, check_rows, check_size, damaged
 
-BATCH_POINTS = 1_000_000
 _SIGNATURE = b"ASTM-E57"
 _INTEGERS = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "i8")))
 
@@ -69,12 +68,12 @@ class Scan:
                 return float(low), float(high)
         return None
 
-    def batches(self, names: Collection[str]) -> Iterator[Fields]:
+    def batches(self, names: Collection[str], size: int) -> Iterator[Fields]:
         """These fields of all records. A scan without records gives one empty batch."""
         if not self.count:
             yield {name: np.empty(0, self.types[name]) for name in names}
             return
-        size = min(self.count, BATCH_POINTS)
+        size = min(self.count, size)
         # The bindings know int64 only as "q", and NumPy's own int64 is "l" on Linux.
         arrays = {n: np.empty(size, "d" if self.types[n].kind == "f" else "q") for n in names}
         buffers = self._library.VectorSourceDestBuffer()
@@ -83,10 +82,16 @@ class Scan:
                 self._library.SourceDestBuffer(self._file, name, array, size, True, True)
             )
         found = 0
-        with contextlib.closing(self._points.reader(buffers)) as reader:
-            while count := reader.read():
-                found += count
-                yield {name: arrays[name][:count].astype(self.types[name]) for name in names}
+        try:
+            with contextlib.closing(self._points.reader(buffers)) as reader:
+                while count := reader.read():
+                    found += count
+                    yield {name: arrays[name][:count].astype(self.types[name]) for name in names}
+        except self._library.E57Exception as error:
+            place = (
+                f"points {found + 1:,} to {min(found + size, self.count):,} of scan {self.index}"
+            )
+            raise damaged(f"in {place}, {_report(error)}") from error
         check_rows(self.count, f"points in scan {self.index}", found)
 
     def _is_number(self, node: Any) -> bool:
@@ -119,6 +124,9 @@ def opened(path: Path) -> Iterator[list[Scan]]:
             check_size(points, "points", points // 8, path.stat().st_size)
             yield scans
     except library.E57Exception as error:
-        # The lines after the first are about the library's source code.
-        cause = str(error).strip().partition("\n")[0]
-        raise damaged(f"libE57Format reports: {cause}") from error
+        raise damaged(_report(error)) from error
+
+
+def _report(error: Exception) -> str:
+    # The lines after the first are about the library's source code.
+    return "libE57Format reports: " + str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """Reads, writes and relabels a scan and its `.label` file."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from ocnn.io._core import (
     NAME_THE_COLUMNS,
     XYZ,
     Fields,
-    NewLabels,
+    LabelStream,
     Request,
     Table,
     canonical,
@@ -32,17 +33,15 @@ _FLOAT32_REACH = 2.0**17
 
 def read(path: Path, request: Request) -> Table:
     fields = _read_scan(path, request.columns)
-    asked = {canonical(name) for name in request.fields or ()} & {*_LABEL_FIELDS} - {*fields}
-    label_file = _label_file(path)
-    if asked and label_file is None:
-        raise ValueError(
+    names = [name for name in _LABEL_FIELDS if name not in fields]
+    if (label_file := _label_file(path)) is None:
+        missing = (
             f"it has no labels: {' and '.join(map(str, label_places(path)[::2]))} not found. "
             f"Its fields are: {', '.join(fields)}."
         )
-    if label_file is not None and (asked or request.fields is None):
-        halves = _read_halves(label_file, len(next(iter(fields.values()))))
-        fields |= {name: values for name, values in halves.items() if name not in fields}
-    return Table(fields)
+        return Table(fields, absent=dict.fromkeys(names, missing))
+    halves = cache(partial(_read_halves, label_file, len(next(iter(fields.values())))))
+    return Table(fields, deferred={n: partial(lambda name: halves()[name], n) for n in names})
 
 
 def write(path: Path, table: Table) -> None:
@@ -60,14 +59,14 @@ def write(path: Path, table: Table) -> None:
     _write_files(path, rows.astype("<f4").tobytes(), fields)
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     """Sets a column of the scan if it has the field, and otherwise a half of its `.label` file."""
     if _usual_columns(source) != _usual_columns(destination):
         raise ValueError("the suffixes .bin and .pcd.bin mean different columns. Keep the suffix.")
-    if new.confidence is not None:
+    if labels.sample.confidence is not None:
         raise ValueError("such a scan has no place for a confidence. Write PLY, PCD or LAZ.")
-    columns = _read_scan(source, new.columns)
-    new.check_count(len(next(iter(columns.values()))))
+    columns = _read_scan(source, labels.sample.columns)
+    new = labels.whole(len(next(iter(columns.values()))))
     halves = {}
     if (label_file := _label_file(source)) is not None:
         check_distinct(label_file, destination.with_suffix(".label"))

@@ -19,7 +19,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def decoding() -> Iterator[None]:
+def decoding(*span: int) -> Iterator[None]:
     """Turns the many exceptions that laspy and lazrs raise on a bad file into one."""
     try:
         with np.errstate(all="ignore"):
@@ -27,7 +27,13 @@ def decoding() -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit, MemoryError, ModuleNotFoundError, OSError):
         raise
     except BaseException as error:  # A panic in lazrs is not an Exception.
-        raise damaged(f"it cannot be decoded ({type(error).__name__}: {error})") from error
+        raise undecodable(f"{type(error).__name__}: {error}", *span) from error
+
+
+def undecodable(cause: str, *span: int) -> ValueError:
+    """The error for a file, or for a `span` of its points, which counts from 0 as a slice does."""
+    what = f"its points {span[0] + 1:,} to {span[1]:,}" if span else "it"
+    return damaged(f"{what} cannot be decoded ({cause})")
 
 
 def unpack(stream: BinaryIO, offset: int, layout: str) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from ocnn._support import require
 from ocnn.io._core import check_rows, check_size, damaged
@@ -14,10 +14,21 @@ _LAYERED_COMPRESSOR = 3
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
 # A hundred times the usual chunk. lazrs allocates a whole chunk, however few points it has.
 _LARGEST_SPARE_CHUNK = 5_000_000
+# They may end each layer with a byte more or less.
+_ENCODERS_DIFFER_BY = 16
 
 
-def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[int]:
-    """Returns the number of points in each chunk. `description` is the LASzip record's data."""
+class Chunk(NamedTuple):
+    """Points that are compressed together, and the bytes of the file that they take."""
+
+    points: int
+    offset: int
+    size: int | None
+    """None in the files of the first LASzip, which are one stream."""
+
+
+def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[Chunk]:
+    """Returns the chunks. `description` is the LASzip record's data."""
     lazrs = require("lazrs", "io")
     start, count = header.offset_to_point_data, header.point_count
     with decoding():
@@ -28,7 +39,7 @@ def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[int]
     if compressor < 2:  # The first LASzip wrote one stream, without chunks.
         if not count:
             raise damaged("the header promises 0 points, but compressed points follow")
-        return [count]
+        return [Chunk(count, start, None)]
 
     chunks = _read_table(stream, start, vlr)
     capacities = [points for points, _ in chunks]
@@ -45,10 +56,9 @@ def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[int]
         layers = sum(_LAYERS.get(item.kind, item.size) for item in items_of(description))
         layout = f"<{vlr.item_size()}xI{layers}I"
         counts = [_count_layered(stream, offset, size, layout) for offset, size, _ in filled]
-        check_rows(count, "points", sum(counts))
-        return counts
-    counts = [capacity for *_, capacity in filled]
-    if counts and not vlr.uses_variable_size_chunks():
+    else:
+        counts = [capacity for *_, capacity in filled]
+    if counts and compressor != _LAYERED_COMPRESSOR and not vlr.uses_variable_size_chunks():
         # Without layers the last chunk does not state its count, but all others are full.
         counts[-1] = count - sum(counts[:-1])
         offset, size, capacity = filled[-1]
@@ -58,7 +68,28 @@ def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[int]
                 f"the header promises {count:,} points, which is not what its chunks hold"
             )
     check_rows(count, "points", sum(counts))
-    return counts
+    return [Chunk(n, at, size) for n, (at, size, _) in zip(counts, filled, strict=True)]
+
+
+def is_intact(stream: BinaryIO, chunk: Chunk, description: bytes) -> bool:
+    """Whether a chunk's points take as many bytes when they are compressed again.
+
+    LAZ has no checksum, and damage may decode without an error, to points that never were there.
+    """
+    lazrs = require("lazrs", "io")
+    vlr = lazrs.LazVlr(description)
+    if chunk.size is None:
+        return True
+    stream.seek(chunk.offset)
+    rows, again = bytearray(chunk.points * vlr.item_size()), io.BytesIO()
+    with decoding():
+        table = [(chunk.points, chunk.size)]
+        lazrs.decompress_points_with_chunk_table(stream.read(chunk.size), description, rows, table)
+        encoder = lazrs.LasZipCompressor(again, vlr)
+        encoder.compress_many(rows)
+        encoder.done()
+    (end,) = unpack(again, 0, "<q")
+    return abs(end - 8 - chunk.size) <= _ENCODERS_DIFFER_BY
 
 
 def _read_table(stream: BinaryIO, start: int, vlr: Any) -> list[tuple[int, int]]:

@@ -9,13 +9,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ocnn._support import replacing, require
-from ocnn.io._core import NewLabels, label_column
+from ocnn._support import read_ahead, replacing, require
+from ocnn.io._core import BATCH_POINTS, LabelStream, NewLabels, label_column
 from ocnn.io._formats.las import records
 from ocnn.io._formats.las.checks import blocks, unpack
 from ocnn.io._formats.las.codec import finish_wave_packets, wave_checksum
 from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
-from ocnn.io._formats.las.reading import Field, Source, dimension_of, opened, set_extra_bytes
+from ocnn.io._formats.las.reading import Field, Source, dimension_of, examine, set_extra_bytes
 from ocnn.io._formats.las.waveforms import copy_waveforms, external_waveforms
 from ocnn.io._formats.las.writing import check_fit, open_writer
 
@@ -26,19 +26,16 @@ _LARGEST_SIZE = 65535  # Of a point, and of the data of a VLR.
 _EVLR_SIZE = 20  # Where the header of an EVLR has the size of its data.
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
-    laspy = require("laspy", "io")
-    with replacing(destination) as stream, opened(source) as original:
-        new.check_count(original.reader.header.point_count)
-        header = _header_for_copy(original.reader.header)
-        descriptors = list(original.descriptors)
-        values = {_declare(one, original, header, descriptors): one.labels for one in new.each()}
-
-        vlrs, evlrs = _records(original, descriptors)
-        # laspy leaves room for the records, which replace these blanks once it has finished.
-        header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
-        with open_writer(stream, header, destination, len(new.labels)) as writer:
-            checksum = _write_points(writer, original, values)
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
+    laspy, original = require("laspy", "io"), examine(source)
+    header, descriptors = _header_for_copy(original.header), list(original.descriptors)
+    dimensions = [_declare(one, original, header, descriptors) for one in labels.sample.each()]
+    vlrs, evlrs = _records(original, descriptors)
+    # laspy leaves room for the records, which replace these blanks once it has finished.
+    header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
+    with replacing(destination) as stream:
+        with open_writer(stream, header, destination, original.header.point_count) as writer:
+            checksum = _write_points(writer, original, dimensions, labels)
         _write_at(stream, records.ORIGIN.start, original.records.head[records.ORIGIN])
         _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
         _write_legacy_counts(stream, writer.header)
@@ -53,17 +50,23 @@ def relabel(source: Path, destination: Path, new: NewLabels) -> None:
         copy_waveforms(beside, destination)
 
 
-def _write_points(writer: Any, source: Source, values: dict[str, np.ndarray]) -> int:
-    """Writes the source's points with these `values`, and returns their `wave_checksum`."""
-    start = checksum = 0
-    for batch in source.batches():
+def _write_points(writer: Any, source: Source, dimensions: list[str], labels: LabelStream) -> int:
+    """Writes the source's points with these fields set, and returns their `wave_checksum`."""
+
+    def labelled(batch: Any) -> Any:
         if batch.point_format.size < writer.header.point_format.size:
             batch = _widened(batch, writer.header)
-        for dimension, column in values.items():
-            batch[dimension] = column[start : start + len(batch)]
+        new = labels.take(len(batch), source.header.point_count)
+        for dimension, one in zip(dimensions, new.each(), strict=True):
+            check_fit(writer.header.point_format, dimension, one.labels, one.field)
+            batch[dimension] = one.labels
+        return batch
+
+    checksum = 0
+    for batch in map(labelled, read_ahead(source.batches(BATCH_POINTS))):
         writer.write_points(batch)
-        start += len(batch)
         checksum = wave_checksum(_rows(batch), batch.point_format, checksum)
+    labels.finish()
     return checksum
 
 
@@ -98,7 +101,6 @@ def _declare(new: NewLabels, source: Source, header: Any, descriptors: list[Desc
                 f"its own field {new.field!r} does not hold plain floats, and would lose the "
                 "values. Write the copy as PLY, or without a confidence."
             )
-    check_fit(header.point_format, field.dimension, new.labels, new.field)
     if field.descriptor is not None:
         old = descriptors[field.descriptor]
         descriptors[field.descriptor] = _for_labels(old, header, field, new.labels)
@@ -144,7 +146,7 @@ def _records(
         return [*vlrs.values()], evlrs
     # One VLR describes all extra bytes, since laspy reads only the first and no EVLR.
     data = join_descriptors(descriptors)
-    size = source.reader.header.point_format.num_standard_bytes
+    size = source.header.point_format.num_standard_bytes
     if max(len(data), size + sum(item.dtype.itemsize for item in descriptors)) > _LARGEST_SIZE:
         raise ValueError(
             "it has too many extra bytes to describe them together with the labels. "
@@ -167,7 +169,8 @@ def _append_evlrs(
     first, waveforms = stream.seek(0, io.SEEK_END), 0
     for record in evlrs:
         start = stream.seek(0, io.SEEK_END)
-        stream.writelines(blocks(source.stream, record.start, record.end))
+        with source.path.open("rb") as original:
+            stream.writelines(blocks(original, record.start, record.end))
         if record.is_waveforms:
             waveforms = start
             if minor_version >= 4:  # Its size leads to the next EVLR, and may have been wrong.

@@ -1,9 +1,10 @@
-"""Opens a LAS or LAZ file, and reads its points a million at a time."""
+"""Opens a LAS or LAZ file, and reads its points a batch at a time."""
 
 import contextlib
 import dataclasses
+import functools
 import io
-import multiprocessing
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,17 +13,17 @@ import numpy as np
 
 from ocnn._support import require
 from ocnn.io._core import (
-    NORMALS,
-    XYZ,
+    Fields,
     Request,
-    Table,
+    Selection,
+    Stream,
     canonical_names,
     damaged,
     exceeds_float64,
-    find_field,
 )
-from ocnn.io._formats.las.checks import check_header, check_points, decoding
-from ocnn.io._formats.las.chunks import check_chunks
+from ocnn.io._formats.las import parallel
+from ocnn.io._formats.las.checks import check_header, check_points, decoding, undecodable
+from ocnn.io._formats.las.chunks import Chunk, check_chunks, is_intact
 from ocnn.io._formats.las.codec import check_version_4, for_lazrs
 from ocnn.io._formats.las.extra_bytes import Descriptor, describe
 from ocnn.io._formats.las.records import (
@@ -35,7 +36,6 @@ from ocnn.io._formats.las.records import (
     find_records,
 )
 
-BATCH_POINTS = 1_000_000
 _COMPRESSED = 0x80
 
 
@@ -52,82 +52,143 @@ class Field:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An open file that has passed the checks."""
+    """A file that has passed the checks."""
 
-    stream: BinaryIO
+    path: Path
     records: Records
-    reader: Any
+    header: Any
     descriptors: list[Descriptor]
     fields: dict[str, Field]
+    description: bytes
+    """The data of its LASzip record, as lazrs takes it."""
+    chunks: list[Chunk]
+    """Empty unless it has compressed points."""
 
-    def batches(self) -> Iterator[Any]:
-        """At least one batch, so that a file without points still shows its fields' types."""
-        for _ in range(0, max(self.reader.header.point_count, 1), BATCH_POINTS):
-            with decoding():
-                batch = self.reader.read_points(BATCH_POINTS)
-            yield batch
-
-    def is_no_data(self, batch: Any, field: Field) -> np.ndarray:
-        """Which points have the value that the file declares to be no measurement."""
-        if field.descriptor is not None:
-            stored = _element(batch.array[field.dimension], field)
-            value = self.descriptors[field.descriptor].no_data(field.element or 0)
-            if value is not None:
-                return stored == value
-        return np.zeros(len(batch), bool)
-
-
-def read(path: Path, request: Request) -> Table:
-    with opened(path) as source:
-        wanted = list(source.fields)
-        asked = [find_field(name, source.fields) for name in request.fields or ()]
-        if request.fields is not None:
-            wanted = [name for name in wanted if name in {*XYZ, *NORMALS, *asked}]
-        labels = request.label_field and find_field(request.label_field, source.fields)
-        # Grown a batch at a time: only decompressing them proves that the points are there.
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-        too_long = set()
-        for batch in source.batches():
-            for name in wanted:
-                field = source.fields[name]
-                with decoding():
-                    values = _element(np.array(batch[field.dimension]), field)
-                missing = source.is_no_data(batch, field)
-                if values.dtype in (np.int64, np.uint64) and exceeds_float64(values[~missing]):
-                    too_long.add(name)
-                is_only_labels = name == labels and asked.count(name) == 1
-                if not is_only_labels and missing.any():
-                    values = np.where(missing, np.nan, values)
-                parts[name].append(values)
-    fields = {name: np.concatenate(parts.pop(name)) for name in wanted}
-    # Features become float32, so only a read of all promises every digit.
-    if request.fields is None and (rounded := [n for n in too_long if fields[n].dtype.kind == "f"]):
-        raise ValueError(
-            f"its field {min(rounded)!r} has no-data values, which are read as NaN, and integers "
-            "that floats would round. Read it with labels=, or write the copy as LAS or LAZ."
+    @property
+    def bounds(self) -> np.ndarray | None:
+        """Those of the header, unless the program that wrote it has left them unset."""
+        ends = np.array([self.header.mins, self.header.maxs])
+        return (
+            ends if np.isfinite(ends).all() and ends.any() and (ends[0] <= ends[1]).all() else None
         )
-    return Table(fields)
 
+    def batches(self, size: int) -> Iterator[Any]:
+        """laspy's records, of which there is at least one."""
+        laspy, header = require("laspy", "io"), self.header
+        dtype, trusts_bounds = header.point_format.dtype(), bool(self.chunks)
+        with self._decoder() as decode:
+            for start in range(0, max(header.point_count, 1), size):
+                points = np.empty(min(size, header.point_count - start), dtype)
+                if len(points):
+                    decode(points.view(np.uint8), start, start + len(points))
+                if trusts_bounds and (row := self._first_beyond_bounds(points)) is not None:
+                    self._check_chunk_of(start + row)
+                    trusts_bounds = False
+                yield laspy.ScaleAwarePointRecord(
+                    points, header.point_format, header.scales, header.offsets
+                )
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Source]:
-    laspy = require("laspy", "io")
-    with path.open("rb") as stream:
-        check_header(stream)
-        records = find_records(stream)
-        with io.BufferedReader(_Overlaid(path, _plain_head(records))) as plain:
+    def is_no_data(self, batch: Any, field: Field) -> np.ndarray | None:
+        """Which points have the value that the file declares to be no measurement, if it does."""
+        if field.descriptor is None:
+            return None
+        value = self.descriptors[field.descriptor].no_data(field.element or 0)
+        return None if value is None else _element(batch.array[field.dimension], field) == value
+
+    @contextlib.contextmanager
+    def _decoder(self) -> Iterator[Any]:
+        """Yields a function that fills its bytes with the points from `start` to `end`."""
+        count, is_chunked = self.header.point_count, self.chunks and self.chunks[0].size
+        with self.path.open("rb") as file:
+            file.seek(self.header.offset_to_point_data)
+            if is_chunked and count >= parallel.FEWEST_POINTS:
+                with parallel.running("decode", file, self.path, self.description, count) as other:
+                    yield lambda rows, start, end: other.decompress_many(rows)
+                return
             with decoding():
-                reader = laspy.LasReader(plain, closefd=False, read_evlrs=False)
-            header = reader.header
-            reader.laz_backend = backend(header.point_count)
-            if header.are_points_compressed:
-                _check_compressed(stream, records, header)
-            else:
-                check_points(stream, header, records.points_end)
-            described = [record.read(stream) for record in records.extra_bytes]
-            descriptors = describe(described, header.point_format.num_extra_bytes)
-            set_extra_bytes(header, descriptors)
-            yield Source(stream, records, reader, descriptors, _fields(header, descriptors))
+                lazrs = require("lazrs", "io") if self.chunks else None
+                decoder = lazrs and lazrs.LasZipDecompressor(file, self.description)
+
+            def decode(rows: np.ndarray, start: int, end: int) -> None:
+                with decoding(start, end):
+                    if decoder:
+                        decoder.decompress_many(rows)
+                    elif file.readinto(rows.data) != len(rows):
+                        raise EOFError("the file ends")
+
+            yield decode
+
+    def _first_beyond_bounds(self, points: np.ndarray) -> int | None:
+        if (bounds := self.bounds) is None:
+            return None
+        with np.errstate(all="ignore"):
+            stored = np.sort((bounds - self.header.offsets) / self.header.scales, 0)
+        for axis, low, high in zip("XYZ", stored[0] - 1, stored[1] + 1, strict=True):
+            values = np.ascontiguousarray(points[axis])
+            if values.min() < low or values.max() > high:
+                return int(((values < low) | (values > high)).argmax())
+        return None
+
+    def _check_chunk_of(self, row: int) -> None:
+        """Tells damage from a header whose bounds are merely stale."""
+        ends = itertools.accumulate(chunk.points for chunk in self.chunks)
+        chunk, end = next(pair for pair in zip(self.chunks, ends, strict=True) if row < pair[1])
+        with self.path.open("rb") as file:
+            if not is_intact(file, chunk, self.description):
+                raise undecodable("they leave the bounds of the header", end - chunk.points, end)
+
+
+def stream(path: Path, request: Request) -> Stream:
+    source = examine(path)
+    count, batches = source.header.point_count, functools.partial(_batches, source)
+    return Stream(list(source.fields), count, batches, bounds=source.bounds if count else None)
+
+
+def _batches(source: Source, selection: Selection) -> Iterator[Fields]:
+    too_long, with_gaps = set[str](), set[str]()
+    for batch in source.batches(selection.size):
+        fields = {}
+        for name in selection.names:
+            field = source.fields[name]
+            with decoding():
+                values = _element(np.array(batch[field.dimension]), field)
+            if (
+                name != selection.label_field
+                and (gaps := source.is_no_data(batch, field)) is not None
+            ):
+                if values.dtype in (np.int64, np.uint64) and exceeds_float64(values[~gaps]):
+                    too_long.add(name)
+                if gaps.any():
+                    with_gaps.add(name)
+                    values = np.where(gaps, np.nan, values)
+            fields[name] = values
+        # Features become float32, so only a read of all promises every digit.
+        if selection.is_everything and (rounded := too_long & with_gaps):
+            raise ValueError(
+                f"its field {min(rounded)!r} has no-data values, which are read as NaN, and "
+                "integers that floats would round. Read it with labels=, or write the copy as LAS "
+                "or LAZ."
+            )
+        yield fields
+
+
+def examine(path: Path) -> Source:
+    laspy = require("laspy", "io")
+    with path.open("rb") as file:
+        check_header(file)
+        records = find_records(file)
+        with decoding():
+            header = laspy.LasHeader.read_from(io.BytesIO(_plain_head(records)), read_evlrs=False)
+        description, chunks = b"", []
+        if header.are_points_compressed:
+            description, chunks = _check_compressed(file, records, header)
+        else:
+            check_points(file, header, records.points_end)
+        described = [record.read(file) for record in records.extra_bytes]
+    descriptors = describe(described, header.point_format.num_extra_bytes)
+    set_extra_bytes(header, descriptors)
+    fields = _fields(header, descriptors)
+    return Source(path, records, header, descriptors, fields, description, chunks)
 
 
 def set_extra_bytes(header: Any, descriptors: list[Descriptor]) -> None:
@@ -148,39 +209,17 @@ def dimension_of(descriptor: int) -> str:
     return f"extra {descriptor}"
 
 
-def backend(count: int) -> Any:
-    """The LAZ codec for a file of `count` points."""
-    backends = require("laspy", "io").LazBackend
-    # lazrs's thread pool does not survive a fork, so a data loader's worker would hang on it.
-    in_worker = multiprocessing.parent_process() is not None
-    return backends.Lazrs if in_worker or count < BATCH_POINTS else backends.LazrsParallel
-
-
-class _Overlaid(io.FileIO):
-    """A file whose first bytes read as `head`."""
-
-    def __init__(self, path: Path, head: bytes) -> None:
-        super().__init__(path)
-        self._head = head
-
-    def readinto(self, buffer: Any) -> int:
-        start = self.tell()
-        count = super().readinto(buffer)
-        overlay = self._head[start : start + count]
-        buffer[: len(overlay)] = overlay
-        return count
-
-
-def _check_compressed(stream: BinaryIO, records: Records, header: Any) -> None:
+def _check_compressed(stream: BinaryIO, records: Records, header: Any) -> tuple[bytes, list[Chunk]]:
     start = header.offset_to_point_data
     # Without points, some writers leave out the table of chunks.
     if not header.point_count and records.points_end - start < header.point_format.size:
-        return
+        return b"", []
     description = next((r.read(stream) for r in records.vlrs if r.kind == LASZIP), None)
     if description is None:
         raise damaged("its points are compressed, but it has no LASzip record")
-    counts = check_chunks(stream, header, for_lazrs(description))
-    check_version_4(stream, start, description, counts)
+    chunks = check_chunks(stream, header, for_lazrs(description))
+    check_version_4(stream, start, description, [chunk.points for chunk in chunks])
+    return for_lazrs(description), chunks if header.point_count else []
 
 
 def _plain_head(records: Records) -> bytes:

@@ -31,15 +31,17 @@ def metadata(path: Path, request: Request) -> Metadata:
                 found.setdefault(record.record_id, record.read(stream))
     text = found.get(_WKT, b"").partition(b"\0")[0].decode(errors="replace").strip(" \r\n'\"")
     by_text = of_system(text) if text else Metadata()
-    by_keys = _of_keys(_keys(found.get(_KEYS, b""), found.get(_DOUBLES, b"")))
-    first, second = by_keys, by_text
+    keys = _keys(found.get(_KEYS, b""), found.get(_DOUBLES, b""))
+    first, second = _of_keys(keys), by_text
     if records.head[GLOBAL_ENCODING] & _PREFERS_WKT:
         first, second = second, first
     # A file may have both, and the header says which counts. The other fills in what that lacks.
     is_silent = first.unit is None and first.fault not in _MODEL_FAULTS.values()
     chosen = second if is_silent and (second.unit or second.fault) else first
     vertical = first.vertical_unit or second.vertical_unit
-    return dataclasses.replace(chosen, vertical_unit=vertical)
+    return dataclasses.replace(
+        chosen, vertical_unit=vertical, geotiff_keys=(*sorted(keys.items()),)
+    )
 
 
 def _keys(directory: bytes, doubles: bytes) -> dict[int, float]:

@@ -1,13 +1,16 @@
 """Writes a new LAS or LAZ file, a million points at a time."""
 
+import contextlib
+import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ocnn._support import replacing, require
-from ocnn.io._core import XYZ, Fields, Table, fits, storable, warn
-from ocnn.io._formats.las import reading
+from ocnn.io._core import BATCH_POINTS, XYZ, Fields, Table, fits, storable, warn
+from ocnn.io._formats.las import parallel
 from ocnn.io._formats.las.extra_bytes import Descriptor, join_descriptors
 from ocnn.io._formats.las.records import EXTRA_BYTES
 
@@ -25,18 +28,25 @@ def write(path: Path, table: Table) -> None:
         header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(table.wkt))
     header.scales, header.offsets = _grid(fields)
 
-    count = len(fields["x"])
+    count, batches = table.rows()
     with replacing(path) as stream, open_writer(stream, header, path, count) as writer:
-        for start in range(0, count, reading.BATCH_POINTS):
-            size = min(reading.BATCH_POINTS, count - start)
-            batch = laspy.ScaleAwarePointRecord.zeros(size, header=header)
-            batch["return_number"] = batch["number_of_returns"] = np.ones(size, np.uint8)
-            for name, values in fields.items():
-                # laspy would take some names of extra bytes, such as pt_src_id, for its own fields.
-                target = batch.array if name in batch.array.dtype.names else batch
-                dtype = np.float64 if name in XYZ else np.asarray(target[name]).dtype
-                target[name] = values[start : start + size].astype(dtype)
-            writer.write_points(batch)
+        for rows in batches:
+            for start in range(0, len(rows["x"]), BATCH_POINTS):
+                columns = (values[start : start + BATCH_POINTS] for values in rows.values())
+                writer.write_points(_records(dict(zip(fields, columns, strict=True)), header))
+
+
+def _records(fields: Fields, header: Any) -> Any:
+    count = len(fields["x"])
+    batch = require("laspy", "io").ScaleAwarePointRecord.zeros(count, header=header)
+    batch["return_number"] = batch["number_of_returns"] = np.ones(count, np.uint8)
+    for name, values in fields.items():
+        if name in header.point_format.standard_dimension_names:
+            check_fit(header.point_format, name, values, name)
+        # laspy would take some names of extra bytes, such as pt_src_id, for its own fields.
+        target = batch.array if name in batch.array.dtype.names else batch
+        target[name] = values.astype(np.float64 if name in XYZ else np.asarray(target[name]).dtype)
+    return batch
 
 
 def _declare(path: Path, header: Any, table: Table) -> Fields:
@@ -55,9 +65,7 @@ def _declare(path: Path, header: Any, table: Table) -> Fields:
             if key in fields or key in table.fields:
                 raise ValueError(f"LAS has no place for the field {name!r}. Write PLY or PCD.")
             warn(path, f"LAS cannot hold {name!r} under that name, so it is stored as {key!r}.")
-        if key in standard:
-            check_fit(header.point_format, key, values, key)
-        elif key not in XYZ:
+        if key not in (*standard, *XYZ):
             header.add_extra_dim(laspy.ExtraBytesParams(key, values.dtype))
         fields[key] = values
     # laspy's own descriptors would declare a range, which it takes from a single point.
@@ -68,13 +76,28 @@ def _declare(path: Path, header: Any, table: Table) -> Fields:
     return fields
 
 
-def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Any:
-    """A laspy writer, which compresses if the suffix of `path` says so."""
+@contextlib.contextmanager
+def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Iterator[Any]:
+    """A laspy writer of `count` points, which compresses if the suffix of `path` says so."""
     compress = path.suffix.lower() == ".laz"
     if compress:
         require("lazrs", "io")
     laspy = require("laspy", "io")
-    return laspy.LasWriter(stream, header, compress, reading.backend(count), closefd=False)
+    writer = laspy.LasWriter(stream, header, compress, laspy.LazBackend.Lazrs, closefd=False)
+    with contextlib.ExitStack() as stack:
+        if compress and count >= parallel.FEWEST_POINTS:
+            stream.flush()
+            record = writer.point_writer.vlr.record_data()
+            writer.point_writer.compressor = stack.enter_context(
+                parallel.running("encode", stream, path, record, count)
+            )
+        yield writer
+        if compress:
+            writer.point_writer.done()
+            writer.done = True
+            # The other process has moved the file's position behind the stream's back.
+            stream.seek(0, io.SEEK_END)
+        writer.close()
 
 
 def check_fit(point_format: Any, dimension: str, values: np.ndarray, name: str) -> None:
@@ -97,6 +120,8 @@ def _fits(point_format: Any, dimension: str, values: np.ndarray) -> bool:
     if info.num_elements != 1:
         return False
     with np.errstate(all="ignore"):
+        if values.dtype.kind in "iu" and not info.is_scaled and info.kind.name != "FloatingPoint":
+            return not len(values) or info.min <= int(values.min()) <= int(values.max()) <= info.max
         if info.is_scaled:
             values = ((values - info.offsets[0]) / info.scales[0]).round(6)
         if info.kind.name == "FloatingPoint":

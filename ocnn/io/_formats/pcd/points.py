@@ -9,8 +9,8 @@ from ocnn.io._core import (
     NORMALS,
     RGB,
     XYZ,
+    LabelStream,
     Lines,
-    NewLabels,
     Request,
     Table,
     fits,
@@ -78,9 +78,9 @@ def _as_in_pcl(name: str, values: np.ndarray) -> np.ndarray:
     return narrow if is_fraction or fits(dtype, values) else values
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, given: LabelStream) -> None:
     data, header = load(source)
-    new.check_count(header.count)
+    new = given.whole(header.count)
     columns, arrays = list(header.columns), decode(data, header)
     words = []
     for one in new.each():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import numpy as np
 
@@ -31,6 +32,9 @@ class AsciiRows:
         lengths = numbers[places].astype(np.int64)
         first = np.repeat(places + 1 - (lengths.cumsum() - lengths), lengths)
         return lengths, numbers[first + np.arange(len(first))]
+
+    def blocks(self, path: Path, size: int) -> list["AsciiRows"]:
+        return [self]
 
     def content(self) -> bytes:
         return b"".join(text + self.newline for text in self.lines.texts)

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import itertools
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -42,6 +44,24 @@ class BinaryRows:
 
     def content(self) -> bytes:
         return self.data[self.start : self.end]
+
+    def blocks(self, path: Path, size: int) -> Iterator["BinaryRows"]:
+        """The rows, some at a time if they are all of one size. There is at least one block.
+
+        They are read from the file, since the pages of a map stay in the process's memory.
+        """
+        if self._offsets is None:
+            yield dataclasses.replace(self, data=self.content(), start=0, end=self.end - self.start)
+            return
+        with path.open("rb") as file:
+            file.seek(self.start)
+            for first in range(0, max(self.element.count, 1), size):
+                count = min(size, self.element.count - first)
+                data = file.read(count * self._offsets[-1])
+                if len(data) < count * self._offsets[-1]:
+                    raise damaged(f"it ends within its rows {first + 1:,} to {first + count:,}")
+                element = dataclasses.replace(self.element, count=count)
+                yield BinaryRows(element, data, 0, len(data), self.lengths)
 
     def with_scalars(self, position: int, values: np.ndarray) -> bytes:
         """The content with one property replaced, or with a new last one."""
@@ -91,7 +111,8 @@ class BinaryRows:
 
     def _at_every_byte(self, dtype: np.dtype) -> np.ndarray:
         """A view whose item i is the value that starts at byte i of the file."""
-        return np.ndarray(len(self.data) - dtype.itemsize + 1, dtype, self.data, strides=(1,))
+        count = max(len(self.data) - dtype.itemsize + 1, 0)
+        return np.ndarray(count, dtype, self.data, strides=(1,))
 
 
 def split_binary(data: bytes, header: Header, only_points: bool) -> list[BinaryRows]:

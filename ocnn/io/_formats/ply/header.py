@@ -2,8 +2,10 @@
 
 import codecs
 import dataclasses
+import mmap
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -97,10 +99,11 @@ class Header:
 
 
 def load(path: Path) -> tuple[bytes, Header]:
-    """The bytes of a file, and its parsed header."""
-    data = path.read_bytes()
-    is_binary = re.search(rb"(?i)[\r\n][ \t]*format[ \t]+binary", data[:_HEADER_BYTES])
-    data = data.removeprefix(codecs.BOM_UTF8) if is_binary else ascii_compatible(data)
+    """The bytes of a file, and its parsed header. A binary file is only mapped into memory."""
+    with path.open("rb") as file:
+        data: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if not re.search(rb"(?i)[\r\n][ \t]*format[ \t]+binary", data[:_HEADER_BYTES]):
+        data = ascii_compatible(data[:])
     return data, parse_header(data)
 
 
@@ -124,7 +127,7 @@ def stated_system(path: Path) -> str:
 
 
 def parse_header(data: bytes) -> Header:
-    start = re.match(rb"(?i)\s*ply[ \t]*(\r\n|\n|\r)", data)
+    start = re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*ply[ \t]*(\r\n|\n|\r)", data)
     if start is None:
         raise ValueError("not a PLY file: it does not start with 'ply'. Check its suffix.")
     # A binary body may start with a line feed, so the first line decides how the header ends.
@@ -132,7 +135,7 @@ def parse_header(data: bytes) -> Header:
     end = re.search(rb"(?i)[\r\n][ \t]*end_header[ \t]*(?:" + ending + rb"|\Z)", data)
     if end is None:
         raise damaged("its header has no line 'end_header'")
-    lines = data[: end.end()].splitlines()
+    lines = data[: end.end()].removeprefix(codecs.BOM_UTF8).splitlines()
     byte_order = None
     elements: list[Element] = []
     for index, line in enumerate(lines):

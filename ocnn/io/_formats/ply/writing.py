@@ -1,64 +1,90 @@
 """Writes a new PLY file, or a copy of one with labels."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
 
 from ocnn._support import replacing
-from ocnn.io._core import NewLabels, Table, label_column, storable, to_records
+from ocnn.io._core import (
+    BATCH_POINTS,
+    LabelStream,
+    NewLabels,
+    Table,
+    label_column,
+    storable,
+    to_records,
+)
+from ocnn.io._formats.ply.ascii import AsciiRows
+from ocnn.io._formats.ply.binary import BinaryRows
 from ocnn.io._formats.ply.header import Header, declaration, load, parse_header, system_comments
 from ocnn.io._formats.ply.reading import split_body
 
 
 def write(path: Path, table: Table) -> None:
-    fields = {name: storable(name, values) for name, values in table.fields.items()}
+    types = {name: storable(name, values).dtype for name, values in table.fields.items()}
+    count, batches = table.rows()
     header = [b"ply", b"format binary_little_endian 1.0", *system_comments(table.wkt or "")]
-    header.append(b"element vertex %d" % len(fields["x"]))
-    header += [declaration(name, values.dtype) for name, values in fields.items()]
-    bodies = [to_records(fields)]
+    header += [b"element vertex %d" % count, *(declaration(*pair) for pair in types.items())]
     if table.triangles is not None:
-        count = len(table.triangles)
-        header += [b"element face %d" % count, b"property list uchar int vertex_indices"]
-        corners = table.triangles.astype("<i4")
-        bodies.append(to_records({"length": np.full(count, 3, "u1"), "corners": corners}))
+        header += [b"element face %d" % len(table.triangles)]
+        header += [b"property list uchar int vertex_indices"]
     with replacing(path) as stream:
         stream.write(b"\n".join([*header, b"end_header", b""]))
-        stream.writelines(body.tobytes() for body in bodies)
+        for batch in batches:
+            stream.write(to_records({n: v.astype(types[n]) for n, v in batch.items()}).tobytes())
+        if table.triangles is not None:
+            lengths, corners = np.full(len(table.triangles), 3, "u1"), table.triangles.astype("<i4")
+            stream.write(to_records({"length": lengths, "corners": corners}).tobytes())
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     """Keeps the encoding, the comments, and the bytes of every other property and element."""
-    labels, *others = new.each()
-    pieces = _with_property(*load(source), labels)
-    for other in others:
-        data = b"".join(pieces)
-        pieces = _with_property(data, parse_header(data), other)
+    data, header = load(source)
+    vertices, parts = header.vertices(), split_body(data, header)
+    steps = []
+    for new in labels.sample.each():
+        header, position = _with_property(header, new)
+        steps.append((header, position))
     with replacing(destination) as stream:
-        stream.writelines(pieces)
+        stream.writelines(line + header.newline for line in header.lines)
+        for part in parts:
+            for block in part.blocks(source, BATCH_POINTS):
+                if part.element is vertices:
+                    taken = labels.take(block.element.count, vertices.count)
+                    for step, new in zip(steps, taken.each(), strict=True):
+                        block = _with_values(block, *step, new.labels)
+                stream.write(block.content())
+        labels.finish()
 
 
-def _with_property(data: bytes, header: Header, new: NewLabels) -> list[bytes]:
-    """The pieces of the file with one property of its points set."""
-    vertices = header.vertices()
-    parts = split_body(data, header)
-    new.check_count(vertices.count)
-    scalars = [item for item in vertices.properties if not item.is_list]
+def _with_property(header: Header, new: NewLabels) -> tuple[Header, int]:
+    """The header with a property of its points that holds these labels, and its position."""
+    properties = header.vertices().properties
+    scalars = [item for item in properties if not item.is_list]
     index = new.position([item.name for item in scalars])
     old = scalars[index] if index < len(scalars) else None
     name = old.name if old else new.field
-    if any(item.is_list and item.name == name for item in vertices.properties):
+    if any(item.is_list and item.name == name for item in properties):
         raise ValueError(f"{name!r} is a list for each point. Name another field.")
     labels = storable(name, label_column(new.labels, old.dtype if old else None))
-
-    head = list(header.lines)
+    lines = list(header.lines)
     if old:
-        position = vertices.properties.index(old)
-        head[old.header_line] = declaration(name, labels.dtype)
+        lines[old.header_line] = declaration(name, labels.dtype)
     else:
-        position = len(vertices.properties)
-        head.insert(vertices.properties[-1].header_line + 1, declaration(name, labels.dtype))
-    labels = labels.astype(header.byte_order + labels.dtype.str[1:])
-    return [line + header.newline for line in head] + [
-        part.with_scalars(position, labels) if part.element is vertices else part.content()
-        for part in parts
-    ]
+        lines.insert(properties[-1].header_line + 1, declaration(name, labels.dtype))
+    changed = parse_header(b"".join(line + header.newline for line in lines))
+    return changed, properties.index(old) if old else len(properties)
+
+
+def _with_values(
+    block: AsciiRows | BinaryRows, header: Header, position: int, values: np.ndarray
+) -> AsciiRows | BinaryRows:
+    """The rows with the property at `position` of the points of `header` set."""
+    element = dataclasses.replace(header.vertices(), count=block.element.count)
+    data = block.with_scalars(position, values.astype(element.properties[position].dtype))
+    if isinstance(block, AsciiRows):
+        lines = dataclasses.replace(block.lines, texts=data.splitlines())
+        return dataclasses.replace(block, element=element, lines=lines)
+    lengths = [*block.lengths, set[int]()][: len(element.properties)]
+    return BinaryRows(element, data, 0, len(data), lengths)

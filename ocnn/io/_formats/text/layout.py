@@ -19,6 +19,7 @@ from ocnn.io._formats.text.cells import (
     trimmed,
 )
 
+_START_BYTES = 1 << 16
 _SAMPLE_LINES = 300
 _SAMPLE_COMMENTS = 10_000
 # In order of preference. Blanks come last, since they also occur within cells.
@@ -79,6 +80,16 @@ class Layout:
 
 def detect_layout(path: Path) -> Layout:
     return layout_in(path, encoding_of(path.read_bytes()))
+
+
+def layout_at_start(path: Path) -> Layout:
+    """The layout as far as the first bytes show it. Later ones may be of another encoding."""
+    with path.open("rb") as stream:
+        start = stream.read(_START_BYTES)
+    # This cuts between two characters of UTF-8, UTF-16 and UTF-32 alike.
+    while not start[-1:].isascii():
+        start = start[:-4]
+    return layout_in(path, encoding_of(start))
 
 
 def layout_in(path: Path, encoding: str) -> Layout:

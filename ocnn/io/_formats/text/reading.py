@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from ocnn.io._core import (
     NORMALS,
     RGB,
     XYZ,
+    Header,
     Request,
     Table,
     canonical_names,
@@ -20,7 +22,7 @@ from ocnn.io._core import (
 )
 from ocnn.io._formats.text import label_file
 from ocnn.io._formats.text.cells import comment_text, split, to_number, trimmed
-from ocnn.io._formats.text.layout import Layout, coordinate_columns, detect_layout
+from ocnn.io._formats.text.layout import Layout, coordinate_columns, detect_layout, layout_at_start
 from ocnn.io._formats.text.rows import Body, read_body
 
 CONVENTIONS = {
@@ -36,10 +38,15 @@ def read(path: Path, request: Request) -> Table:
     names, body = read_columns(path, detect_layout(path), request.columns)
     names = canonical_names(names)
     fields = dict(zip(names, body.columns, strict=True))
-    needs_labels = "label" not in fields and (request.fields is None or request.names("label"))
-    if needs_labels and (side_file := label_file.find(path)):
-        fields["label"] = label_file.read(side_file, len(body.columns[0]))
-    return Table(fields, first_text={names[i]: place for i, place in body.text.items()})
+    table = Table(fields, first_text={names[i]: place for i, place in body.text.items()})
+    if "label" not in fields and (side_file := label_file.find(path)):
+        table.deferred["label"] = cache(partial(label_file.read, side_file, len(body.columns[0])))
+    return table
+
+
+def header(path: Path) -> Header:
+    layout = layout_at_start(path)
+    return Header(layout.width, canonical_names(layout.header.names) if layout.header else None)
 
 
 def read_columns(path: Path, layout: Layout, given: Sequence[str] | None) -> tuple[list[str], Body]:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ocnn._conventions import named_length
-from ocnn.io._core import IN_DEGREES, XYZ, Metadata, Request, canonical_names, encoding_of
+from ocnn.io._core import IN_DEGREES, XYZ, Metadata, Request, canonical_names
 from ocnn.io._formats.text.cells import BLANKS, comment_text, is_missing
-from ocnn.io._formats.text.layout import UNIT, Layout, header_cells, layout_in
-
-_START_BYTES = 1 << 16
+from ocnn.io._formats.text.layout import UNIT, Layout, header_cells, layout_at_start
 
 
 def metadata(path: Path, request: Request) -> Metadata:
@@ -28,7 +26,7 @@ def stated_units(path: Path, columns: Sequence[str] | None = None) -> list[str |
     cannot be understood states none, since reading it will give the cause.
     """
     try:
-        layout = layout_in(path, encoding_of(_start(path)))
+        layout = layout_at_start(path)
         header = layout.header.names if layout.header else []
         names = canonical_names(columns or header)
     except ValueError:
@@ -37,15 +35,6 @@ def stated_units(path: Path, columns: Sequence[str] | None = None) -> list[str |
     below = _row_of_units(layout, positions)
     units = {names[i]: _unit(header[i], below.get(i, "")) for i in positions}
     return [units.get(axis) for axis in XYZ]
-
-
-def _start(path: Path) -> bytes:
-    """The first bytes, cut between two characters of UTF-8, UTF-16 and UTF-32 alike."""
-    with path.open("rb") as stream:
-        start = stream.read(_START_BYTES)
-    while not start[-1:].isascii():
-        start = start[:-4]
-    return start
 
 
 def _row_of_units(layout: Layout, positions: list[int]) -> dict[int, str]:

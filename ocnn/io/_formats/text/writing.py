@@ -15,6 +15,7 @@ from ocnn.io._core import (
     NORMALS,
     XYZ,
     Fields,
+    LabelStream,
     NewLabels,
     Table,
     canonical,
@@ -66,11 +67,11 @@ def can_relabel(source: Path, destination: Path) -> bool:
     )
 
 
-def relabel(source: Path, destination: Path, new: NewLabels) -> None:
+def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     """Keeps every other cell and line as it is written, and labels where the source has them."""
     layout = detect_layout(source)
-    names, body = read_columns(source, layout, new.columns)
-    new.check_count(len(body.columns[0]))
+    names, body = read_columns(source, layout, labels.sample.columns)
+    new = labels.whole(len(body.columns[0]))
     side_labels = None
     if "label" not in canonical_names(names):
         side_file = label_file.find(source)

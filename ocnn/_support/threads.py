@@ -1,0 +1,34 @@
+"""Working ahead in other threads, with a bounded number of results in memory."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Like `map`, but works on the next `threads` items while the caller has a result."""
+    pool, pending = ThreadPoolExecutor(threads, "ocnn"), deque[Future[R]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Iterable[T]) -> Generator[T, None, None]:
+    """The `items`, of which another thread makes the next while the caller has one."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1, "ocnn") as pool:
+        pending = pool.submit(lambda: [next(iterator)])
+        while not isinstance(pending.exception(), StopIteration):
+            (item,) = pending.result()
+            pending = pool.submit(lambda: [next(iterator)])
+            yield item

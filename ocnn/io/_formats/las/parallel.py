@@ -1,0 +1,88 @@
+"""Runs `laz_filter.py` in place of lazrs's own decoder and encoder, for files that are large."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ocnn._support import require, writing
+from ocnn.io._formats.las.checks import undecodable
+
+FEWEST_POINTS = 200_000
+"""Below this, starting a process takes about as long as it saves."""
+_PIPE_BYTES = 1 << 20
+
+
+class Filter:
+    """The running program, with the methods of the objects of lazrs that it stands for."""
+
+    def __init__(self, process: subprocess.Popen[bytes], path: Path) -> None:
+        self._process, self._path = process, path
+
+    def decompress_many(self, rows: Any) -> None:
+        pipe: Any = self._process.stdout
+        if pipe.readinto(rows) != len(rows):
+            failure = self._failure()
+            raise undecodable(failure["cause"], *failure["span"])
+
+    def compress_many(self, rows: Any) -> None:
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(rows)
+        except BrokenPipeError:
+            self.done()
+
+    def done(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        if self._process.wait():
+            with writing(self._path):
+                failure = self._failure()
+                code = failure["errno"]
+                raise OSError(code, os.strerror(code)) if code else OSError(failure["cause"])
+
+    def _failure(self) -> dict[str, Any]:
+        assert self._process.stderr is not None
+        said = self._process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        if not said.startswith("{"):
+            raise ChildProcessError(
+                f"The LAZ codec ended with the status {self._process.wait()} on {self._path}. It "
+                f"may have run out of memory, or the file may be damaged. {said}"
+            )
+        return json.loads(said)
+
+
+@contextlib.contextmanager
+def running(action: str, file: BinaryIO, path: Path, record: bytes, count: int) -> Iterator[Filter]:
+    """Starts to "decode" or "encode" `count` points at the present place in `file`."""
+    folder = Path(require("lazrs", "io").__file__).parents[1]
+    program = Path(__file__).with_name("laz_filter.py")
+    ends = (file, subprocess.PIPE) if action == "decode" else (subprocess.PIPE, file)
+    process = subprocess.Popen(
+        [sys.executable, "-S", "-P", str(program), str(folder), action, record.hex(), str(count)],
+        stdin=ends[0],
+        stdout=ends[1],
+        stderr=subprocess.PIPE,
+    )
+    try:
+        _widen(process.stdin or process.stdout)
+        yield Filter(process, path)
+    finally:
+        process.kill()
+        # Closing tries to send what is left in the buffer.
+        with contextlib.suppress(BrokenPipeError), process:
+            pass
+        process.wait()
+
+
+def _widen(pipe: Any) -> None:
+    """Only Linux has the setting, and it may refuse. A narrow pipe is merely slower."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

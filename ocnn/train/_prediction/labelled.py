@@ -1,0 +1,96 @@
+"""The network's labels for one file: they come tile by tile, and leave in the file's order."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ocnn.train._data import IGNORED, Kinds, combinations, to_indices, unlisted_labels
+from ocnn.train._prediction.outcome import Outcome
+from ocnn.train._reports import count_pairs
+from ocnn.train._survey import Buckets, Tiled
+
+_RESULT = np.dtype([("row", "i4"), ("class", "i4"), ("confidence", "f4")])
+
+
+class Groups(NamedTuple):
+    """The rows of one batch, in groups that are of one kind and have got the same class."""
+
+    of_row: np.ndarray
+    kinds: Kinds
+    predicted: Tensor
+    """Each group's class index, or IGNORED if the network did not see it."""
+    confidence: np.ndarray
+    """For each row, and NaN if the network did not see it."""
+    of_sample: np.ndarray
+    """The groups of those of `Labelled.sample` that lie in this batch."""
+
+
+class Labelled:
+    """Holds the results until their batch is complete, and scores them.
+
+    Attributes:
+        is_scored: Whether the file's labels are compared with the network's.
+        sample: Records from all over the file, for its pictures.
+        outcome: Has the scores once all `batches` have been taken.
+    """
+
+    def __init__(self, file: Tiled, is_scored: bool) -> None:
+        self.file, self.is_scored, self.outcome = file, is_scored, Outcome()
+        self._starts = np.array([*(start for start, _ in file.batches), file.tally.rows])
+        self._results = Buckets()
+        sample = file.sample()
+        self.sample = sample[sample["row"] >= 0]
+        self._sample_predicted: list[Tensor] = []
+
+    def add(self, rows: np.ndarray, classes: np.ndarray, confidence: np.ndarray) -> None:
+        """Takes the results of some rows of the file, which must ascend."""
+        counts = np.diff(rows.searchsorted(self._starts))
+        results = np.empty(len(rows), _RESULT)
+        results["row"] = rows - self._starts[:-1].repeat(counts)
+        results["class"], results["confidence"] = classes, confidence
+        self._results.assign(self._results.store(results), range(len(counts)), counts.tolist())
+
+    def batches(self, tiles_done: Iterator[int]) -> Iterator[Groups]:
+        """Yields each batch as soon as `tiles_done` has reached the last tile that it needs."""
+        data, classes = self.file.scan.config.data, len(self.file.scan.config.data.classes)
+        done, pairs, unlisted = 0, Counter[tuple[int, int]](), Counter[int]()
+        for number, (_, needed) in enumerate(self.file.batches):
+            while done < needed:
+                done = next(tiles_done, needed)
+            groups = self._groups(number, classes)
+            self._sample_predicted.append(groups.predicted[groups.of_sample])
+            is_seen = groups.predicted != IGNORED
+            counts, _, labels, _ = groups.kinds.take(is_seen)
+            if self.is_scored and labels is not None:
+                unlisted.update(unlisted_labels(labels, counts, data))
+                pairs.update(
+                    count_pairs(groups.predicted[is_seen], to_indices(labels, data), counts)
+                )
+            yield groups
+        self.outcome.pairs = [(*pair, count) for pair, count in sorted(pairs.items())]
+        self.outcome.unlisted = sorted(unlisted.items())
+
+    def sampled(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The coordinates of `sample`, its true classes if any point was scored, and the network's."""
+        truth = torch.from_numpy(self.sample["class"].astype(np.int64))
+        xyz = torch.from_numpy(self.sample["xyz"].copy())
+        return xyz, truth if self.outcome.pairs else None, torch.cat(self._sample_predicted)
+
+    def _groups(self, number: int, classes: int) -> Groups:
+        kind, kinds = self.file.kind(number), self.file.tally.kinds[number]
+        results = self._results.read(number, _RESULT)
+        rows = results["row"].astype(np.intp)
+        predicted, confidence = np.zeros(len(kind), np.int32), np.full(len(kind), np.nan, "f4")
+        predicted[rows], confidence[rows] = results["class"] - IGNORED, results["confidence"]
+        columns = [(kind, len(kinds.counts)), (predicted, classes + 1)]
+        (which, shifted), of_row, counts = combinations(columns)
+        grouped = kinds.take(which)._replace(counts=counts)
+        if not torch.equal(shifted > 0, self.file.sees(grouped)):
+            raise RuntimeError("some points were left without a label, which is a fault in ocnn.")
+        first, last = self.sample["row"].searchsorted(self._starts[number : number + 2])
+        of_sample = of_row[self.sample["row"][first:last] - self._starts[number]]
+        return Groups(of_row, grouped, shifted + IGNORED, confidence, of_sample)

@@ -1,0 +1,148 @@
+"""Training crops around labelled points, each read in a time that does not depend on its file."""
+
+import itertools
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from tqdm.auto import tqdm
+
+from ocnn._support import read_ahead
+from ocnn.octree import Points
+from ocnn.train._config import Config
+from ocnn.train._data import (
+    IGNORED,
+    Area,
+    Census,
+    Grid,
+    Scales,
+    Scan,
+    Specimen,
+    as_points,
+    check_labels_are_not_input,
+    crop_box,
+    in_column,
+    sample_indices,
+    thinned_column,
+    training_sample,
+)
+from ocnn.train._survey.buckets import Buckets, concatenated
+from ocnn.train._survey.specimens import Specimens
+from ocnn.train._survey.tiled import Tiled
+
+# A file is first sorted into squares of this many crops a side. Sorted into crops at once, a
+# shuffled file would leave a few rows of every batch in each.
+_CROPS_IN_A_SQUARE = 8
+_PIECE_ROWS = 2_000_000
+# A class of a few points would otherwise be learnt by heart.
+_GREATEST_BOOST = 500
+_MEASURED_CROPS = 64
+
+
+class LabelledCrops(Dataset[Points]):
+    """Random, augmented crops. Each labelled point of a class is as likely a centre as any other.
+
+    All files are read once, into cells as wide as a crop. Beyond `data.cache_mb`, those lie in a
+    scratch file. The length is the number of files, which only sets the default epoch.
+    """
+
+    def __init__(
+        self, files: Sequence[Path], config: Config, scales: Scales, left_out: Area | None = None
+    ) -> None:
+        check_labels_are_not_input(config.data)
+        self.files, self.config = list(files), config
+        self._grid = Grid(config.tiles.crop or config.octree.side)
+        self._buckets, self._bounds = Buckets(config.data.cache_mb * 2**20), list[np.ndarray]()
+        self._census, self._specimens = Census.empty(config), Specimens()
+
+        def read(path: Path) -> Tiled:
+            scan = Scan(path, config, "required", scales)
+            scan.left_out = left_out
+            return Tiled(scan, Grid(_CROPS_IN_A_SQUARE * self._grid.size), lambda kinds: kinds.kept)
+
+        cells: dict[Hashable, np.ndarray] = {}
+        sampled, notices = set(sample_indices(files)), []
+        is_hidden = None if config.train.progress_bar else True
+        paths = tqdm(files, "Reading", unit=" files", leave=False, disable=is_hidden)
+        for number, file in enumerate(read_ahead(map(read, paths))):
+            self._census.add(file.scan.path, file.tally.kept, config)
+            self._bounds.append(file.bounds)
+            self._sort_into_cells(number, file, cells)
+            notices += filter(None, [file.tally.notice])
+            if number in sampled:
+                self._specimens.add(file)
+        if notices:
+            warnings.warn(f"{notices[0]}. Such rows are left out of every file.", stacklevel=2)
+        self._cells = list(cells)
+        counts = np.reshape(list(cells.values()), (-1, len(config.data.classes)))
+        self._ends = np.ascontiguousarray(counts.cumsum(0).T)
+        """For each class and cell, the points of that class up to that cell's last."""
+        self._shares = _class_shares(torch.from_numpy(counts.sum(0)), config.tiles.rare_share)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Points:
+        return training_sample(*self._draw(), self.config)
+
+    def census(self) -> Census:
+        return self._census
+
+    def specimens(self) -> Iterator[Specimen]:
+        return iter(self._specimens)
+
+    def some_crops(self) -> Iterator[tuple[Points, Tensor | None]]:
+        return (self._draw() for _ in range(_MEASURED_CROPS))
+
+    def _sort_into_cells(self, number: int, file: Tiled, cells: dict[Hashable, np.ndarray]) -> None:
+        classes = len(self.config.data.classes)
+        for piece in (part for tile in file.tiles for part in file.pieces(tile, _PIECE_ROWS)):
+            split = self._grid.split(piece["xyz"])
+            piece, keys = piece.take(split.rows), [(number, *cell) for cell in split.tiles]
+            self._buckets.assign(self._buckets.store(piece), keys, split.counts)
+            groups = np.split(piece["class"] - IGNORED, np.cumsum(split.counts)[:-1])
+            for key, labels in zip(keys, groups, strict=True):
+                cells[key] = cells.get(key, 0) + np.bincount(labels, minlength=classes + 1)[1:]
+
+    def _draw(self) -> tuple[Points, Tensor | None]:
+        """A column around a labelled point, and the mask of its slab."""
+        number, centre = self._labelled_point()
+        box = crop_box(centre, self._bounds[number], self.config)
+        (left, bottom), (right, top) = self._grid.index(box[:, :2]).tolist()
+        keys = [(number, x, y) for x in sorted({left, right}) for y in sorted({bottom, top})]
+        # The cells hold up to four crops. Very full ones are thinned as they are read.
+        share = 8 * self.config.tiles.max_points / sum(map(self._buckets.count, keys))
+        parts = []
+        for piece in itertools.chain(*(self._buckets.pieces(key, _PIECE_ROWS) for key in keys)):
+            rows = np.flatnonzero(in_column(piece["xyz"], box))
+            if share < 1:
+                rows = rows[torch.randperm(len(rows))[: int(np.ceil(share * len(rows)))].numpy()]
+            parts.append(piece.take(rows))
+        column = concatenated(parts)
+        rows, slab = thinned_column(column["xyz"][:, 2], box, self.config)
+        column = column.take(rows) if len(rows) < len(column) else column
+        return as_points(column, torch.from_numpy(column["class"].astype(np.int64))), slab
+
+    def _labelled_point(self) -> tuple[int, np.ndarray]:
+        """The number of its file, and its coordinates."""
+        index = int(torch.multinomial(self._shares, 1))
+        ends = self._ends[index]
+        rank = int(torch.randint(int(ends[-1]), ()))
+        cell = int(ends.searchsorted(rank, "right"))
+        rank -= int(ends[cell - 1]) if cell else 0
+        for piece in self._buckets.pieces(self._cells[cell], _PIECE_ROWS):
+            if rank < len(rows := np.flatnonzero(piece["class"] == index)):
+                break
+            rank -= len(rows)
+        return self._cells[cell][0], piece["xyz"][rows[rank]]
+
+
+def _class_shares(counts: Tensor, rare_share: float) -> Tensor:
+    """How often each class is at the centre of a crop, up to a common factor."""
+    natural = counts.double() / counts.sum().clamp(min=1)
+    even = (_GREATEST_BOOST * natural).clamp(max=1 / max(int((counts > 0).sum()), 1))
+    return natural.lerp(even, rare_share)
