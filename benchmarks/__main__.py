@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--scans", type=Path, metavar="DIR", help="indoor_*.npz and lidar_*.npz (default: generate)"
     )
-    add("--tiles", type=Path, metavar="DIR", help="train/ and val/ for the start suite's job")
+    add("--tiles", type=Path, metavar="DIR", help="train/ and val/ for the start and survey suites")
     add("--only", metavar="REGEX", default="", help="keep the cases whose labels it is found in")
     add("--libraries", nargs="+", choices=LIBRARIES, help="default: all that are found")
     add(
@@ -81,7 +81,7 @@ def _tasks(args: argparse.Namespace, peers: dict[str, Path], journal: Path) -> l
     if args.device == "cpu":
         cases = [case for case in cases if case.kind != "plans"]  # Only the kernels have plans.
     if not args.tiles and any(case.is_job for case in cases):
-        print("The training job is left out. To time it, give --tiles with LiDAR HD tiles.")
+        print("The jobs on files are left out. To time them, give --tiles with LiDAR HD tiles.")
         cases = [case for case in cases if not case.is_job]
     scans, tiles = (str(folder) if folder else None for folder in (args.scans, args.tiles))
     tasks = []

@@ -126,6 +126,9 @@ def _environment(task: Task, peer: Path | None, scratch: Path) -> dict[str, str]
         settings["OCNN_AUTOTUNE_CACHE_PATH"] = str(caches / "autotune.json")
         settings["TRITON_CACHE_DIR"] = str(caches / "triton")
         settings["TRITON_PRINT_AUTOTUNING"] = "1"
+    if task.is_survey:
+        settings["OCNN_AUTOTUNE_CACHE_PATH"] = str(scratch / "survey.json")
+        settings["SURVEY_FOLDER"] = str(scratch)
     if task.group == "cpu":
         settings["CUDA_VISIBLE_DEVICES"] = ""  # With a GPU in sight, ocnn 2.3.3 insists on it.
     if task.quick:

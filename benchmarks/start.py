@@ -7,14 +7,13 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from benchmarks import timing
+from benchmarks.survey import CONFIG
 
 Figures = dict[str, Any]
 
-_JOB_CONFIG = Path(__file__).parents[1] / "projects" / "configs" / "ign_lidar_hd.yaml"
 _JOB_SETTINGS = ("model.channels=[16,24,32,48,64,64]", "model.blocks=1", "train.epochs=4")
 _SETTLED_STEPS = 20
 
@@ -50,7 +49,7 @@ def measure_job(tiles: str, quick: bool) -> Figures:
     shorter = ["train.epochs=1", "train.samples_per_epoch=24"] * quick
     with tempfile.TemporaryDirectory() as output, _counting() as figures:
         settings = [f"data.root={tiles}", f"output={output}", *_JOB_SETTINGS, *shorter]
-        config = ocnn.train.load_config(_JOB_CONFIG, settings)
+        config = ocnn.train.load_config(CONFIG, settings)
         start = time.perf_counter()
         ocnn.train.train(config, Timed)
         figures["seconds"] = time.perf_counter() - start

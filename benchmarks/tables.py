@@ -21,6 +21,7 @@ _TITLES = {
     "voxels": "Networks written for other libraries, from points to updated weights",
     "sizes": "300 steps whose point counts vary fourfold",
     "start": "Starting up",
+    "survey": "Surveys, from files to files",
     "cpu": "A training step on the CPU, wall ms",
 }
 _STEP_FIGURES = {
@@ -46,6 +47,13 @@ _START_FIGURES = {
     "early_ms": ("ms until then", ".1f"),
     "ms": ("ms settled", ".1f"),
 }
+_SURVEY_FIGURES = {
+    "millions": ("million points", ".0f"),
+    "seconds": ("seconds", ".1f"),
+    "millions_a_second": ("million points a second", ".1f"),
+    "steps_a_second": ("steps a second", ".1f"),
+    "host_gb": ("peak host GB", ".2f"),
+}
 # Older result files hold the start suite's figures under these stages. Each gets a row.
 _STAGES = {"first": "first step", "varied": "steps of varied size", "repeated": "those again"}
 
@@ -57,6 +65,7 @@ def markdown(results: Results) -> str:
         "voxels": _steps,
         "sizes": functools.partial(_figures, _SIZES_FIGURES),
         "start": functools.partial(_figures, _START_FIGURES),
+        "survey": functools.partial(_figures, _SURVEY_FIGURES),
         "cpu": lambda results, cases: _comparison(results, cases, "ms", ",.0f"),
     }
     blocks = ["# Benchmark results", describe(results)]

@@ -27,6 +27,10 @@ class Task:
     def measures_start(self) -> bool:
         return self.cases[0].suite == "start"
 
+    @property
+    def is_survey(self) -> bool:
+        return self.cases[0].suite == "survey"
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
@@ -42,6 +46,8 @@ def group_of(case: Case, library: str) -> str:
         return "-".join(
             [case.kind] + ["graphed"] * case.graphed + [str(case.cores)] * bool(case.cores)
         )
+    if case.suite == "survey":
+        return f"survey-{case.scene.replace(' ', '-')}"  # Each has a peak of memory of its own.
     if case.suite in ("large", "cpu"):
         return case.suite
     # The coarse levels of this scene have ten times the rows of the others'. In a process of its

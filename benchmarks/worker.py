@@ -8,12 +8,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import results, timing
+from benchmarks import results, survey, timing
 from benchmarks.bench import CLOUDS_IN_TURN, Bench, Figures
 from benchmarks.cases import OURS, PACKAGES, SPCONV, Case
 from benchmarks.task import PHASES, Task
@@ -25,7 +26,7 @@ class Worker:
             raise SystemExit("PyTorch sees no GPU; only the cpu suite runs without one.")
         self.task, self.bench = task, Bench(task)
         self.on_gpu = task.device == "cuda"
-        self.needs_tuning = self.on_gpu and not task.measures_start
+        self.needs_tuning = self.on_gpu and not (task.measures_start or task.is_survey)
         self.wait_for_compiler: Callable[[], None] = lambda: None
 
     def compile(self) -> None:
@@ -48,6 +49,8 @@ class Worker:
     def tune(self) -> None:
         """Has the GPU to itself."""
         self.wait_for_compiler()
+        if self.task.is_survey:
+            survey.prepare(self.task)
         if self.needs_tuning:
             self._run_all_cases()
 
@@ -60,7 +63,7 @@ class Worker:
             results.append(journal, results.record(task.library, case, _attempt(case, measure)))
 
         for case in task.cases:
-            record(case, self.bench.measure)
+            record(case, partial(survey.measure, task) if task.is_survey else self.bench.measure)
         # The profiler comes last, because launches stay slower once it has been attached.
         for case in task.cases:
             if self.on_gpu and case.suite in ("step", "voxels"):

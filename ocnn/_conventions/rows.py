@@ -27,7 +27,7 @@ class Extent(NamedTuple):
             with np.errstate(over="ignore", invalid="ignore"):
                 xyz = np.stack([batch[axis] for axis in "xyz"], dtype=np.float64)
             is_zero = ~xyz.any(0)
-            rows, has_zeros = rows + len(is_zero), has_zeros or bool(is_zero.any())
+            rows, has_zeros = rows + xyz.shape[1], has_zeros or bool(is_zero.any())
             is_point = (abs(xyz) < HUGE).all(0) & ~is_zero
             if is_point.any():
                 xyz = xyz if is_point.all() else xyz[:, is_point]

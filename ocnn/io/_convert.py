@@ -57,7 +57,7 @@ def convert(
     if count < rows:
         left_out = f"{rows - count:,} rows without coordinates are left out, as LAS has to."
         warn(destination, left_out)
-    faces = file._stream.table and file._stream.table.triangles
+    faces = file._stream.table.triangles if file._stream.table else None
     table = Table(_rows(fields, is_point), faces, new_labels=name, wkt=file.metadata.wkt)
     target.write(destination, dataclasses.replace(table, batches=batches))
 

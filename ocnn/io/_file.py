@@ -95,7 +95,7 @@ class PointFile:
     @property
     def faces(self) -> np.ndarray | None:
         """The (T, 3) vertex indices of a mesh that was opened with `faces=True`, or None."""
-        triangles = self._stream.table and self._stream.table.triangles
+        triangles = self._stream.table.triangles if self._stream.table else None
         return triangles if triangles is not None and len(triangles) else None
 
     def batches(

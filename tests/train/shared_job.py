@@ -9,22 +9,22 @@ import torch
 from ocnn.cli import main
 from ocnn.train import load_config, predict, train
 from ocnn.train._config import processes
-from ocnn.train._prediction import labeller
+from ocnn.train._prediction.progress import Progress
 
 if __name__ == "__main__":
     segmenter, scenes, objects, output, config, *overrides = sys.argv[1:]
-    rank, read_scan = os.environ["RANK"], labeller.read_scan
+    rank, expect = os.environ["RANK"], Progress.expect
 
-    def noting(path, *args, **kwargs):
+    def noting(progress, path, points):
         with Path(output, f"read{rank}.txt").open("a") as notes:
             print(path, file=notes)
-        return read_scan(path, *args, **kwargs)
+        return expect(progress, path, points)
 
     def noting_prefix(*args, new_prefix=processes._new_prefix):
         prefixes.append(new_prefix(*args))
         return prefixes[-1]
 
-    labeller.read_scan, processes._new_prefix, prefixes = noting, noting_prefix, []
+    Progress.expect, processes._new_prefix, prefixes = noting, noting_prefix, []
     main(["evaluate", segmenter, scenes, "-o", f"{output}/report", "--no-maps"])
     main(["predict", segmenter, scenes, "-o", f"{output}/copies", "--confidence", "--no-preview"])
     # Training leaves a process group of its own behind.

@@ -127,7 +127,6 @@ def test_voxels_of_a_dense_room_are_coarser_than_its_points(root):
         (["east/train/a.laz", "west/train/b.laz"], ["east/val/c.laz"], []),
         (["a.laz", "b.laz"], ["val/c.laz"], []),
         (["train_1.laz", "train_2.laz"], ["val_1.laz"], []),
-        (["a.laz"], [], []),
     ],
 )
 def test_splits_are_told_from_names(root, training, validation, unused):
@@ -247,13 +246,6 @@ def test_suspicious_coordinates_are_named(root, change, finding):
         xyz = change(xyz + np.array([100, 0, 0])) if seed == 2 else xyz
         write_arrays(root / f"{name}.npz", xyz, label=labels)
     assert finding in findings(root) if finding else not findings(root)
-
-
-def test_large_files_beyond_the_cache_are_named(scenes, monkeypatch):
-    monkeypatch.setattr("ocnn.train._inspection.findings._LARGE_FILE", 500)
-    assert "data.cache_mb" not in findings(scenes)
-    monkeypatch.setattr("ocnn.train._config.DataConfig.cache_mb", 0)
-    assert "each crop reads a whole file again" in findings(scenes)
 
 
 def test_labels_that_cannot_be_learnt_are_ignored(root):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from ocnn.train import predict
-from ocnn.train._prediction import labeller
+from ocnn.train._prediction.progress import Progress
+from ocnn.train._tasks import LabellingTask
 from tests.train.support import intensity, scene, write_las, write_table
 
 
@@ -16,20 +18,24 @@ def job(monkeypatch):
     """Runs `predict`, perhaps until it is interrupted, and notes the files that it reads."""
 
     def run(*arguments, stop_after=None, preview=False, **options):
-        def read_scan(path, *args, **kwargs):
-            if len(run.read) == stop_after:
-                raise KeyboardInterrupt
+        def expect(progress, path, points):
             run.read.append(path.name)
-            return real(path, *args, **kwargs)
+            real_expect(progress, path, points)
 
-        run.read = []
-        monkeypatch.setattr(labeller, "read_scan", read_scan)
+        def check_cloud(*args):
+            if next(clouds) == stop_after:
+                raise KeyboardInterrupt
+            real_check(*args)
+
+        run.read, clouds = [], itertools.count()
+        monkeypatch.setattr(Progress, "expect", expect)
+        monkeypatch.setattr(LabellingTask, "_check_cloud", check_cloud)
         if stop_after is None:
             return predict(*arguments, preview=preview, **options)
         with pytest.raises(KeyboardInterrupt):
             predict(*arguments, preview=preview, **options)
 
-    real = labeller.read_scan
+    real_expect, real_check = Progress.expect, LabellingTask._check_cloud
     return run
 
 

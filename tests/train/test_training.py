@@ -133,7 +133,7 @@ def test_rare_classes_weigh_more(scenes):
 def test_a_batch_of_ignored_points_has_no_loss(scenes, tmp_path):
     root = Path(shutil.copytree(scenes, tmp_path / "data"))
     write_las(root / "train" / "0.laz", scene(0)[0], np.full(600, NOISE))
-    task = Segmentation(configure(root, "unused"))
+    task = Segmentation(configure(root, "unused", "tiles.draw=files"))
     assert task.loss(merge_points([task.datasets()[0][0]])) == 0
 
 

@@ -128,7 +128,7 @@ def test_both_splits_are_brought_to_one_unit(scenes, tmp_path, systems, override
     task = Segmentation(configure(scenes, "unused", f"data.root={tmp_path}", override))
     crops, val = task.datasets()
     assert task.scales.unit == unit
-    for cloud in [*map(crops.scenes.__getitem__, range(len(systems))), val[0]]:
+    for cloud in [*(specimen.sample for specimen in crops.specimens()), val[0]]:
         extent = np.ptp(cloud.points.numpy(), axis=0)
         np.testing.assert_allclose(extent, np.ptp(IN_FEET, axis=0) * FOOT / unit, rtol=0.005)
 

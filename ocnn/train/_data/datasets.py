@@ -93,7 +93,8 @@ class Clouds(Dataset[Points]):
             warnings.warn(f"{notice}. Such rows are left out of every file.", stacklevel=2)
         cloud = whole.without_noise() if self._without_noise else whole.cloud
         if cloud.labels is not None:
-            class_indices(path, *cloud.labels.unique(return_counts=True), config)
+            labels, counts = cloud.labels.unique(return_counts=True)
+            class_indices(path, labels, counts, config)
             cloud.labels = to_indices(cloud.labels, config.data)
         return cloud
 

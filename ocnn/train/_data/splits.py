@@ -26,6 +26,7 @@ def find_files(data: DataConfig, split: str) -> list[Path]:
 
     Raises:
         FileNotFoundError: An entry is not in `data.root`, or holds no point files.
+        ValueError: `val_share` has only one file, which `Segmentation` alone divides by area.
     """
     return _share([_listed(data, "train" if data.val_share else split)], data, split)
 

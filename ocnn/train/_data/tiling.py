@@ -63,7 +63,7 @@ class Grid(NamedTuple):
         """Whether a cloud that spans so much along x and y is labelled at once, wherever it is."""
         return max(extents[0], extents[1]) <= self.width * _ROUNDING
 
-    def index(self, values: np.ndarray) -> np.ndarray:
+    def tile_at(self, values: np.ndarray) -> np.ndarray:
         """The column or the row of the tile at each coordinate."""
         if math.isinf(self.size):
             return np.zeros(np.shape(values))
@@ -99,9 +99,11 @@ class Grid(NamedTuple):
     def _axis(self, values: np.ndarray) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:
         """The indices of the tiles along one axis, and the first, second, ... that sees each row.
 
-        Those are its position among the indices, whether it is the row's own, and whether it exists.
+        Each is its position among the indices, whether it is the row's own, and if it exists.
         """
-        own, first, last = (self.index(values + shift) for shift in (0, -self.margin, self.margin))
+        own, first, last = (
+            self.tile_at(values + shift) for shift in (0, -self.margin, self.margin)
+        )
         seen = [first + step for step in range(int((last - first).max()) + 1)]
         low, high = first.min(), last.max()
         if high - low < len(values) and max(-low, high) < 2**52:
@@ -121,14 +123,16 @@ def tiles(xyz: Tensor, config: Config) -> Iterator[tuple[Tensor | slice, Tensor 
     Every row is in the core of exactly one tile. A tile of more than `tiles.max_points` rows is
     split into subsets, each of which covers the whole tile more sparsely.
     """
-    grid, most, values = Grid.of(config), config.tiles.max_points, xyz.cpu().double().numpy()
-    if not grid.holds([np.ptp(values[:, axis]) for axis in (0, 1)]):
-        split = grid.split(values)
-    elif len(values) > most:
-        split = Split([], [len(values)], np.arange(len(values)), np.ones(len(values), bool))
-    else:
+    grid, most = Grid.of(config), config.tiles.max_points
+    is_one_tile = grid.holds((xyz.amax(0) - xyz.amin(0)).tolist())
+    if is_one_tile and len(xyz) <= most:
         yield slice(None), slice(None)
         return
+    values, count = xyz.cpu().double().numpy(), len(xyz)
+    if is_one_tile:
+        split = Split([], [count], np.arange(count), np.ones(count, bool))
+    else:
+        split = grid.split(values)
     ends = np.cumsum(split.counts)[:-1]
     for rows, core in zip(np.split(split.rows, ends), np.split(split.is_core, ends), strict=True):
         order = np.arange(len(rows)) if len(rows) <= most else scatter(values[rows]).argsort()

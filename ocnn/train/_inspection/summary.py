@@ -154,7 +154,7 @@ def summarise(path: Path, data: DataConfig, on_rows: Callable[[int], object]) ->
     squares = [] if is_whole else choose_squares(sample.xyz, points)
     names = ["classification"] * ("classification" in sample.fields)
     patches = [sample] if is_whole else cloud.patches(squares, names)
-    spacings = [found for patch in patches if (found := spacing_of(patch.xyz))]
+    spacings = [own for patch in patches if (own := spacing_of(patch.xyz))]
     spacing, labels = median(spacings) if spacings else None, {}
     for name, found in counts.items():
         if found and _may_be_labels(name, sample.fields[name], data.label_field):

@@ -75,7 +75,7 @@ class Labelled:
         self.outcome.unlisted = sorted(unlisted.items())
 
     def sampled(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The coordinates of `sample`, its true classes if any point was scored, and the network's."""
+        """The coordinates of `sample`, its true classes if any are scored, and the network's."""
         truth = torch.from_numpy(self.sample["class"].astype(np.int64))
         xyz = torch.from_numpy(self.sample["xyz"].copy())
         return xyz, truth if self.outcome.pairs else None, torch.cat(self._sample_predicted)

@@ -76,12 +76,12 @@ def predict(
     """Labels point files with a trained model, and writes the results to a folder.
 
     Segmentation writes a labelled copy and a picture of each file. Classification writes one
-    table, `predictions.csv`. A point's label does not depend on how a survey was cut into files, and
-    LAS, LAZ, E57 and binary PLY files may be larger than memory.
+    table, `predictions.csv`. A point's label does not depend on how a survey was cut into files,
+    and LAS, LAZ, E57 and binary PLY files may be larger than memory.
 
-    A file that fails does not stop the others. One fails if its fields or
-    its point spacing are unlike those of training, or if its copy would replace a file that is not
-    an earlier result. In LAS, noise and the classes that the model lacks stay as they are.
+    A file that fails does not stop the others. One fails if its fields or its point spacing are
+    unlike those of training, or if its copy would replace a file that is not an earlier result. In
+    LAS, noise and the classes that the model lacks stay as they are.
 
     An E57 file that is only found in a folder of other formats is taken for a raw scan. If it
     cannot be read as the model's input, it gets a warning and does not count as failed.

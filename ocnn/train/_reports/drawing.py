@@ -25,8 +25,9 @@ def picture(path: Path, width: float, height: float) -> Iterator[Any]:
     fonts = [*matplotlib.rcParams["font.family"], *(f for f in _FURTHER_FONTS if f in installed)]
     # Class names are text: `$` must not start a formula, nor a missing glyph raise a warning.
     style = {"text.parse_math": False, "font.family": fonts}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    # This filter stays, since `catch_warnings` is not safe in the thread that writes results.
+    warnings.filterwarnings("ignore", "Glyph .* missing", module=r"ocnn\.train\._reports\.")
+    with matplotlib.rc_context(style):
         figure = figures.Figure((width, height), dpi=_DPI)
         yield figure
         with replacing(path) as stream:

@@ -108,7 +108,7 @@ class Buckets:
 
     def _transfer(self, rows: np.ndarray, offset: int, is_writing: bool) -> None:
         file: Any = self._file
-        rest = memoryview(rows.view(np.uint8))
+        rest = rows.view(np.uint8).data
         while rest:
             # Loader processes share the file's position, so they must not use it.
             if hasattr(os, "preadv"):

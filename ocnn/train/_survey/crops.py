@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,9 @@ _PIECE_ROWS = 2_000_000
 _GREATEST_BOOST = 500
 _MEASURED_CROPS = 64
 
+Cell = tuple[int, float, float]
+"""The number of a file, and a column and a row of the grid."""
+
 
 class LabelledCrops(Dataset[Points]):
     """Random, augmented crops. Each labelled point of a class is as likely a centre as any other.
@@ -64,8 +67,8 @@ class LabelledCrops(Dataset[Points]):
             scan.left_out = left_out
             return Tiled(scan, Grid(_CROPS_IN_A_SQUARE * self._grid.size), lambda kinds: kinds.kept)
 
-        cells: dict[Hashable, np.ndarray] = {}
-        sampled, notices = set(sample_indices(files)), []
+        cells: dict[Cell, np.ndarray] = {}
+        sampled, notices = set(sample_indices(files)), list[str]()
         is_hidden = None if config.train.progress_bar else True
         paths = tqdm(files, "Reading", unit=" files", leave=False, disable=is_hidden)
         for number, file in enumerate(read_ahead(map(read, paths))):
@@ -98,7 +101,7 @@ class LabelledCrops(Dataset[Points]):
     def some_crops(self) -> Iterator[tuple[Points, Tensor | None]]:
         return (self._draw() for _ in range(_MEASURED_CROPS))
 
-    def _sort_into_cells(self, number: int, file: Tiled, cells: dict[Hashable, np.ndarray]) -> None:
+    def _sort_into_cells(self, number: int, file: Tiled, cells: dict[Cell, np.ndarray]) -> None:
         classes = len(self.config.data.classes)
         for piece in (part for tile in file.tiles for part in file.pieces(tile, _PIECE_ROWS)):
             split = self._grid.split(piece["xyz"])
@@ -112,7 +115,7 @@ class LabelledCrops(Dataset[Points]):
         """A column around a labelled point, and the mask of its slab."""
         number, centre = self._labelled_point()
         box = crop_box(centre, self._bounds[number], self.config)
-        (left, bottom), (right, top) = self._grid.index(box[:, :2]).tolist()
+        (left, bottom), (right, top) = self._grid.tile_at(box[:, :2]).tolist()
         keys = [(number, x, y) for x in sorted({left, right}) for y in sorted({bottom, top})]
         # The cells hold up to four crops. Very full ones are thinned as they are read.
         share = 8 * self.config.tiles.max_points / sum(map(self._buckets.count, keys))

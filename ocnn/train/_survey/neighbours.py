@@ -49,7 +49,7 @@ class Neighbours:
         share: Share = share_with_threads,
     ) -> None:
         self._grid, self._voxel_size = Grid.of(config), config.octree.voxel_size or 0.0
-        self._blocks: dict[Path, Block] = {}
+        self._blocks: dict[Path, Block | None] = {}
         self.outlines: dict[Path, Outline] = {}
         if not (lends and self._voxel_size and len(paths) > 1):
             return
@@ -77,7 +77,7 @@ class Neighbours:
         return [other for other in self.block(path).files if other != path]
 
     def runs(self, paths: Sequence[Path], count: int) -> list[list[Path]]:
-        """The `paths` as lists that are best kept together. Those that adjoin make `count` lists."""
+        """The `paths` in lists that are best kept together. Those that adjoin make `count`."""
         linked = [path for path in paths if self.lenders(path)]
         boxes = {p: self.outlines[p].box * self.outlines[p].factors[:2] for p in linked}
         widths = [box[1, 0] - box[0, 0] for box in boxes.values()]
@@ -126,7 +126,7 @@ class Neighbours:
         chosen = sorted([index, *filter(lends, near)])
         extents = boxes[chosen, 1].max(0) - boxes[chosen, 0].min(0)
         if not (is_one_tile := grid.holds(extents.tolist())):
-            first, last = grid.origin + grid.size * grid.index(boxes[index])
+            first, last = grid.origin + grid.size * grid.tile_at(boxes[index])
             is_seen = meeting(first - grid.margin, last + grid.size + grid.margin)
             chosen = [i for i in chosen if is_seen[i]]
         return Block([self._paths[i] for i in chosen], is_one_tile)

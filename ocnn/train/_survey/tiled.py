@@ -142,7 +142,7 @@ class Tiled:
         ordered = records.take(split.rows)
         ordered["row"][~split.is_core] = MARGIN
         firsts = np.cumsum([0, *split.counts])[:-1]
-        has_core = np.logical_or.reduceat(split.is_core, firsts) if split.tiles else []
+        has_core = np.logical_or.reduceat(split.is_core, firsts) if split.tiles else split.is_core
         segment, sample = self._buckets.store(ordered), records
         if (share := _SAMPLED_ROWS / max(scan.file.stated_count, 1)) < 1:
             random = np.random.default_rng(start)

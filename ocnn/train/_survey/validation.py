@@ -68,7 +68,11 @@ class Scenes(Dataset[Points]):
         self._tiles, self._specimens = Buckets(config.data.cache_mb * 2**20), Specimens()
         self._census = Census.empty(config)
         tiled = list(itertools.chain(*neighbours.runs([p for p in files if is_large[p]], 1)))
-        survey, sampled, notices = Survey(tiled, neighbours, read), sample_indices(tiled), []
+        survey, sampled, notices = (
+            Survey(tiled, neighbours, read),
+            sample_indices(tiled),
+            list[str](),
+        )
         for number, path in enumerate(tiled):
             site = survey.site(path)
             survey.release(path)

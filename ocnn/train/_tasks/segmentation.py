@@ -159,13 +159,14 @@ class Segmentation(LabellingTask):
         Returns:
             What `predict` returns, and the float32 probability of that class for each point.
         """
-        predicted, confidence = (
-            torch.empty(cloud.npt, dtype=torch.int64),
-            torch.empty(cloud.npt, dtype=torch.float32),
-        )
+        predicted = torch.empty(cloud.npt, dtype=torch.int64)
+        confidence = torch.empty(cloud.npt, dtype=torch.float32)
         for rows, probabilities in self._tile_probabilities(cloud, votes, progress):
             highest, indices = probabilities.max(1)
-            predicted[rows], confidence[rows] = indices.cpu(), highest.cpu()
+            if isinstance(rows, slice):
+                predicted, confidence = indices.cpu(), highest.cpu()
+            else:
+                predicted[rows], confidence[rows] = indices.cpu(), highest.cpu()
         return predicted, confidence
 
     @torch.no_grad()
@@ -200,9 +201,11 @@ class Segmentation(LabellingTask):
         self, cloud: Points, votes: int, progress: Callable[[int], object] | None
     ) -> Iterator[tuple[torch.Tensor | slice, torch.Tensor]]:
         """Yields the rows that each tile labels, and their mean probabilities on the device."""
-        self._check_cloud(cloud, votes)
         inputs = Points(cloud.points, cloud.normals, cloud.features)
-        for rows, core in tiles(cloud.points, self.config):
+        if cloud.npt <= self.config.tiles.max_points:
+            inputs = inputs.to(self.device)  # Even checking a tile is slower on the CPU.
+        self._check_cloud(inputs, votes)
+        for rows, core in tiles(inputs.points, self.config):
             tile = (inputs if isinstance(rows, slice) else inputs[rows]).to(self.device)
             result = tile.points.new_empty(tile.npt, len(self.class_weights), dtype=torch.float32)
             for slab, own in slabs(tile.points, self.config):

@@ -52,9 +52,9 @@ def _decode(lazrs: Any, record: bytes, steps: list[int], done: list[int]) -> Non
 def _encode(lazrs: Any, record: bytes, steps: list[int], done: list[int]) -> None:
     description = lazrs.LazVlr(record)
     buffer = memoryview(bytearray(steps[0] * description.item_size()))
-    with io.BufferedWriter(_File(1, "w")) as file:
+    with io.BufferedReader(io.FileIO(0)) as pipe, io.BufferedWriter(_File(1, "w")) as file:
         encoder = lazrs.ParLasZipCompressor(file, description)
-        while count := sys.stdin.buffer.readinto(buffer):  # type: ignore[attr-defined]
+        while count := pipe.readinto(buffer):
             encoder.compress_many(buffer[:count])
         encoder.done()
 

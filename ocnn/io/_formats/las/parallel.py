@@ -1,6 +1,7 @@
 """Runs `laz_filter.py` in place of lazrs's own decoder and encoder, for files that are large."""
 
 import contextlib
+import inspect
 import json
 import os
 import subprocess
@@ -60,7 +61,7 @@ class Filter:
 @contextlib.contextmanager
 def running(action: str, file: BinaryIO, path: Path, record: bytes, count: int) -> Iterator[Filter]:
     """Starts to "decode" or "encode" `count` points at the present place in `file`."""
-    folder = Path(require("lazrs", "io").__file__).parents[1]
+    folder = Path(inspect.getfile(require("lazrs", "io"))).parents[1]
     program = Path(__file__).with_name("laz_filter.py")
     ends = (file, subprocess.PIPE) if action == "decode" else (subprocess.PIPE, file)
     process = subprocess.Popen(

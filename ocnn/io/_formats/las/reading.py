@@ -179,7 +179,7 @@ def examine(path: Path) -> Source:
         records = find_records(file)
         with decoding():
             header = laspy.LasHeader.read_from(io.BytesIO(_plain_head(records)), read_evlrs=False)
-        description, chunks = b"", []
+        description, chunks = b"", list[Chunk]()
         if header.are_points_compressed:
             description, chunks = _check_compressed(file, records, header)
         else:
