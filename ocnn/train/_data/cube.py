@@ -1,5 +1,7 @@
 """From a cloud in the model's units to the network's input in the cube [-1, 1]."""
 
+import copy
+
 import torch
 
 from ocnn._conventions import canonical
@@ -64,7 +66,7 @@ def clip_to_cube(cloud: Points, config: Config) -> tuple[Points, torch.Tensor]:
     """The points inside the cube, with their normals oriented, and the mask of those points."""
     # The tolerance keeps a point that lay on the boundary until it was rounded.
     inside = (cloud.points.abs() <= 1 + 1e-5).all(1)
-    cloud = cloud[inside]
+    cloud = copy.copy(cloud) if inside.all() else cloud[inside]
     cloud.points = cloud.points.clamp(-1, 1)
     if config.octree.orient_normals:
         cloud.orient_normal(config.octree.orient_normals)

@@ -112,7 +112,7 @@ def choose_scales(files: Sequence[Path], config: Config, known: Scales) -> Scale
             # Every file is converted to these scales, so any batch that shows them will do.
             scan = Scan(path, config, "none", Scales(unit))
             for rows in map(scan.rows, scan.batches()):
-                own = scan.own_scales(rows.records[rows.kinds.kept.numpy()[rows.kind]])
+                own = scan.own_scales(rows.records(rows.where(rows.kinds.kept)))
                 white, intensity = white or own.white, intensity or own.intensity
                 if white or not names & {*RGB}:
                     break

@@ -89,6 +89,8 @@ def _lowest(cell: Tensor, side: int, z: Tensor) -> Tensor:
 
 def _lowest_in_window(grid: Tensor) -> Tensor:
     """A minimum filter, along one axis and then the other. `max_pool2d` is slow on a CPU."""
+    if grid.is_cuda:
+        return -F.max_pool2d(-grid[None], _CELLS_PER_WINDOW, 1, _CELLS_PER_WINDOW // 2)[0]
     side, grid = grid.shape[0], F.pad(grid, [_CELLS_PER_WINDOW // 2] * 4, value=torch.inf)
     for axis in (0, 1):
         shifted = (grid.narrow(axis, start, side) for start in range(_CELLS_PER_WINDOW))

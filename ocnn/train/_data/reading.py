@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,6 +20,8 @@ from ocnn.train._data.labels import NO_LABEL
 from ocnn.train._data.scales import Scales, convert_fields, scales_of
 from ocnn.train._data.units import check_convertible, declared, factors
 
+_BATCH_ROWS, _CACHED_ROWS = 500_000, 2**15
+
 Batch = dict[str, np.ndarray]
 Labels = Literal["none", "required", "any"]
 
@@ -31,8 +33,8 @@ class Area(NamedTuple):
     limit: float
     is_above: bool
 
-    def holds(self, xyz: np.ndarray) -> np.ndarray:
-        return (xyz[:, self.axis] >= self.limit) == self.is_above
+    def holds(self, xyz: Sequence[np.ndarray]) -> np.ndarray:
+        return (xyz[self.axis] >= self.limit) == self.is_above
 
 
 class BadLabelsError(ValueError):
@@ -44,15 +46,37 @@ class BadLabelsError(ValueError):
 class Rows(NamedTuple):
     """One batch of a file."""
 
-    records: np.ndarray
-    """Each row's "xyz" in the model's units, its "normals" and "features" if the model takes any,
-    and room for its "row" in the file and the index of its "class"."""
+    columns: dict[str, list[np.ndarray]]
+    """Those of "xyz" in the model's units, and of "normals" and "features" if it takes any."""
     kind: np.ndarray
     kinds: Kinds
     lacking: int
     """The number of rows that are not kept for lack of a value."""
     faulty: list[str]
     """The columns in which they lack it."""
+
+    def where(self, of_kind: torch.Tensor) -> np.ndarray:
+        """The rows whose kind is in that mask."""
+        return np.flatnonzero(of_kind.numpy().take(self.kind))
+
+    def records(self, rows: np.ndarray, **integers: np.ndarray) -> np.ndarray:
+        """Those rows, with the `columns` and with any `integers` that are given for all rows."""
+        layout = [(n, "f8" if n == "xyz" else "f4", (len(c),)) for n, c in self.columns.items()]
+        records = np.empty(
+            len(rows), layout + [(name, v.dtype, ()) for name, v in integers.items()]
+        )
+        # Each column is written across all records, so they are made as many as fit the cache.
+        for start in range(0, len(rows), _CACHED_ROWS):
+            block, chosen = (
+                records[start : start + _CACHED_ROWS],
+                rows[start : start + _CACHED_ROWS],
+            )
+            for name, columns in self.columns.items():
+                for position, values in enumerate(columns):
+                    block[name][:, position] = values.take(chosen)
+            for name, values in integers.items():
+                block[name] = values.take(chosen)
+        return records
 
 
 class Scan:
@@ -125,19 +149,19 @@ class Scan:
         """The fields that `rows` needs. It may run in other threads meanwhile."""
         names = [*XYZ, *self._normals, *self._features, *["withheld"] * is_las(self.path)]
         names += [self.code_field] if self.code_field else []
-        return self.file.batches(names, labels=self.label_field)
+        return self.file.batches(names, size=_BATCH_ROWS, labels=self.label_field)
 
     def rows(self, batch: Batch) -> Rows:
-        records = self._records(batch)
+        inputs = self._inputs(batch)
         has_values, faulty = self._rows_with_values(batch)
         is_there = batch["withheld"] == 0 if is_las(self.path) else True
         kept, lacking = has_values & is_there, int(np.count_nonzero(~has_values & is_there))
         if self.left_out:
-            kept = kept & ~self.left_out.holds(records["xyz"])
+            kept = kept & ~self.left_out.holds(inputs["xyz"])
         names = list(dict.fromkeys(filter(None, [self.label_field, self.code_field])))
         found = {name: self._whole_numbers(batch, name) for name in names}
         columns = [(index, len(values)) for values, index in found.values()]
-        is_scored = self.scored.holds(records["xyz"]) if self.scored else kept
+        is_scored = self.scored.holds(inputs["xyz"]) if self.scored else kept
         flags = kept.view(np.uint8) + 2 * is_scored.view(np.uint8)
         (flag, *indices), kind, counts = combinations([(flags, 4), *columns])
         values = {name: found[name][0][index] for name, index in zip(names, indices, strict=True)}
@@ -145,7 +169,7 @@ class Scan:
         if self.scored and labels is not None:
             labels = labels.where(flag > 1, NO_LABEL)
         kind = kind.astype(np.min_scalar_type(len(counts)))
-        return Rows(records, kind, Kinds(counts, flag % 2 == 1, labels, codes), lacking, faulty)
+        return Rows(inputs, kind, Kinds(counts, flag % 2 == 1, labels, codes), lacking, faulty)
 
     def own_scales(self, records: np.ndarray) -> Scales:
         """The scales of the file, judged from some of its kept rows."""
@@ -158,19 +182,17 @@ class Scan:
             convert_fields(records["features"], self.config.data.fields, own, self.scales)
         return records
 
-    def _records(self, batch: Batch) -> np.ndarray:
+    def _inputs(self, batch: Batch) -> dict[str, list[np.ndarray]]:
         groups = {"normals": self._normals, "features": self._features}
-        groups = {name: columns for name, columns in groups.items() if columns}
-        layout = [(name, "f4", (len(columns),)) for name, columns in groups.items()]
-        dtype = np.dtype([("xyz", "f8", (3,)), ("row", "i8"), *layout, ("class", "i4")])
-        records = np.empty(len(batch["x"]), dtype)
         with np.errstate(over="ignore", invalid="ignore"):
-            for name, columns in ({"xyz": [*XYZ]} | groups).items():
-                for position, column in enumerate(columns):
-                    records[name][:, position] = batch[column]
-            if self.factors != (1, 1, 1):
-                records["xyz"] *= self.factors
-        return records
+            xyz = [batch[axis].astype(np.float64, copy=False) for axis in XYZ]
+            xyz = [
+                v if factor == 1 else v * factor
+                for v, factor in zip(xyz, self.factors, strict=True)
+            ]
+        return {"xyz": xyz} | {
+            g: [batch[name] for name in names] for g, names in groups.items() if names
+        }
 
     def _rows_with_values(self, batch: Batch) -> tuple[np.ndarray, list[str]]:
         """The mask of the rows that have every value, and the columns that lack some."""
@@ -271,8 +293,7 @@ def read_whole(scan: Scan) -> Whole:
     tally, parts, kinds, is_single = Tally(scan.path), [], [], True
     for batch in scan.batches():
         tally.add(rows := scan.rows(batch))
-        kept = rows.kinds.kept.numpy()[rows.kind]
-        parts.append(rows.records if kept.all() else rows.records[kept])
+        parts.append(rows.records(kept := rows.where(rows.kinds.kept)))
         kinds.append(rows.kinds.take(torch.from_numpy(rows.kind[kept].astype(np.int64))))
         is_single &= np.result_type(np.float32, *(batch[axis] for axis in XYZ)) == np.float32
     tally.check()

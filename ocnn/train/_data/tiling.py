@@ -65,56 +65,48 @@ class Grid(NamedTuple):
 
     def tile_at(self, values: np.ndarray) -> np.ndarray:
         """The column or the row of the tile at each coordinate."""
-        if math.isinf(self.size):
-            return np.zeros(np.shape(values))
         return np.floor((values - self.origin) / self.size)
 
-    def split(self, xyz: np.ndarray) -> Split:
-        """Within a tile, the rows keep their order."""
-        if not len(xyz):
+    def split(self, x: np.ndarray, y: np.ndarray) -> Split:
+        """Each tile has its own rows in their order, and then those of its margin."""
+        if not len(x):
             return Split([], [], np.empty(0, np.int64), np.empty(0, bool))
-        (columns, along_x), (lines, along_y) = (self._axis(xyz[:, axis].copy()) for axis in (0, 1))
-        tiles, rows = [], []
-        for (x, x_own, x_is_in), (y, y_own, y_is_in) in itertools.product(along_x, along_y):
-            found = np.flatnonzero(x_is_in & y_is_in)
-            if len(found) < len(xyz):
-                x, y, x_own, y_own = (values.take(found) for values in (x, y, x_own, y_own))
-            tiles.append(x * len(lines) + y)
-            rows.append(2 * found + (x_own & y_own))
-        keys, marked = np.concatenate(tiles), np.concatenate(rows)
-        bits = (2 * len(xyz)).bit_length()
-        if len(columns) * len(lines) <= 2 ** (63 - bits):
-            packed = np.sort(keys << bits | marked)  # Several times as fast as an argsort.
-            keys, marked = packed >> bits, packed & (2**bits - 1)
-        else:
-            order = np.lexsort((marked, keys))
-            keys, marked = keys[order], marked[order]
-        starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
-        x, y = np.divmod(keys[starts], len(lines))
-        names = list(zip(columns[x].tolist(), lines[y].tolist(), strict=True))
-        return Split(
-            names, np.diff(starts, append=len(keys)).tolist(), marked >> 1, marked & 1 == 1
+        (columns, own_x, *span_x), (lines, own_y, *span_y) = self._axis(x), self._axis(y)
+        # Keys of 16 bits are sorted in linear time.
+        dtype = np.min_scalar_type(len(columns) * len(lines))
+        keys, rows = [own_x.astype(dtype) * len(lines) + own_y.astype(dtype)], [np.arange(len(x))]
+        near = np.flatnonzero((span_x[0] != span_x[1]) | (span_y[0] != span_y[1]))
+        own, (left, right, bottom, top) = (
+            keys[0].take(near),
+            (v.take(near) for v in span_x + span_y),
         )
+        steps = (range(int(span.max(initial=-1)) + 1) for span in (right - left, top - bottom))
+        for across, up in itertools.product(*steps):
+            key = (left + across).astype(dtype) * len(lines) + (bottom + up).astype(dtype)
+            found = np.flatnonzero((left + across <= right) & (bottom + up <= top) & (key != own))
+            keys.append(key.take(found))
+            rows.append(near.take(found))
+        joined = np.concatenate(keys)
+        order = joined.argsort(kind="stable")
+        joined = joined.take(order)
+        starts = np.flatnonzero(np.r_[True, joined[1:] != joined[:-1]])
+        column, line = np.divmod(joined[starts], len(lines))
+        names = list(zip(columns[column].tolist(), lines[line].tolist(), strict=True))
+        counts = np.diff(starts, append=len(order)).tolist()
+        return Split(names, counts, np.concatenate(rows).take(order), order < len(x))
 
-    def _axis(self, values: np.ndarray) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:
-        """The indices of the tiles along one axis, and the first, second, ... that sees each row.
-
-        Each is its position among the indices, whether it is the row's own, and if it exists.
-        """
-        own, first, last = (
-            self.tile_at(values + shift) for shift in (0, -self.margin, self.margin)
-        )
-        seen = [first + step for step in range(int((last - first).max()) + 1)]
-        low, high = first.min(), last.max()
-        if high - low < len(values) and max(-low, high) < 2**52:
-            indices = np.arange(low, high + 1)
-            places = [(index - low).astype(np.int64) for index in seen]
-        else:
-            indices = np.unique(seen)
-            places = [indices.searchsorted(index) for index in seen]
-        # Beyond 2^53, adding a step may not lead to another tile.
-        exists = [(i <= last) & (step == 0 or i != seen[step - 1]) for step, i in enumerate(seen)]
-        return indices, list(zip(places, (index == own for index in seen), exists, strict=True))
+    def _axis(self, values: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The tiles along an axis, and each row's own, first and last among them."""
+        places, reach = (values - self.origin) / self.size, self.margin / self.size
+        low, high = np.floor([places.min() - reach, places.max() + reach])
+        if high - low < min(len(values), 2**15) and max(-low, high) < 2**31:
+            places -= low  # Cutting off the fraction now rounds down.
+            found = (places, places - reach, places + reach) if reach else (places,) * 3
+            return np.arange(low, high + 2), *(each.astype(np.int32) for each in found)
+        own, first, last = (np.floor(places + shift) for shift in (0, -reach, reach))
+        steps = range(math.ceil(2 * reach) + 1)
+        indices = np.unique([own, last, *(np.minimum(first + step, last) for step in steps)])
+        return indices, *(indices.searchsorted(each) for each in (own, first, last))
 
 
 def tiles(xyz: Tensor, config: Config) -> Iterator[tuple[Tensor | slice, Tensor | slice]]:
@@ -132,7 +124,7 @@ def tiles(xyz: Tensor, config: Config) -> Iterator[tuple[Tensor | slice, Tensor 
     if is_one_tile:
         split = Split([], [count], np.arange(count), np.ones(count, bool))
     else:
-        split = grid.split(values)
+        split = grid.split(values[:, 0], values[:, 1])
     ends = np.cumsum(split.counts)[:-1]
     for rows, core in zip(np.split(split.rows, ends), np.split(split.is_core, ends), strict=True):
         order = np.arange(len(rows)) if len(rows) <= most else scatter(values[rows]).argsort()

@@ -5,6 +5,7 @@ reason, and `record_name` is the name of an input's record in the journal. `read
 function that begins the work on each of this process's inputs.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -68,11 +69,12 @@ class Segmenting:
 
     def _read(self, segmenter: Segmenter, source: Path, content: Callable[[], str]) -> Work:
         try:
-            origin, destination = source_of(source, content()), self._destinations[source]
+            destination = self._destinations[source]
             # An input is refused before time is spent on it, or any of its files is written.
             picture = [preview_path(destination)] * self._copier.preview
             for path in () if self._overwrite else (*self._files_of_result(source), *picture):
-                check_replaceable(path, origin)
+                if os.path.lexists(path):
+                    check_replaceable(path, source_of(source, content()))
         except Exception:
             segmenter.skip(source)
             raise
@@ -81,7 +83,7 @@ class Segmenting:
             warnings.warn(f"{error} Its labels are not scored.", stacklevel=2)
 
         def finish(tiles_done: Iterator[int]) -> Outcome:
-            with sparing_others(self._overwrite, origin):
+            with sparing_others(self._overwrite, source_of(source, content())):
                 return self._copier.write(labelled, tiles_done, destination)
 
         return Work(steps, finish)

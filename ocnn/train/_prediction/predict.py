@@ -220,11 +220,11 @@ def _run(
 
     def read_and_record(source: Path) -> Work:
         name, work = job.record_name(source), read(source, partial(journal.content_of, source))
-        made_from = journal.made_from(source)
 
         def finish(steps: Iterator[Any]) -> Outcome:
             # If this job is killed, an old record must not vouch for its result.
             journal.forget(name)
+            made_from = journal.made_from(source)
             outcome = work.finish(steps)
             journal.add(name, made_from, outcome)
             return outcome

@@ -3,6 +3,7 @@
 import array
 import errno
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 _SMALL = 2 * 2**20
+# The system takes about a second to free 4 GB, which must not hold up the network.
+_SLOW_TO_FREE = 2**28
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _Segment = np.ndarray | tuple[int, np.dtype]
@@ -38,7 +41,9 @@ class Buckets:
         return len(self._runs)
 
     def __del__(self) -> None:
-        if self._file:
+        if self._file and self._end > _SLOW_TO_FREE and not sys.is_finalizing():
+            threading.Thread(target=self._file.close).start()
+        elif self._file:
             self._file.close()
 
     def store(self, rows: np.ndarray) -> _Segment:

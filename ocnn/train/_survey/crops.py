@@ -104,7 +104,7 @@ class LabelledCrops(Dataset[Points]):
     def _sort_into_cells(self, number: int, file: Tiled, cells: dict[Cell, np.ndarray]) -> None:
         classes = len(self.config.data.classes)
         for piece in (part for tile in file.tiles for part in file.pieces(tile, _PIECE_ROWS)):
-            split = self._grid.split(piece["xyz"])
+            split = self._grid.split(*piece["xyz"].T[:2])
             piece, keys = piece.take(split.rows), [(number, *cell) for cell in split.tiles]
             self._buckets.assign(self._buckets.store(piece), keys, split.counts)
             groups = np.split(piece["class"] - IGNORED, np.cumsum(split.counts)[:-1])

@@ -29,7 +29,7 @@ MARGIN, CONTEXT = -1, -2
 
 _SAMPLED_ROWS = _PATCH_ROWS = 1_000_000
 _MOST_TILES = 200_000
-_THREADS = 4
+_THREADS = 6
 
 Sees = Callable[[Kinds], Tensor]
 
@@ -130,31 +130,31 @@ class Tiled:
         return map_ahead(spill, read_ahead(numbered()), _THREADS)
 
     def _spill(self, scan: Scan, start: int, rows: Rows) -> _Batch:
-        records, labels = rows.records, rows.kinds.labels
-        self.dtype = records.dtype
-        records["row"] = np.arange(start, start + len(records)) if scan is self.scan else CONTEXT
-        records["class"] = IGNORED
-        if labels is not None and scan.has_truth:
-            records["class"] = to_indices(labels, scan.config.data).numpy().take(rows.kind)
-        if not (is_seen := self.sees(rows.kinds).numpy()).all():
-            records = records.take(np.flatnonzero(is_seen.take(rows.kind)))
-        split = self.grid.split(records["xyz"])
-        ordered = records.take(split.rows)
-        ordered["row"][~split.is_core] = MARGIN
+        numbers, classes = np.arange(start, start + len(rows.kind)), np.full(1, IGNORED, np.int32)
+        if rows.kinds.labels is not None and scan.has_truth:
+            classes = to_indices(rows.kinds.labels, scan.config.data).int().numpy()
+        if scan is not self.scan:
+            numbers[:] = CONTEXT
+        integers = {"row": numbers, "class": classes.take(rows.kind, mode="clip")}
+        seen, xyz = rows.where(self.sees(rows.kinds)), rows.columns["xyz"]
+        if len(seen) < len(numbers):
+            xyz = [values.take(seen) for values in xyz]
+        split = self.grid.split(xyz[0], xyz[1])
+        records = rows.records(seen.take(split.rows), **integers)
         firsts = np.cumsum([0, *split.counts])[:-1]
-        has_core = np.logical_or.reduceat(split.is_core, firsts) if split.tiles else split.is_core
-        segment, sample = self._buckets.store(ordered), records
+        records["row"][np.flatnonzero(~split.is_core)] = MARGIN
+        self.dtype = records.dtype
         if (share := _SAMPLED_ROWS / max(scan.file.stated_count, 1)) < 1:
             random = np.random.default_rng(start)
-            chosen = random.choice(len(records), int(np.ceil(share * len(records))), replace=False)
-            sample = records.take(np.sort(chosen))
-        ends = [(x.min(initial=np.inf), x.max(initial=-np.inf)) for x in records["xyz"].T]
+            seen = np.sort(random.choice(seen, int(np.ceil(share * len(seen))), replace=False))
         return _Batch(
-            rows._replace(records=records[:0].copy()),
-            functools.partial(self._buckets.assign, segment, split.tiles, split.counts),
-            list(itertools.compress(split.tiles, has_core)),
-            np.transpose(ends),
-            sample,
+            rows._replace(columns={}),
+            functools.partial(
+                self._buckets.assign, self._buckets.store(records), split.tiles, split.counts
+            ),
+            list(itertools.compress(split.tiles, split.is_core[firsts])),
+            np.transpose([(v.min(initial=np.inf), v.max(initial=-np.inf)) for v in xyz]),
+            rows.records(seen, **integers),
         )
 
     def _add(self, batch: _Batch) -> None:

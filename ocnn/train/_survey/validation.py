@@ -116,13 +116,13 @@ def choose_area(path: Path, config: Config, scales: Scales) -> Area:
         assert rows.kinds.labels is not None
         indices = to_indices(rows.kinds.labels, config.data).where(rows.kinds.kept, IGNORED).numpy()
         chosen = np.flatnonzero(indices[rows.kind] != IGNORED)[::step]
-        places.append(rows.records["xyz"][chosen])
+        places.append(rows.records(chosen)["xyz"])
         labels.append(indices[rows.kind[chosen]])
     xyz, classes = np.concatenate(places), np.concatenate(labels)
     totals, ranked = np.bincount(classes), []
     for axis, is_above in itertools.product((0, 1), (True, False)) if len(xyz) else ():
         limit = float(np.quantile(xyz[:, axis], 1 - share if is_above else share))
-        is_held = (area := Area(axis, limit, is_above)).holds(xyz)
+        is_held = (area := Area(axis, limit, is_above)).holds(list(xyz.T))
         if is_held.any() and not is_held.all():
             held = np.bincount(classes[is_held], minlength=len(totals))[totals > 0]
             shares = held / totals[totals > 0]

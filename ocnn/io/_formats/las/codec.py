@@ -5,9 +5,11 @@ record gives the version of each.
 """
 
 import contextlib
+import functools
+import operator
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -21,6 +23,13 @@ _OLD_WAVE_PACKET, _WAVE_PACKET = 9, 13
 _WAVE_PACKET_BYTES = 29
 _CHANNEL_BYTE, _CHANNEL_BITS = 15, 0b110000
 _STEP_POINTS = 50_000
+# Those that a model usually reads. The point formats from 6 on compress each layer by itself.
+_LAYER_OF = {
+    **dict.fromkeys(("x", "y", "return_number", "number_of_returns"), "XY_RETURNS_CHANNEL"),
+    **dict.fromkeys(("red", "green", "blue"), "RGB"),
+    **{name: name.upper() for name in ("z", "intensity", "classification")},
+    "withheld": "FLAGS",
+}
 
 
 class Item(NamedTuple):
@@ -101,6 +110,13 @@ def finish_wave_packets(stream: BinaryIO, header: Any, checksum: int) -> None:
             "a LAZ copy would corrupt its waveform fields, since the library lazrs cannot compress "
             "those of several scanner channels. Write the copy as .las."
         )
+
+
+def layers_of(dimensions: Iterable[str] | None) -> int:
+    """lazrs's flags for the layers that hold these of laspy's dimensions, or with None for all."""
+    names = {_LAYER_OF.get(name, "ALL") for name in (["all"] if dimensions is None else dimensions)}
+    flags = (getattr(require("lazrs", "io"), f"SELECTIVE_DECOMPRESS_{name}") for name in names)
+    return functools.reduce(operator.or_, flags, 0)
 
 
 def _with_versions(description: bytes, versions: list[int]) -> bytes:

@@ -63,7 +63,7 @@ def _write_points(writer: Any, source: Source, dimensions: list[str], labels: La
         return batch
 
     checksum = 0
-    for batch in map(labelled, read_ahead(source.batches(BATCH_POINTS))):
+    for batch in read_ahead(map(labelled, read_ahead(source.batches(BATCH_POINTS // 2)))):
         writer.write_points(batch)
         checksum = wave_checksum(_rows(batch), batch.point_format, checksum)
     labels.finish()

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,8 +22,9 @@ _PIPE_BYTES = 1 << 20
 class Filter:
     """The running program, with the methods of the objects of lazrs that it stands for."""
 
-    def __init__(self, process: subprocess.Popen[bytes], path: Path) -> None:
-        self._process, self._path = process, path
+    def __init__(self, process: subprocess.Popen[bytes], path: Path, sender: Executor) -> None:
+        self._process, self._path, self._sender = process, path, sender
+        self._sending: Future[int] | None = None
 
     def decompress_many(self, rows: Any) -> None:
         pipe: Any = self._process.stdout
@@ -31,15 +33,17 @@ class Filter:
             raise undecodable(failure["cause"], *failure["span"])
 
     def compress_many(self, rows: Any) -> None:
+        """Returns while `rows` are being sent, so they must not be changed afterwards."""
         assert self._process.stdin is not None
-        try:
-            self._process.stdin.write(rows)
-        except BrokenPipeError:
+        if self._sending and self._sending.exception():
             self.done()
+        self._sending = self._sender.submit(self._process.stdin.write, rows)
 
     def done(self) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
+            if self._sending:
+                self._sending.result()
             self._process.stdin.close()
         if self._process.wait():
             with writing(self._path):
@@ -59,22 +63,30 @@ class Filter:
 
 
 @contextlib.contextmanager
-def running(action: str, file: BinaryIO, path: Path, record: bytes, count: int) -> Iterator[Filter]:
-    """Starts to "decode" or "encode" `count` points at the present place in `file`."""
+def running(
+    action: str, file: BinaryIO, path: Path, record: bytes, count: int, layers: int = 0
+) -> Iterator[Filter]:
+    """Starts to "decode" or "encode" `count` points at the present place in `file`.
+
+    `layers` are lazrs's flags for those that are decoded.
+    """
     folder = Path(inspect.getfile(require("lazrs", "io"))).parents[1]
     program = Path(__file__).with_name("laz_filter.py")
     ends = (file, subprocess.PIPE) if action == "decode" else (subprocess.PIPE, file)
+    arguments = map(str, [program, folder, action, record.hex(), count, layers])
     process = subprocess.Popen(
-        [sys.executable, "-S", "-P", str(program), str(folder), action, record.hex(), str(count)],
+        [sys.executable, "-S", "-P", *arguments],
         stdin=ends[0],
         stdout=ends[1],
         stderr=subprocess.PIPE,
     )
+    sender = ThreadPoolExecutor(1, "ocnn")
     try:
         _widen(process.stdin or process.stdout)
-        yield Filter(process, path)
+        yield Filter(process, path, sender)
     finally:
         process.kill()
+        sender.shutdown()
         # Closing tries to send what is left in the buffer.
         with contextlib.suppress(BrokenPipeError), process:
             pass

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ocnn._support import require
+from ocnn._support import read_ahead, require
 from ocnn.io._core import (
     Fields,
     Request,
@@ -24,7 +24,7 @@ from ocnn.io._core import (
 from ocnn.io._formats.las import parallel
 from ocnn.io._formats.las.checks import check_header, check_points, decoding, undecodable
 from ocnn.io._formats.las.chunks import Chunk, check_chunks, is_intact
-from ocnn.io._formats.las.codec import check_version_4, for_lazrs
+from ocnn.io._formats.las.codec import check_version_4, for_lazrs, layers_of
 from ocnn.io._formats.las.extra_bytes import Descriptor, describe
 from ocnn.io._formats.las.records import (
     COUNTS,
@@ -37,6 +37,7 @@ from ocnn.io._formats.las.records import (
 )
 
 _COMPRESSED = 0x80
+_CHECKED_STEP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +73,11 @@ class Source:
             ends if np.isfinite(ends).all() and ends.any() and (ends[0] <= ends[1]).all() else None
         )
 
-    def batches(self, size: int) -> Iterator[Any]:
-        """laspy's records, of which there is at least one."""
+    def batches(self, size: int, dimensions: list[str] | None = None) -> Iterator[Any]:
+        """laspy's records, at least one. Only the `dimensions` that are named need be right."""
         laspy, header = require("laspy", "io"), self.header
         dtype, trusts_bounds = header.point_format.dtype(), bool(self.chunks)
-        with self._decoder() as decode:
+        with self._decoder(dimensions and ["z", *dimensions]) as decode:
             for start in range(0, max(header.point_count, 1), size):
                 points = np.empty(min(size, header.point_count - start), dtype)
                 if len(points):
@@ -96,13 +97,14 @@ class Source:
         return None if value is None else _element(batch.array[field.dimension], field) == value
 
     @contextlib.contextmanager
-    def _decoder(self) -> Iterator[Any]:
+    def _decoder(self, dimensions: list[str] | None) -> Iterator[Any]:
         """Yields a function that fills its bytes with the points from `start` to `end`."""
         count, is_chunked = self.header.point_count, self.chunks and self.chunks[0].size
         with self.path.open("rb") as file:
             file.seek(self.header.offset_to_point_data)
             if is_chunked and count >= parallel.FEWEST_POINTS:
-                with parallel.running("decode", file, self.path, self.description, count) as other:
+                points = self.description, count, layers_of(dimensions)
+                with parallel.running("decode", file, self.path, *points) as other:
                     yield lambda rows, start, end: other.decompress_many(rows)
                 return
             with decoding():
@@ -124,9 +126,10 @@ class Source:
         with np.errstate(all="ignore"):
             stored = np.sort((bounds - self.header.offsets) / self.header.scales, 0)
         for axis, low, high in zip("XYZ", stored[0] - 1, stored[1] + 1, strict=True):
-            values = np.ascontiguousarray(points[axis])
+            # Damage spoils the rest of its chunk, so it shows in a few of the points.
+            values = points[axis][::_CHECKED_STEP].copy()
             if values.min() < low or values.max() > high:
-                return int(((values < low) | (values > high)).argmax())
+                return _CHECKED_STEP * int(((values < low) | (values > high)).argmax())
         return None
 
     def _check_chunk_of(self, row: int) -> None:
@@ -146,7 +149,8 @@ def stream(path: Path, request: Request) -> Stream:
 
 def _batches(source: Source, selection: Selection) -> Iterator[Fields]:
     too_long, with_gaps = set[str](), set[str]()
-    for batch in source.batches(selection.size):
+    dimensions = [source.fields[name].dimension for name in selection.names]
+    for batch in read_ahead(source.batches(selection.size, dimensions)):
         fields = {}
         for name in selection.names:
             field = source.fields[name]
