@@ -1,7 +1,7 @@
 """Working ahead in other threads, with a bounded number of results in memory."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
         pool.shutdown(cancel_futures=True)
 
 
-def read_ahead(items: Iterable[T]) -> Generator[T, None, None]:
+def read_ahead(items: Iterable[T]) -> Iterator[T]:
     """The `items`, of which another thread makes the next while the caller has one."""
     iterator = iter(items)
     with ThreadPoolExecutor(1, "ocnn") as pool:

@@ -55,6 +55,7 @@ class PointFile:
             self._stream = stream or self._format.open(path, request)
         self.fields = tuple(self._stream.names)
         self.stated_count = self._stream.rows
+        self._sound_fields: set[str] = set()
         for axis in XYZ:
             self.numeric_field(axis)
 
@@ -211,6 +212,7 @@ class PointFile:
         with naming_errors(self.path):
             for batch in self._stream.batches(selection):
                 yield {n: v.astype(v.dtype.newbyteorder("="), copy=False) for n, v in batch.items()}
+        self._sound_fields.update(selection.names)
 
     def _with(self, table: Table) -> "PointFile":
         return PointFile(self.path, self._request, stream_of(table))

@@ -225,7 +225,9 @@ def _copy(
             file.check_unchanged()
 
     field = field or usual_label_field(destination)
-    labels = LabelStream(dataclasses.replace(sample, field=field, columns=columns), all_batches())
+    sample = dataclasses.replace(sample, field=field, columns=columns)
+    sound_fields = set(file._sound_fields if isinstance(file, PointFile) else ())
+    labels = LabelStream(sample, all_batches(), sound_fields)
     with naming_errors(source):
         if sample.confidence is not None and canonical(field) == CONFIDENCE:
             raise ValueError(f"the labels cannot share the field {CONFIDENCE!r}. Name another.")

@@ -172,3 +172,44 @@ def test_damaged_coordinates_are_never_read_and_their_place_is_named(tmp_path, c
     # Stale bounds are no damage.
     source.write_bytes(content[:179] + np.arange(6.0)[::-1].tobytes() + content[227:])
     np.testing.assert_array_equal(read_fields(source)["x"], truth["x"])
+
+
+@pytest.mark.parametrize(("point_format", "count"), [(6, 1), (7, CHUNK), (8, 2 * CHUNK + 7)])
+def test_a_file_that_was_read_gets_only_its_classes_compressed_again(
+    tmp_path, monkeypatch, point_format, count
+):
+    las, random = (
+        laspy.read(flight(tmp_path / "a.laz", count, point_format)),
+        np.random.default_rng(1),
+    )
+    las.add_extra_dim(laspy.ExtraBytesParams("height", "f4"))
+    for name, most in {"return_number": 4, "number_of_returns": 4, "scanner_channel": 4}.items():
+        las[name] = random.integers(0, most, count)
+    las.gps_time, las.height, las.classification = (
+        random.random(count),
+        las.z,
+        random.integers(0, 9, count),
+    )
+    las.write(tmp_path / "a.laz")
+    # The second chunk has only one class, and so no layer for them.
+    labels = np.where(np.arange(count) // CHUNK == 1, 200, random.integers(0, 256, count))
+    expected = write_labels(tmp_path / "a.laz", tmp_path / "whole.laz", labels)
+    monkeypatch.setattr(parallel, "FEWEST_POINTS", 1)
+    monkeypatch.setattr("ocnn.io._formats.las.copying._write_points", None)
+    opened = open_points(tmp_path / "a.laz")
+    list(opened.batches(["x", "y", "z"]))
+    copy = write_label_batches(opened, tmp_path / "b.laz", [labels])
+    assert copy.read_bytes() == expected.read_bytes()
+    np.testing.assert_array_equal(laspy.read(copy).classification, labels)
+
+
+def test_such_a_copy_does_not_pass_on_damage_in_another_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel, "FEWEST_POINTS", 1)
+    content = flight(tmp_path / "a.laz", CHUNK).read_bytes()
+    at = int(0.8 * len(content))  # The intensities are the last third.
+    (tmp_path / "a.laz").write_bytes(content[:at] + bytes(64) + content[at + 64 :])
+    opened = open_points(tmp_path / "a.laz")
+    list(opened.batches(["x", "y", "z"]))
+    with pytest.raises(ValueError, match="points 1 to 50,000 cannot be decoded"):
+        write_label_batches(opened, tmp_path / "b.laz", [np.ones(CHUNK)])
+    assert not (tmp_path / "b.laz").exists()

@@ -71,10 +71,13 @@ class LabelStream:
 
     Attributes:
         sample: Every label that may occur, from which the types of the fields are chosen.
+        sound_fields: Those of the source that the caller has read to their end without an error.
     """
 
-    def __init__(self, sample: NewLabels, batches: Iterable[NewLabels]) -> None:
-        self.sample = sample
+    def __init__(
+        self, sample: NewLabels, batches: Iterable[NewLabels], sound_fields: set[str]
+    ) -> None:
+        self.sample, self.sound_fields = sample, sound_fields
         self._batches, self._taken = iter(batches), 0
         self._rest = sample.rows(slice(0))
 

@@ -14,8 +14,14 @@ from ocnn.octree import Octree, Points, merge_points
 from ocnn.octree._cells import UNIT_BOX
 from ocnn.train._config import Config
 from ocnn.train._data import clip_to_cube, to_cube
-from ocnn.train._export.example import invented_cloud
-from ocnn.train._tasks import Classification, Segmentation, Task, find_checkpoint, load_task
+from ocnn.train._tasks import (
+    Classification,
+    Segmentation,
+    Task,
+    find_checkpoint,
+    invented_cloud,
+    load_task,
+)
 
 
 def export(

@@ -4,14 +4,12 @@ Three threads share the work: one reads the next file, the caller's runs the net
 what the network has finished.
 """
 
-import contextlib
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ocnn._support import read_ahead
 from ocnn.train._data import UnsuitableError
 from ocnn.train._prediction.outcome import Outcome, reason
 from ocnn.train._prediction.progress import Progress
@@ -30,9 +28,15 @@ class Work(NamedTuple):
 
 
 def work_through(
-    sources: Sequence[Path], read: Callable[[Path], Work], progress: Progress
+    sources: Sequence[Path],
+    read: Callable[[Path], Work],
+    progress: Progress,
+    warm_up: Callable[[Path], None],
 ) -> Iterator[tuple[Path, Outcome]]:
-    """Yields the outcome of each of `sources`. After Ctrl-C too, a file is written whole or not."""
+    """Yields the outcome of each of `sources`. After Ctrl-C too, a file is written whole or not.
+
+    `warm_up` runs while the first is being read, and is given its path.
+    """
 
     def attempt(source: Path) -> Work | Outcome:
         try:
@@ -51,11 +55,16 @@ def work_through(
     pending: list[tuple[Path, Future[Outcome]]] = []
     with (
         ThreadPoolExecutor(1, "ocnn") as writer,
-        contextlib.closing(read_ahead(map(attempt, sources))) as works,
+        ThreadPoolExecutor(1, "ocnn") as reader,
         progress,
     ):
         try:
-            for source, work in zip(sources, works, strict=True):
+            ahead = [reader.submit(attempt, source) for source in sources[:1]]
+            for source in sources[:1]:
+                warm_up(source)
+            for number, source in enumerate(sources, start=1):
+                work = ahead.pop().result()
+                ahead += [reader.submit(attempt, s) for s in sources[number : number + 1]]
                 steps, last = queue.SimpleQueue[Any](), _END
                 try:
                     pending.append((source, writer.submit(finish, source, work, steps)))

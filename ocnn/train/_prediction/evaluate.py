@@ -129,7 +129,7 @@ def evaluate(
             segmenter = Segmenter(labeller, own, places, progress, partial(_score_within, area))
             read = partial(_score_scene, segmenter, names, pictures, overwrite)
         with labeller.running(cuda_graphs):
-            found = merged(dict(work_through(own, read, progress)), team)
+            found = merged(dict(work_through(own, read, progress, labeller.warm_up)), team)
 
         outcomes = {source: found[source] for source in names}
         evaluation = summarise(

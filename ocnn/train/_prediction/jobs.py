@@ -47,6 +47,7 @@ class Segmenting:
         overwrite: bool,
     ) -> None:
         self._copier, self._folder, self._overwrite = copier, folder, overwrite
+        self.labeller = copier.labeller
         self._destinations = {s: folder / copy_name(name, suffix) for s, name in names.items()}
         self.refused = refused_copies(self._destinations)
         # Writing would refuse these too, but only after the network has run on each.
@@ -59,7 +60,7 @@ class Segmenting:
 
     def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
         segmenter = Segmenter(
-            self._copier.labeller,
+            self.labeller,
             own,
             neighbours,
             progress,
@@ -136,7 +137,7 @@ class Segmenting:
         return bool(error <= _ROUNDING * np.ptp(ends, axis=0).max())
 
     def _coordinates(self, path: Path) -> Iterator[np.ndarray]:
-        columns = columns_for(path, self._copier.labeller.config.data)
+        columns = columns_for(path, self.labeller.config.data)
         file = ocnn.io.open_points(path, columns=columns)
         for batch in file.batches(XYZ):
             xyz = np.stack(list(batch.values()), 1, dtype=np.float64)
@@ -147,12 +148,12 @@ class Classifying:
     """A job that writes one table for all inputs."""
 
     def __init__(self, labeller: Labeller, folder: Path, names: dict[Path, Path]) -> None:
-        self._labeller, self._table = labeller, PredictionTable(folder, names)
+        self.labeller, self._table = labeller, PredictionTable(folder, names)
         self.refused: dict[Path, str] = {}
 
     def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
         """It refuses no input, since a table that is in the way is kept under another name."""
-        return lambda source, content: self._labeller.classify(source, progress)
+        return lambda source, content: self.labeller.classify(source, progress)
 
     def result(self, source: Path) -> Path:
         return self._table.path
@@ -167,7 +168,7 @@ class Classifying:
         for source, outcome in outcomes.items():
             if outcome.choice:
                 index, probability = outcome.choice
-                self._table.add(source, self._labeller.names[index], probability)
+                self._table.add(source, self.labeller.names[index], probability)
         self._table.write()
 
 

@@ -17,9 +17,18 @@ from ocnn.train._data import Kinds, Scales, Scan, UnsuitableError, read_whole
 from ocnn.train._prediction.batch import Work
 from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.progress import Progress
-from ocnn.train._prediction.team import Team
+from ocnn.train._prediction.team import Team, size_of
 from ocnn.train._survey import Neighbours
-from ocnn.train._tasks import Classification, Segmentation, Task, graphed_network, load_task
+from ocnn.train._tasks import (
+    Classification,
+    Segmentation,
+    Task,
+    graphed_network,
+    invented_cloud,
+    load_task,
+)
+
+_LARGE_BYTES = 20 * 2**20
 
 Keep = Iterable[int | str] | int | str
 
@@ -76,6 +85,13 @@ class Labeller:
         enabled = self.config.train.cuda_graphs if cuda_graphs is None else cuda_graphs
         with graphed_network(self.task, enabled):
             yield
+
+    def warm_up(self, first: Path) -> None:
+        """Loads the kernels, which takes a second, while a large `first` file is being read."""
+        if self.task.on_gpu and not self.is_classifier and size_of(first) > _LARGE_BYTES:
+            # A fault of the model's shows again with the file, and is then reported with its name.
+            with contextlib.suppress(ValueError, RuntimeError):
+                self.task.predict(invented_cloud(self.task))
 
     def find_neighbours(self, sources: Sequence[Path], lends: bool) -> Neighbours:
         """Every process must call this."""

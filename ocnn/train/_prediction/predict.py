@@ -233,7 +233,7 @@ def _run(
 
     outcomes: dict[Path, Outcome] = {}
     try:
-        outcomes.update(work_through(own, read_and_record, progress))
+        outcomes.update(work_through(own, read_and_record, progress, job.labeller.warm_up))
         outcomes = merged(outcomes, team)
     finally:
         # After Ctrl-C too, the rows of the finished files are worth having.

@@ -29,7 +29,7 @@ MARGIN, CONTEXT = -1, -2
 
 _SAMPLED_ROWS = _PATCH_ROWS = 1_000_000
 _MOST_TILES = 200_000
-_THREADS = 6
+_THREADS = 8
 
 Sees = Callable[[Kinds], Tensor]
 

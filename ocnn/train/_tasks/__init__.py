@@ -3,6 +3,7 @@
 from ocnn.train._tasks.checkpoint import BEST_NAME, LAST_NAME, find_checkpoint, read_checkpoint
 from ocnn.train._tasks.classification import Classification
 from ocnn.train._tasks.divergence import check_scores, diverged, has_finite_weights
+from ocnn.train._tasks.example import invented_cloud
 from ocnn.train._tasks.graphs import graphed_network
 from ocnn.train._tasks.identity import check_class, describe_class
 from ocnn.train._tasks.labelling import LabellingTask
@@ -29,6 +30,7 @@ __all__ = [
     "graphed_network",
     "has_finite_weights",
     "in_eval_mode",
+    "invented_cloud",
     "is_stock_model",
     "load_task",
     "point_spacing",

@@ -53,8 +53,7 @@ def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[Chun
         offset += size
 
     if compressor == _LAYERED_COMPRESSOR:
-        layers = sum(_LAYERS.get(item.kind, item.size) for item in items_of(description))
-        layout = f"<{vlr.item_size()}xI{layers}I"
+        layout = f"<{vlr.item_size()}xI{layer_count(description)}I"
         counts = [_count_layered(stream, offset, size, layout) for offset, size, _ in filled]
     else:
         counts = [capacity for *_, capacity in filled]
@@ -69,6 +68,11 @@ def check_chunks(stream: BinaryIO, header: Any, description: bytes) -> list[Chun
             )
     check_rows(count, "points", sum(counts))
     return [Chunk(n, at, size) for n, (at, size, _) in zip(counts, filled, strict=True)]
+
+
+def layer_count(description: bytes) -> int:
+    """The layers of a chunk, in the point formats from 6 on."""
+    return sum(_LAYERS.get(item.kind, item.size) for item in items_of(description))
 
 
 def is_intact(stream: BinaryIO, chunk: Chunk, description: bytes) -> bool:

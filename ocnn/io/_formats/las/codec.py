@@ -112,6 +112,11 @@ def finish_wave_packets(stream: BinaryIO, header: Any, checksum: int) -> None:
         )
 
 
+def has_own_layer(dimension: str) -> bool:
+    """Whether `layers_of` knows the layer, and does not answer with all."""
+    return dimension in _LAYER_OF
+
+
 def layers_of(dimensions: Iterable[str] | None) -> int:
     """lazrs's flags for the layers that hold these of laspy's dimensions, or with None for all."""
     names = {_LAYER_OF.get(name, "ALL") for name in (["all"] if dimensions is None else dimensions)}

@@ -16,6 +16,7 @@ from ocnn.io._formats.las.checks import blocks, unpack
 from ocnn.io._formats.las.codec import finish_wave_packets, wave_checksum
 from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
 from ocnn.io._formats.las.reading import Field, Source, dimension_of, examine, set_extra_bytes
+from ocnn.io._formats.las.reclassifying import can_reclassify, reclassify
 from ocnn.io._formats.las.waveforms import copy_waveforms, external_waveforms
 from ocnn.io._formats.las.writing import check_fit, open_writer
 
@@ -34,8 +35,11 @@ def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     # laspy leaves room for the records, which replace these blanks once it has finished.
     header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
     with replacing(destination) as stream:
-        with open_writer(stream, header, destination, original.header.point_count) as writer:
-            checksum = _write_points(writer, original, dimensions, labels)
+        if can_reclassify(original, destination, dimensions, labels):
+            writer, checksum = reclassify(stream, header, destination, original, labels), 0
+        else:
+            with open_writer(stream, header, destination, original.header.point_count) as writer:
+                checksum = _write_points(writer, original, dimensions, labels)
         _write_at(stream, records.ORIGIN.start, original.records.head[records.ORIGIN])
         _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
         _write_legacy_counts(stream, writer.header)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ocnn._support import require, writing
+from ocnn.io._formats.las import laz_filter
 from ocnn.io._formats.las.checks import undecodable
 
 FEWEST_POINTS = 200_000
@@ -46,8 +47,9 @@ class Filter:
                 self._sending.result()
             self._process.stdin.close()
         if self._process.wait():
+            if (failure := self._failure())["span"]:
+                raise undecodable(failure["cause"], *failure["span"])
             with writing(self._path):
-                failure = self._failure()
                 code = failure["errno"]
                 raise OSError(code, os.strerror(code)) if code else OSError(failure["cause"])
 
@@ -64,18 +66,14 @@ class Filter:
 
 @contextlib.contextmanager
 def running(
-    action: str, file: BinaryIO, path: Path, record: bytes, count: int, layers: int = 0
+    action: str, file: BinaryIO, name: Path, record: bytes, **arguments: Any
 ) -> Iterator[Filter]:
-    """Starts to "decode" or "encode" `count` points at the present place in `file`.
-
-    `layers` are lazrs's flags for those that are decoded.
-    """
+    """Starts an action of the program at the present place in `file`, which has that `name`."""
     folder = Path(inspect.getfile(require("lazrs", "io"))).parents[1]
-    program = Path(__file__).with_name("laz_filter.py")
     ends = (file, subprocess.PIPE) if action == "decode" else (subprocess.PIPE, file)
-    arguments = map(str, [program, folder, action, record.hex(), count, layers])
+    words = [laz_filter.__file__, str(folder), action, record.hex(), json.dumps(arguments)]
     process = subprocess.Popen(
-        [sys.executable, "-S", "-P", *arguments],
+        [sys.executable, "-S", "-P", *words],
         stdin=ends[0],
         stdout=ends[1],
         stderr=subprocess.PIPE,
@@ -83,7 +81,7 @@ def running(
     sender = ThreadPoolExecutor(1, "ocnn")
     try:
         _widen(process.stdin or process.stdout)
-        yield Filter(process, path, sender)
+        yield Filter(process, name, sender)
     finally:
         process.kill()
         sender.shutdown()

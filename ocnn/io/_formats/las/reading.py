@@ -103,8 +103,10 @@ class Source:
         with self.path.open("rb") as file:
             file.seek(self.header.offset_to_point_data)
             if is_chunked and count >= parallel.FEWEST_POINTS:
-                points = self.description, count, layers_of(dimensions)
-                with parallel.running("decode", file, self.path, *points) as other:
+                points = {"count": count, "layers": layers_of(dimensions)}
+                with parallel.running(
+                    "decode", file, self.path, self.description, **points
+                ) as other:
                     yield lambda rows, start, end: other.decompress_many(rows)
                 return
             with decoding():

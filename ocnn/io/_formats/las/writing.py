@@ -77,8 +77,19 @@ def _declare(path: Path, header: Any, table: Table) -> Fields:
 
 
 @contextlib.contextmanager
-def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Iterator[Any]:
-    """A laspy writer of `count` points, which compresses if the suffix of `path` says so."""
+def open_writer(
+    stream: BinaryIO,
+    header: Any,
+    path: Path,
+    count: int,
+    /,
+    action: str = "encode",
+    **arguments: Any,
+) -> Iterator[Any]:
+    """A laspy writer of `count` points, which compresses if the suffix of `path` says so.
+
+    For a large file, its compressor is the `action` of `laz_filter.py`.
+    """
     compress = path.suffix.lower() == ".laz"
     if compress:
         require("lazrs", "io")
@@ -89,7 +100,7 @@ def open_writer(stream: BinaryIO, header: Any, path: Path, count: int) -> Iterat
             stream.flush()
             record = writer.point_writer.vlr.record_data()
             writer.point_writer.compressor = stack.enter_context(
-                parallel.running("encode", stream, path, record, count)
+                parallel.running(action, stream, path, record, **arguments)
             )
         yield writer
         if compress:

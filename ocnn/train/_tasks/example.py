@@ -1,9 +1,9 @@
-"""A cloud to check an exported model on. A checkpoint holds none of its training files."""
+"""A cloud to try a model on. A checkpoint holds none of its training files."""
 
 import torch
 
 from ocnn.octree import Points
-from ocnn.train._tasks import Classification, Segmentation
+from ocnn.train._tasks.labelling import LabellingTask
 
 _POINTS = 4000
 # At most so many leaves wide, so that the leaves have neighbours.
@@ -12,7 +12,7 @@ _MAP_ORIGIN = (500_000.0, 5_000_000.0, 100.0)
 _NO_DATA = -1e20
 
 
-def invented_cloud(task: Classification | Segmentation) -> Points:
+def invented_cloud(task: LabellingTask) -> Points:
     """Rolling ground with things above it, in map coordinates, and fields like those of training.
 
     It has a few points below the ground, and a few no-data values.
@@ -32,6 +32,6 @@ def invented_cloud(task: Classification | Segmentation) -> Points:
         normals = torch.nn.functional.normalize(torch.randn(_POINTS, 3, generator=generator))
     if count := len(config.data.fields):
         noise = torch.randn(_POINTS, count, generator=generator)
-        features = task.feature_mean[:count] + task.feature_std[:count] * noise
+        features = task.feature_mean[:count].cpu() + task.feature_std[:count].cpu() * noise
         features[2::100] = _NO_DATA
     return Points(xyz, normals, features)
