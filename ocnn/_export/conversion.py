@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ocnn._export import translations
 from ocnn._export.blame import blaming, layer_of_node
-from ocnn._export.pipeline import Pipeline
+from ocnn._export.pipeline import SLAB, Pipeline
 
 # That of ONNX 1.13, which brought opset 18. Runtimes refuse a newer one than they know.
 _IR_VERSION = 8
@@ -23,7 +24,10 @@ _IR_VERSION = 8
 def convert(pipeline: Pipeline, like: dict[str, Tensor]) -> ir.Model:
     """The graph for inputs with the names, dtypes and columns of those of `like`."""
     inputs = {name: values.new_zeros(2, values.shape[1]) for name, values in like.items()}
-    shapes = dict.fromkeys(inputs, {0: torch.export.Dim("N")})  # noqa: RUF024
+    count = torch.export.Dim("N")
+    shapes = {name: {0: count} for name in inputs}
+    if pipeline.takes_slab:
+        inputs[SLAB], shapes[SLAB] = torch.zeros(2, dtype=torch.float64), {}
     with _quiet():
         with blaming(pipeline):
             # Given the module, the ONNX exporter would answer a failure by trying other ways.
@@ -48,6 +52,11 @@ def convert(pipeline: Pipeline, like: dict[str, Tensor]) -> ir.Model:
         assert value.shape is not None
         rows, *others = value.shape
         value.shape = ir.Shape([rows if isinstance(rows, int) else "N", *others])
+    if pipeline.takes_slab:
+        # An input with a default is not among those that a runtime asks for.
+        slab = model.graph.inputs[-1]
+        slab.const_value = ir.tensor(np.array([-np.inf, np.inf]), name=SLAB)
+        model.graph.register_initializer(slab)
     model.ir_version = _IR_VERSION
     return model
 

@@ -12,6 +12,8 @@ from ocnn.octree import Points
 # Programs that cannot write NaN mark a missing coordinate with the largest float32, 3.4e38.
 _LIMITS = {"points": 1e30, "normals": 1e30, "features": torch.inf}
 
+SLAB = "slab"
+
 
 class Pipeline(nn.Module, abc.ABC):
     """The module that is traced. It leaves out the rows that are not finite, which get NaN.
@@ -19,10 +21,13 @@ class Pipeline(nn.Module, abc.ABC):
     Attributes:
         model: The network. Errors name its layers.
         softmax: Whether the file gives the softmax of the result.
+        takes_slab: Whether the file has the optional input "slab", the least and the greatest z of
+            the points that are to be labelled. `traced_in` then gets all of the points.
     """
 
     model: nn.Module
     softmax = True
+    takes_slab = False
 
     @abc.abstractmethod
     def traced(self, cloud: Points) -> Tensor:
@@ -32,7 +37,13 @@ class Pipeline(nn.Module, abc.ABC):
     def expected(self, cloud: Points) -> Tensor:
         """The same result from the library's usual code, which the file is checked against."""
 
+    def traced_in(self, cloud: Points, slab: Tensor) -> Tensor:
+        """What `traced` gives for those rows, of which there is at least one."""
+        return self.traced(cloud[slab])
+
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        inputs = dict(inputs)
+        heights = inputs.pop(SLAB, None)
         # A last row of zeros keeps every tensor from being empty, which runtimes handle badly. The
         # network gets it only if there is no usable point, and its result is dropped.
         inputs = {name: pad(values, (0, 0, 0, 1)) for name, values in inputs.items()}
@@ -41,7 +52,17 @@ class Pipeline(nn.Module, abc.ABC):
         rows = torch.cat([usable[:-1], ~has_points[None]]).nonzero()[:, 0]
         torch._check(rows.shape[0] >= 1)
         kept = {name: values.index_select(0, rows) for name, values in inputs.items()}
-        result = self.traced(Points(kept["points"], kept.get("normals"), kept.get("features")))
+        cloud = Points(kept["points"], kept.get("normals"), kept.get("features"))
+        if heights is None:
+            result = self.traced(cloud)
+        else:
+            is_inside = (cloud.points[:, 2] >= heights[0]) & (cloud.points[:, 2] <= heights[1])
+            # In place of an empty slab, the network gets one point, whose result is dropped.
+            is_empty = ~is_inside.any()
+            slab = torch.cat([is_inside[:1] | is_empty, is_inside[1:]]).nonzero()[:, 0]
+            torch._check(slab.shape[0] >= 1)
+            result = self.traced_in(cloud, slab)
+            rows = rows.index_select(0, slab).where(~is_empty, usable.shape[0] - 1)
         result = result.softmax(1) if self.softmax else result
 
         if is_same_size(result.shape[0], 1):

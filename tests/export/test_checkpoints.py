@@ -49,6 +49,7 @@ def test_the_metadata_names_the_classes_fields_and_limits(released):
         "intensity": None,
         "max_extent": 32,
         "tile_size": 10,
+        "tile_origin": pytest.approx(0, abs=1e-3),
         "tile_margin": 3,
         "max_points": 1_000_000,
     }
@@ -65,8 +66,8 @@ def test_the_manuals_sample_gives_the_labels_of_predict_without_torch(released):
     xyz, labels = support.scene(3, 2000)
     one_tile = (xyz[:, :2] - support.ORIGIN[:2] < 9.9).all(1)
     wide = np.concatenate([xyz, xyz + np.array([16, 0, 0]), xyz + np.array([32, 0, 0])])
-    # The sample cuts a wide file in other places than `predict` does.
-    for cloud, share in [((xyz[one_tile], labels[one_tile]), 1), ((wide, labels.repeat(3)), 0.95)]:
+    tall = np.concatenate([wide, xyz[:300] + np.array([0, 0, 28]), xyz[:1] + np.array([0, 0, 90])])
+    for cloud in [(xyz[one_tile], labels[one_tile]), (tall, np.resize(labels, len(tall)))]:
         source = support.write_las(released / "north.laz", *cloud)
         subprocess.run([sys.executable, "-c", script], cwd=released, check=True)
         report = train.predict(checkpoint, source, released / "out", device="cpu", preview=False)
@@ -75,7 +76,20 @@ def test_the_manuals_sample_gives_the_labels_of_predict_without_torch(released):
             for path in (released / "north_labelled.laz", report.written[source])
         )
         assert set(want) == {2, 6, 64}
-        assert (got == want).mean() >= share
+        assert (got == want).all()
+
+
+def test_a_slab_has_the_heights_of_its_whole_column(released):
+    task = train.load_task(released / "segmentation" / "run" / "last.ckpt", "cpu")
+    cloud = Points(torch.rand(900, 3).double() * 9, features=torch.rand(900, 1) * 97)
+    cloud.points[800:, 2] += 50
+    session, task.allow_unlike = open_file(released / "site.onnx"), True
+    feed = {"points": cloud.points.numpy(), "features": cloud.features.numpy()}
+    (upper,), (none,) = (
+        session.run(None, feed | {"slab": np.array(z)}) for z in ([40.0, 70], [20.0, 30])
+    )
+    assert np.isnan(upper[:800]).all() and np.isnan(none).all()
+    assert_close(torch.from_numpy(upper[800:]), task.probabilities(cloud)[800:])
 
 
 def test_a_released_segmenter_agrees_on_levels_of_several_blocks_of_rows(released):

@@ -158,13 +158,15 @@ def test_a_full_disk_stops_either_codec(tmp_path, codec):
     assert os.listdir(tmp_path) == ["a.laz"]  # noqa: PTH208
 
 
-def test_damaged_coordinates_are_never_read_and_their_place_is_named(tmp_path, codec):
-    source = flight(tmp_path / "a.laz", 3 * CHUNK)
+def test_damaged_coordinates_are_refused_and_their_place_is_named(tmp_path, codec):
+    las, source = laspy.read(flight(tmp_path / "a.laz", 3 * CHUNK)), tmp_path / "a.laz"
+    las.z = np.random.default_rng(0).uniform(0, 50, 3 * CHUNK)
+    las.write(source)
     content, truth, causes = source.read_bytes(), read_fields(source), []
-    # The coordinates are the first half of the second chunk.
-    for share in np.linspace(0.34, 0.5, 9):
+    # The coordinates are the first two thirds of the second chunk.
+    for share in np.linspace(0.34, 0.48, 7):
         at = int(share * len(content))
-        source.write_bytes(content[:at] + bytes(range(64)) + content[at + 64 :])
+        source.write_bytes(content[:at] + bytes(64) + content[at + 64 :])
         with pytest.raises(ValueError, match=r"points [\d,]+ to [\d,]+ cannot be decoded") as error:
             list(open_points(source).batches(size=CHUNK))
         causes.append(str(error.value))
@@ -205,9 +207,13 @@ def test_a_file_that_was_read_gets_only_its_classes_compressed_again(
 
 def test_such_a_copy_does_not_pass_on_damage_in_another_layer(tmp_path, monkeypatch):
     monkeypatch.setattr(parallel, "FEWEST_POINTS", 1)
-    content = flight(tmp_path / "a.laz", CHUNK).read_bytes()
-    at = int(0.8 * len(content))  # The intensities are the last third.
-    (tmp_path / "a.laz").write_bytes(content[:at] + bytes(64) + content[at + 64 :])
+    content = bytearray(flight(tmp_path / "a.laz", CHUNK).read_bytes())
+    # The layer of the intensities loses its last bytes to the next.
+    sizes = np.frombuffer(
+        content, "<i4", 9, laspy.read(tmp_path / "a.laz").header.offset_to_point_data + 42
+    )
+    sizes[4:6] += [-999, 999]
+    (tmp_path / "a.laz").write_bytes(content)
     opened = open_points(tmp_path / "a.laz")
     list(opened.batches(["x", "y", "z"]))
     with pytest.raises(ValueError, match="points 1 to 50,000 cannot be decoded"):

@@ -12,7 +12,7 @@ from ocnn.train._config import processes
 from ocnn.train._prediction.progress import Progress
 
 if __name__ == "__main__":
-    segmenter, scenes, objects, output, config, *overrides = sys.argv[1:]
+    segmenter, scenes, objects, survey, output, config, *overrides = sys.argv[1:]
     rank, expect = os.environ["RANK"], Progress.expect
 
     def noting(progress, path, points):
@@ -27,6 +27,9 @@ if __name__ == "__main__":
     Progress.expect, processes._new_prefix, prefixes = noting, noting_prefix, []
     main(["evaluate", segmenter, scenes, "-o", f"{output}/report", "--no-maps"])
     main(["predict", segmenter, scenes, "-o", f"{output}/copies", "--confidence", "--no-preview"])
+    Progress.expect = expect
+    main(["predict", segmenter, survey, "-o", f"{output}/survey", "--confidence", "--no-preview"])
+    Progress.expect = noting
     # Training leaves a process group of its own behind.
     task = train(load_config(config, overrides))
     report = predict(task.config.output, objects, f"{output}/table", distributed=True)

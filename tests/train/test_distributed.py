@@ -12,6 +12,7 @@ from ocnn.train import Config, Task, evaluate, predict, train
 from ocnn.train._config import OctreeConfig, TrainConfig, processes
 from ocnn.train._reports import format_scores
 from tests.train.support import arguments, child_environment, configure
+from tests.train.test_surveys import CUTS, write_cut
 
 FEW_OBJECTS = "train.batch_size=8", "train.epochs=2", "train.samples_per_epoch=16"
 LAUNCHED = {"TORCHELASTIC_RUN_ID": "1", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
@@ -47,10 +48,17 @@ def test_two_processes_agree_with_each_other_and_with_one(scenes, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def shared_job(scenes, objects, segmenter, tmp_path_factory):
+def survey(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("survey")
+    write_cut(folder, CUTS["in four"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shared_job(scenes, objects, survey, segmenter, tmp_path_factory):
     """The results, the classifier's run and the output of one torchrun, which is slow to start."""
     results, run = tmp_path_factory.mktemp("two"), tmp_path_factory.mktemp("run")
-    places = segmenter.config.output, scenes / "val", objects / "pole", results
+    places = segmenter.config.output, scenes / "val", objects / "pole", survey, results
     return (
         results,
         run,
@@ -66,18 +74,19 @@ def test_a_process_may_be_dealt_no_validation_sample(objects, shared_job):
 
 
 def test_two_processes_give_the_files_and_scores_of_one(
-    scenes, objects, segmenter, shared_job, tmp_path
+    scenes, objects, survey, segmenter, shared_job, tmp_path
 ):
     (two, run, said), one, model = shared_job, tmp_path, segmenter.config.output
     evaluate(model, scenes / "val", one / "report", maps=False)
     copies = predict(model, scenes / "val", one / "copies", confidence=True, preview=False)
+    predict(model, survey, one / "survey", confidence=True, preview=False)
     table = predict(run, objects / "pole", one / "table")
 
     shared, alone = (
         {p.relative_to(folder): p.read_bytes() for p in folder.glob("*/[!.]*")}
         for folder in (two, one)
     )
-    assert len(alone) == 6
+    assert len(alone) == 10
     assert shared == alone
     assert said.count(format_scores(copies.scores)) == said.count("Scored 3 of 3 files") == 1
     assert [torch.load(path)["table"] for path in two.glob("replica?.pt")] == [table.scores] * 2
@@ -91,7 +100,7 @@ def test_training_joins_under_a_prefix_that_no_earlier_group_had(shared_job):
     """Lightning's own group has none, and after a restart would read the dead one's addresses."""
     results, _, _ = shared_job
     first, second = (torch.load(results / f"replica{rank}.pt")["prefixes"] for rank in range(2))
-    assert first == second and len(set(first)) == 3
+    assert first == second and len(set(first)) == 4
 
 
 def test_processes_agree_on_a_new_prefix_whatever_dead_ones_have_left():

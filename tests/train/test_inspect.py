@@ -11,7 +11,7 @@ import ocnn.io
 from ocnn.cli import main
 from ocnn.octree import Points
 from ocnn.train import Classification, Segmentation, find_files, inspect_data, load_config, train
-from tests.io.samples import FILES
+from tests.io.samples import FILES, use_batches_of
 from tests.train.support import (
     GROUND,
     NOISE,
@@ -285,3 +285,39 @@ def test_meshes_in_flat_folders_are_sampled_and_split(root):
     training, validation = Classification(config).datasets()
     assert (len(training), len(validation)) == (2, 2)
     assert validation[0][0].npt == config.data.mesh_samples > 1000
+
+
+def test_a_large_file_is_measured_in_patches_to_the_same_config(root, monkeypatch):
+    places = [(16 * x, 16 * y, 0) for x in range(6) for y in range(6)]
+    xyz = np.concatenate([scene(i)[0] + place for i, place in enumerate(places)])
+    write_las(root / "a.laz", xyz, np.concatenate([scene(i)[1] for i in range(36)]))
+    whole, config = inspect_data(root), written(root)
+    root.with_suffix(".yaml").unlink()
+    use_batches_of(monkeypatch, 3000)
+    monkeypatch.setattr("ocnn.train._inspection.summary.WHOLE_ROWS", 5000)
+    monkeypatch.setattr("ocnn.train._inspection.summary._SAMPLED_ROWS", 2000)
+    monkeypatch.setattr("ocnn.train._inspection.cloud._PATCH_POINTS", 4000)
+    parts = inspect_data(root)
+    assert (parts.labels, parts.fields, parts.points) == (whole.labels, whole.fields, whole.points)
+    assert parts.spacing == pytest.approx(whole.spacing, rel=0.05)
+    assert (parts.findings, written(root).octree) == (whole.findings, config.octree)
+
+
+@pytest.mark.parametrize(
+    ("numbering", "expected"),
+    [("by place", True), ("scattered", False), ("a few of a long list", False)],
+)
+def test_instance_numbers_are_told_from_classes(root, numbering, expected):
+    xyz, _ = scene(0, 3000)
+    places = (xyz[:, :2] - ORIGIN[:2]) // 3.3 @ [5, 1]
+    labels = {"by place": places, "scattered": np.arange(3000) % 25}.get(numbering, 7 * places)
+    write_arrays(root / "a.npz", xyz, label=labels.astype(int))
+    assert ("instance numbers" in findings(root)) == expected
+
+
+def test_files_that_are_almost_unlabelled_are_named(root):
+    xyz, labels = scene(0, 3000)
+    write_las(root / "full.laz", xyz, labels)
+    write_las(root / "bare.laz", xyz + 99, np.where(np.arange(3000) < 60, labels, 1))
+    assert "bare.laz: almost unlabelled, as at most 2.0%" in findings(root)
+    assert "If 1 there means" in findings(root)

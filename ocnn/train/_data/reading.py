@@ -20,7 +20,7 @@ from ocnn.train._data.labels import NO_LABEL
 from ocnn.train._data.scales import Scales, convert_fields, scales_of
 from ocnn.train._data.units import check_convertible, declared, factors
 
-_BATCH_ROWS, _CACHED_ROWS = 500_000, 2**15
+_BATCH_ROWS, _CACHED_ROWS = 500_000, 2**16
 
 Batch = dict[str, np.ndarray]
 Labels = Literal["none", "required", "any"]

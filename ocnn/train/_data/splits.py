@@ -40,6 +40,12 @@ def find_scenes(data: DataConfig) -> tuple[list[Path], list[Path]]:
     return _share([files], data, "train"), _share([files], data, "val")
 
 
+def find_named(data: DataConfig, names: Sequence[str]) -> list[Path]:
+    """The training files that `name_in_root` gave these names, or where they were."""
+    named = {name_in_root(path, data): path for path in _listed(data, "train")}
+    return [named.get(name, data_root(data) / name) for name in names]
+
+
 def _listed(data: DataConfig, key: str) -> list[Path]:
     root, files, skipped = data_root(data), [], set()
     for entry in _entries(data, key):

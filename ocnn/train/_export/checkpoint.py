@@ -13,7 +13,7 @@ from ocnn._support import check_replaceable, sparing_others
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.octree._cells import UNIT_BOX
 from ocnn.train._config import Config
-from ocnn.train._data import clip_to_cube, to_cube
+from ocnn.train._data import Grid, clip_to_cube, to_cube
 from ocnn.train._tasks import (
     Classification,
     Segmentation,
@@ -35,7 +35,8 @@ def export(
 
     The file takes `points`, float64 (N, 3), and if the model needs them, `features`, float32 with
     a column for each of `data.fields`, and `normals`. It gives `probabilities`, (N, classes) or
-    (1, classes). Needs the `export` extra.
+    (1, classes). A segmenter with a voxel size also takes an optional `slab`, the least and the
+    greatest z to label. Needs the `export` extra.
 
     Args:
         checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
@@ -72,9 +73,13 @@ class _TaskPipeline(Pipeline):
     def __init__(self, task: Classification | Segmentation) -> None:
         super().__init__()
         self.task, self.model, self.config = task, task.model, task.config
+        self.takes_slab = isinstance(task, Segmentation) and bool(self.config.octree.voxel_size)
 
     def traced(self, cloud: Points) -> Tensor:
-        cloud = to_cube(cloud, self.config)
+        return self.traced_in(cloud, None)
+
+    def traced_in(self, cloud: Points, slab: Tensor | None) -> Tensor:
+        cloud = to_cube(cloud, self.config, slab)
         if self.config.octree.orient_normals:
             cloud.orient_normal(self.config.octree.orient_normals)
         # The task makes its inputs as ever, but with an octree that can be traced.
@@ -106,7 +111,11 @@ def _metadata(config: Config) -> dict[str, Any]:
         "max_extent": side,
     }
     if config.task == "segmentation":
-        tiles = config.tiles
-        size = tiles.size or (side and side - 2 * tiles.margin)
-        metadata |= {"tile_size": size, "tile_margin": tiles.margin, "max_points": tiles.max_points}
+        grid = Grid.of(config)
+        metadata |= {
+            "tile_size": side and grid.size,
+            "tile_margin": grid.margin,
+            "tile_origin": grid.origin,
+            "max_points": config.tiles.max_points,
+        }
     return metadata

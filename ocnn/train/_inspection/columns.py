@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import RGB
+from ocnn._conventions import RGB, takes_columns
 from ocnn.train._inspection.geometry import spread
 from ocnn.train._inspection.summary import MOST_GUESSED_LABELS, count_values
 
@@ -49,6 +49,8 @@ def guess_columns(paths: Sequence[Path]) -> list[str] | None:
 def _sample(paths: Sequence[Path]) -> dict[Path, dict[str, np.ndarray]]:
     samples, points = {}, 0
     for path in spread(paths, _FILES):
+        if not takes_columns(path):
+            return {}
         try:
             fields = ocnn.io.read_fields(path)
         except (ValueError, OSError, MemoryError, ModuleNotFoundError):

@@ -18,6 +18,7 @@ from ocnn.train._data import (
     data_root,
     describe_unlisted,
     find_files,
+    find_named,
     find_objects,
     identity,
     name_in_root,
@@ -230,7 +231,7 @@ def _split(labeller: Labeller, split: str) -> list[Path]:
     if not (held_out := labeller.task.held_out):
         return list(find(config.data, split))
     if labeller.task.held_out_area:
-        return [data_root(config.data) / name for name in held_out]
+        return find_named(config.data, held_out)
     # Files may have been added since, and the share would then be another.
     files = [*find(config.data, "train"), *find(config.data, "val")]
     named = {name_in_root(path, config.data): path for path in files}

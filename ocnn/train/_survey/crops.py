@@ -116,7 +116,9 @@ class LabelledCrops(Dataset[Points]):
         number, centre = self._labelled_point()
         box = crop_box(centre, self._bounds[number], self.config)
         (left, bottom), (right, top) = self._grid.tile_at(box[:, :2]).tolist()
-        keys = [(number, x, y) for x in sorted({left, right}) for y in sorted({bottom, top})]
+        # Rounding can put the two sides of a crop two cells apart.
+        xs, ys = (sorted({a, (a + b) // 2, b}) for a, b in ((left, right), (bottom, top)))
+        keys = [(number, x, y) for x in xs for y in ys]
         # The cells hold up to four crops. Very full ones are thinned as they are read.
         share = 8 * self.config.tiles.max_points / sum(map(self._buckets.count, keys))
         parts = []

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from ocnn.train._survey.outlines import Outline, boxes_overlap, cover_the_same_g
 
 # More boxes than this over one file are a stack, such as sweeps in a sensor's frame.
 _MOST_OVERLAPS = 32
-_THREADS = 2
+_THREADS, _BOXES_AT_ONCE = 2, 512
 
 Share = Callable[[Callable[[Path], Any], Sequence[Path]], dict[Path, Any]]
 """Runs a function on each path, perhaps in other processes, and gives all the results."""
@@ -54,19 +54,13 @@ class Neighbours:
         if not (lends and self._voxel_size and len(paths) > 1):
             return
 
-        def find(paths: Sequence[Path], measure: bool) -> None:
-            read = functools.partial(outline_of, data=config.data, unit=unit, measure=measure)
-            found = self.outlines | share(read, paths)
-            self.outlines = {path: found[path] for path in order if found[path] is not None}
-            self._paths, self._all = list(self.outlines), list(self.outlines.values())
-            self._boxes = np.array([outline.box for outline in self._all]).reshape(-1, 2, 2)
-
-        order = list(paths)
-        find(paths, measure=False)
-        order = self._paths
+        read = functools.partial(outline_of, data=config.data, unit=unit)
+        self._place(paths, share(functools.partial(read, measure=False), paths))
         # Boxes may overlap where the points do not, and a header may be stale.
         stated = (i for i, outline in enumerate(self._all) if outline.cells is None)
-        find([self._paths[i] for i in stated if self._overlapping_boxes(i)], measure=True)
+        doubtful = [self._paths[i] for i in stated if self._overlapping_boxes(i)]
+        measured = share(functools.partial(read, measure=True), doubtful)
+        self._place(self._paths, self.outlines | measured)
         self._overlaps = functools.cache(self._find_overlaps)
         self._blocks = {path: self._find_block(i) for i, path in enumerate(self._paths)}
 
@@ -87,16 +81,36 @@ class Neighbours:
         runs = [linked[start:end] for start, end in itertools.pairwise(ends) if end > start]
         return [[path] for path in paths if path not in boxes] + runs
 
-    def _of_its_system(self, index: int, mask: np.ndarray, most: int | None = None) -> list[int]:
-        metadata = self._all[index].metadata
-        others = (int(i) for i in np.flatnonzero(mask) if i != index)
-        same = (i for i in others if self._all[i].metadata.has_system_of(metadata))
-        return list(itertools.islice(same, most))
+    def _place(self, paths: Sequence[Path], found: dict[Path, Any]) -> None:
+        self.outlines = {path: found[path] for path in paths if found[path] is not None}
+        self._paths, self._all = list(self.outlines), list(self.outlines.values())
+        self._boxes = np.array([outline.box for outline in self._all]).reshape(-1, 2, 2)
+        self._from_west = self._boxes[:, 0, 0].argsort()
+        self._lefts = self._boxes[self._from_west, 0, 0]
+        self._rights_so_far = np.maximum.accumulate(self._boxes[self._from_west, 1, 0])
+
+    def _meeting(self, index: int, box: np.ndarray, depth: float | None = None) -> Iterator[int]:
+        """The other files of its system whose boxes touch `box`, or reach that `depth` into it."""
+        first = int(self._rights_so_far.searchsorted(box[0, 0]))
+        last = int(self._lefts.searchsorted(box[1, 0], "right"))
+        # They are taken in parts, so that a stack shows without a look at all of its files.
+        for start in range(first, last, _BOXES_AT_ONCE):
+            some = self._from_west[start : min(start + _BOXES_AT_ONCE, last)]
+            boxes = self._boxes[some]
+            if depth is None:
+                found = ((boxes[:, 1] >= box[0]) & (boxes[:, 0] <= box[1])).all(1)
+            else:
+                found = boxes_overlap(box, boxes, depth)
+            for other in some[found].tolist():
+                if other != index and self._all[other].metadata.has_system_of(
+                    self._all[index].metadata
+                ):
+                    yield other
 
     def _overlapping_boxes(self, index: int) -> list[int]:
-        tolerance = self._voxel_size / self._all[index].factors[0]
-        mask = boxes_overlap(self._boxes[index], self._boxes, tolerance)
-        return self._of_its_system(index, mask, _MOST_OVERLAPS + 1)
+        depth = self._voxel_size / self._all[index].factors[0]
+        others = self._meeting(index, self._boxes[index], depth)
+        return list(itertools.islice(others, _MOST_OVERLAPS + 1))
 
     def _find_overlaps(self, index: int) -> set[int] | None:
         """The files that cover the same ground, or None in a stack."""
@@ -107,13 +121,8 @@ class Neighbours:
     def _find_block(self, index: int) -> Block | None:
         if (own_overlaps := self._overlaps(index)) is None:
             return None
-        grid, boxes = self._grid, self._boxes * self._all[index].factors[:2]
-
-        def meeting(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-            return ((boxes[:, 1] >= low) & (boxes[:, 0] <= high)).all(1)
-
-        low, high = boxes[index]
-        near = self._of_its_system(index, meeting(low - grid.width, high + grid.width))
+        grid, scale, outward = self._grid, self._all[index].factors[0], np.array([[-1], [1]])
+        near = list(self._meeting(index, self._boxes[index] + outward * grid.width / scale))
         folder, rivals = self._paths[index].parent, {index, *near}
 
         def lends(other: int) -> bool:
@@ -124,9 +133,9 @@ class Neighbours:
             return all(is_local and self._paths[i].parent != folder for i in overlaps & rivals)
 
         chosen = sorted([index, *filter(lends, near)])
-        extents = boxes[chosen, 1].max(0) - boxes[chosen, 0].min(0)
+        extents = scale * (self._boxes[chosen, 1].max(0) - self._boxes[chosen, 0].min(0))
         if not (is_one_tile := grid.holds(extents.tolist())):
-            first, last = grid.origin + grid.size * grid.tile_at(boxes[index])
-            is_seen = meeting(first - grid.margin, last + grid.size + grid.margin)
-            chosen = [i for i in chosen if is_seen[i]]
+            middles = grid.origin + grid.size * (grid.tile_at(scale * self._boxes[index]) + 0.5)
+            seen = {index, *self._meeting(index, (middles + outward * grid.width / 2) / scale)}
+            chosen = [i for i in chosen if i in seen]
         return Block([self._paths[i] for i in chosen], is_one_tile)

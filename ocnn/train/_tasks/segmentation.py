@@ -14,7 +14,7 @@ from ocnn.train._data import (
     SampledFiles,
     TrainingFiles,
     choose_scales,
-    data_root,
+    find_named,
     find_scenes,
     name_in_root,
     slabs,
@@ -76,8 +76,8 @@ class Segmentation(LabellingTask):
         config, (train_files, val_files) = self.config, find_scenes(self.config.data)
         is_lone = bool(config.data.val_share) and train_files == val_files
         if self.held_out_area:  # A resumed run keeps its split, even if files were added.
-            is_lone, names = True, self.held_out or []
-            train_files = val_files = [data_root(config.data) / name for name in names]
+            is_lone = True
+            train_files = val_files = find_named(config.data, self.held_out or [])
         if not is_lone:
             train_files, val_files = self._split_as_before(train_files, val_files)
         self.scales = choose_scales(train_files, config, self.scales)

@@ -20,6 +20,11 @@ FEWEST_POINTS = 200_000
 _PIPE_BYTES = 1 << 20
 
 
+def pays_for(count: int) -> bool:
+    """If Python is built into another program, such as a GIS, it cannot be started alone."""
+    return count >= FEWEST_POINTS and Path(sys.executable or "").name.lower().startswith("python")
+
+
 class Filter:
     """The running program, with the methods of the objects of lazrs that it stands for."""
 

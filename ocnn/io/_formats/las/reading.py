@@ -102,7 +102,7 @@ class Source:
         count, is_chunked = self.header.point_count, self.chunks and self.chunks[0].size
         with self.path.open("rb") as file:
             file.seek(self.header.offset_to_point_data)
-            if is_chunked and count >= parallel.FEWEST_POINTS:
+            if is_chunked and parallel.pays_for(count):
                 points = {"count": count, "layers": layers_of(dimensions)}
                 with parallel.running(
                     "decode", file, self.path, self.description, **points

@@ -28,7 +28,7 @@ def can_reclassify(
         dimensions == ["classification"]
         and destination.suffix.lower() == ".laz"
         and header.point_format.id in _LAYERED_FORMATS
-        and header.point_count >= parallel.FEWEST_POINTS
+        and parallel.pays_for(header.point_count)
         and source.bounds is not None
         and labels.sound_fields >= {*XYZ}
         and bool(chunks)

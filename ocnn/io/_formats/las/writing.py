@@ -96,7 +96,7 @@ def open_writer(
     laspy = require("laspy", "io")
     writer = laspy.LasWriter(stream, header, compress, laspy.LazBackend.Lazrs, closefd=False)
     with contextlib.ExitStack() as stack:
-        if compress and count >= parallel.FEWEST_POINTS:
+        if compress and parallel.pays_for(count):
             stream.flush()
             record = writer.point_writer.vlr.record_data()
             writer.point_writer.compressor = stack.enter_context(
