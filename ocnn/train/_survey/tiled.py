@@ -135,7 +135,10 @@ class Tiled:
             classes = to_indices(rows.kinds.labels, scan.config.data).int().numpy()
         if scan is not self.scan:
             numbers[:] = CONTEXT
-        integers = {"row": numbers, "class": classes.take(rows.kind, mode="clip")}
+        integers: dict[str, np.ndarray] = {
+            "row": numbers,
+            "class": classes.take(rows.kind, mode="clip"),
+        }
         seen, xyz = rows.where(self.sees(rows.kinds)), rows.columns["xyz"]
         if len(seen) < len(numbers):
             xyz = [values.take(seen) for values in xyz]
