@@ -33,6 +33,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     add("--max-points", type=int, metavar="N", help="most points on the GPU (as in training)")
     add("--eager", action="store_true", help="do not run the network as CUDA graphs")
+    add("--deterministic", action="store_true", help="repeat results bit for bit on a GPU too")
     add_overwrite(parser)
 
 
@@ -49,5 +50,6 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
         "device": args.device,
         "max_points": args.max_points,
         "cuda_graphs": False if args.eager else None,
+        "deterministic": args.deterministic or None,
         "distributed": True,
     }

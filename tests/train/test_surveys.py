@@ -7,6 +7,7 @@ import laspy
 import numpy as np
 import pyproj
 import pytest
+import torch
 
 from ocnn.io import read_fields, write_labels
 from ocnn.train import Segmentation, evaluate, load_task, predict, train
@@ -194,15 +195,20 @@ def test_stale_headers_neither_part_neighbours_nor_mix_epochs(segmenter, checkpo
     assert lenders(segmenter.config, [west, east]) == "b"
 
 
-def test_a_resumed_job_borrows_from_finished_files_and_follows_their_changes(checkpoint, tmp_path):
+def test_a_resumed_job_borrows_from_finished_files_and_follows_their_changes(
+    checkpoint, tmp_path, device
+):
     first, second = write_cut(tmp_path / "in", CUTS["along a diagonal"])
     job = checkpoint, tmp_path / "in", tmp_path / "out"
-    expected = predict(*job, resume=True, preview=False).written[second].read_bytes()
+    options = {"resume": True, "preview": False, "confidence": True}
+    options |= {"device": str(device), "deterministic": True}
+    expected = predict(*job, **options).written[second].read_bytes()
+    assert not torch.are_deterministic_algorithms_enabled()
     (tmp_path / "out" / second.name).unlink()
-    report = predict(*job, resume=True, preview=False)
+    report = predict(*job, **options)
     assert (report.skipped, report.written[second].read_bytes()) == ((first,), expected)
     write(first, (X <= Y) & (X > 1))
-    assert predict(*job, resume=True, preview=False).skipped == ()
+    assert predict(*job, **options).skipped == ()
 
 
 def test_processes_take_files_that_lie_together(segmenter, tmp_path, monkeypatch):

@@ -54,6 +54,7 @@ def evaluate(
     overwrite: bool = False,
     task_type: type[Task] | None = None,
     neighbours: bool = True,
+    deterministic: bool | None = None,
 ) -> Evaluation:
     """Scores a trained model on labelled files, without writing copies of them.
 
@@ -81,6 +82,7 @@ def evaluate(
         overwrite: As for `predict`.
         task_type: As for `predict`.
         neighbours: As for `predict`.
+        deterministic: As for `predict`.
 
     Returns:
         The scores over all files, of each class and of each file. Printing it gives tables.
@@ -129,7 +131,7 @@ def evaluate(
             area = labeller.task.held_out_area if files is None else None
             segmenter = Segmenter(labeller, own, places, progress, partial(_score_within, area))
             read = partial(_score_scene, segmenter, names, pictures, overwrite)
-        with labeller.running(cuda_graphs):
+        with labeller.running(cuda_graphs, deterministic):
             found = merged(dict(work_through(own, read, progress, labeller.warm_up)), team)
 
         outcomes = {source: found[source] for source in names}

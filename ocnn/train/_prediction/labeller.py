@@ -81,10 +81,21 @@ class Labeller:
             )
 
     @contextlib.contextmanager
-    def running(self, cuda_graphs: bool | None) -> Iterator[None]:
-        enabled = self.config.train.cuda_graphs if cuda_graphs is None else cuda_graphs
-        with graphed_network(self.task, enabled):
-            yield
+    def running(self, cuda_graphs: bool | None, deterministic: bool | None) -> Iterator[None]:
+        """A graph's sizes, and so its rounding, depend on the tiles that came before."""
+        settings = self.config.train
+        repeats = settings.deterministic if deterministic is None else deterministic
+        enabled = settings.cuda_graphs if cuda_graphs is None else cuda_graphs
+        before = torch.are_deterministic_algorithms_enabled()
+        warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        try:
+            if repeats:
+                torch.use_deterministic_algorithms(True)
+            with graphed_network(self.task, enabled and not repeats):
+                yield
+        finally:
+            if repeats:
+                torch.use_deterministic_algorithms(before, warn_only=warns)
 
     def warm_up(self, first: Path) -> None:
         """Loads the kernels, which takes a second, while a large `first` file is being read."""

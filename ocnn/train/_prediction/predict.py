@@ -72,6 +72,7 @@ def predict(
     overwrite: bool = False,
     task_type: type[Task] | None = None,
     neighbours: bool = True,
+    deterministic: bool | None = None,
 ) -> Report:
     """Labels point files with a trained model, and writes the results to a folder.
 
@@ -113,6 +114,8 @@ def predict(
         overwrite: Whether to replace files that ocnn did not write, or that were changed since.
         task_type: The class that the run was trained with, if that is a subclass of a task.
         neighbours: Whether files that adjoin are labelled with each other's points around them.
+        deterministic: Replaces the config's `train.deterministic`. Results on a GPU then repeat
+            bit for bit, and the network runs without graphs.
 
     Returns:
         A report. `written` gives the result of each input that succeeded, and `failed` the reason
@@ -171,7 +174,7 @@ def predict(
         earlier = team.gather(
             _finished(job, journal, sources) if resume and team.rank == 0 else {}
         )[0]
-        with labeller.running(cuda_graphs):
+        with labeller.running(cuda_graphs, deterministic):
             outcomes = _run(job, journal, sources, earlier, places, team)
         # Without `resume`, a job that has come to its end needs no progress records.
         if not resume and team.rank == 0:
