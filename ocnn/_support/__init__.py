@@ -32,7 +32,7 @@ from ocnn._support.tensors import (
     widened,
 )
 from ocnn._support.terminal import exit_on_error, is_screen, override, printable, table
-from ocnn._support.threads import map_ahead, read_ahead
+from ocnn._support.threads import map_ahead, read_ahead, return_free_memory
 
 __all__ = [
     "ShapeError",
@@ -61,6 +61,7 @@ __all__ = [
     "replacing",
     "require",
     "resolve_device",
+    "return_free_memory",
     "source_of",
     "sparing_others",
     "suggest",

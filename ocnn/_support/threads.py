@@ -1,5 +1,7 @@
 """Working ahead in other threads, with a bounded number of results in memory."""
 
+import ctypes
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,3 +34,9 @@ def read_ahead(items: Iterable[T]) -> Iterator[T]:
             (item,) = pending.result()
             pending = pool.submit(lambda: [next(iterator)])
             yield item
+
+
+def return_free_memory() -> None:
+    """glibc keeps what each thread has freed, in up to eight heaps a core, until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

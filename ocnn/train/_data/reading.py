@@ -305,10 +305,18 @@ def read_whole(scan: Scan) -> Whole:
     return Whole(cloud, of_rows.noise(scan.config), tally, own)
 
 
-def as_points(records: np.ndarray, labels: torch.Tensor | None = None) -> Points:
-    xyz, normals, features = (
-        torch.from_numpy(records[name].copy()) if name in (records.dtype.names or ()) else None
-        for name in ("xyz", "normals", "features")
+def as_points(
+    records: np.ndarray, labels: torch.Tensor | None = None, pinned: bool = False
+) -> Points:
+    def column(name: str) -> torch.Tensor:
+        # NumPy copies, since PyTorch would start a thread on each core for every thread of ours.
+        dtype = torch.float64 if name == "xyz" else torch.float32
+        values = torch.empty(records[name].shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        values.numpy()[:] = records[name]
+        return values
+
+    names = records.dtype.names or ()
+    normals, features = (
+        column(name) if name in names else None for name in ("normals", "features")
     )
-    assert xyz is not None
-    return Points(xyz, normals, features, None if labels is None else labels[:, None])
+    return Points(column("xyz"), normals, features, None if labels is None else labels[:, None])

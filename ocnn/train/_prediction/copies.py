@@ -48,7 +48,7 @@ class Copier:
 
     def write(self, labelled: Labelled, tiles_done: Iterator[int], destination: Path) -> Outcome:
         scan, outcome = labelled.file.scan, labelled.outcome
-        kept, sample_kept = Counter[int](), list[Tensor]()
+        kept, sample_kept = Counter[int](), list[np.ndarray]()
 
         def batches() -> Iterator[np.ndarray | tuple[np.ndarray, np.ndarray]]:
             for groups in labelled.batches(tiles_done):
@@ -56,7 +56,7 @@ class Copier:
                 counts = groups.kinds.counts
                 kept.update(add_up(delivery.labels[delivery.kept], counts[delivery.kept]))
                 outcome.unlabelled += int(counts[delivery.unlabelled].sum())
-                sample_kept.append(delivery.kept[groups.of_sample])
+                sample_kept.append(delivery.kept.numpy().take(groups.of_sample))
                 labels = delivery.labels.numpy().take(groups.of_row)
                 if self.confidence:
                     groups.confidence[delivery.kept.numpy().take(groups.of_row)] = np.nan
@@ -75,7 +75,8 @@ class Copier:
         if self.preview and len(labelled.sample):
             xyz, truth, predicted = labelled.sampled()
             panels = {} if truth is None else {"truth": truth}
-            panels["prediction"] = predicted.masked_fill(torch.cat(sample_kept), IGNORED)
+            predicted.numpy()[np.concatenate(sample_kept)] = IGNORED
+            panels["prediction"] = predicted
             save_preview(preview_path(destination), xyz, panels, self.labeller.names)
             outcome.has_picture = True
         return outcome

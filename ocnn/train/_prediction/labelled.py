@@ -44,7 +44,7 @@ class Labelled:
         self._results = Buckets()
         sample = file.sample()
         self.sample = sample[sample["row"] >= 0]
-        self._sample_predicted: list[Tensor] = []
+        self._sample_predicted: list[np.ndarray] = []
 
     def add(self, rows: np.ndarray, classes: np.ndarray, confidence: np.ndarray) -> None:
         """Takes the results of some rows of the file, which must ascend."""
@@ -62,7 +62,7 @@ class Labelled:
             while done < needed:
                 done = next(tiles_done, needed)
             groups = self._groups(number, classes)
-            self._sample_predicted.append(groups.predicted[groups.of_sample])
+            self._sample_predicted.append(groups.predicted.numpy().take(groups.of_sample))
             is_seen = groups.predicted != IGNORED
             counts, _, labels, _ = groups.kinds.take(is_seen)
             if self.is_scored and labels is not None:
@@ -78,7 +78,8 @@ class Labelled:
         """The coordinates of `sample`, its true classes if any are scored, and the network's."""
         truth = torch.from_numpy(self.sample["class"].astype(np.int64))
         xyz = torch.from_numpy(self.sample["xyz"].copy())
-        return xyz, truth if self.outcome.pairs else None, torch.cat(self._sample_predicted)
+        predicted = torch.from_numpy(np.concatenate(self._sample_predicted))
+        return xyz, truth if self.outcome.pairs else None, predicted
 
     def _groups(self, number: int, classes: int) -> Groups:
         kind, kinds = self.file.kind(number), self.file.tally.kinds[number]

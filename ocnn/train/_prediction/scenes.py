@@ -103,8 +103,7 @@ class Segmenter:
         """Yields the number of the file's tiles that are done. Other threads move the data."""
 
         def prepared(window: Window) -> tuple[Window, Points]:
-            cloud = as_points(window.records)
-            return window, cloud.pin_memory() if self._labeller.task.on_gpu else cloud
+            return window, as_points(window.records, pinned=self._labeller.task.on_gpu)
 
         def stored(item: tuple[Window, tuple[np.ndarray, np.ndarray]]) -> int:
             window, (classes, confidence) = item

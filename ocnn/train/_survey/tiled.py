@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ocnn._support import map_ahead, read_ahead
+from ocnn._support import map_ahead, read_ahead, return_free_memory
 from ocnn.train._data import (
     IGNORED,
     Grid,
@@ -78,6 +78,8 @@ class Tiled:
             self.batches.append((self.tally.rows, len(self.tiles)))
             self.tally.add(batch.rows)
             on_rows(len(batch.rows.kind))
+        if self.batches[1:]:
+            return_free_memory()
         self.tally.check()
         self.scales = scan.own_scales(self._buckets.read("sample", self.dtype))
 
