@@ -25,6 +25,7 @@ nav:
       - inspecting.md
       - training.md
       - prediction.md
+      - surveys.md
       - onnx.md
       - multi-gpu.md
       - recipes.md

@@ -198,7 +198,7 @@ class TrainConfig:
         label_smoothing: As in `torch.nn.functional.cross_entropy`.
         precision: "bfloat16" or "float16" for autocast on a GPU, or "float32".
         sync_batchnorm: Whether batch norm takes its statistics over all processes.
-        deterministic: Whether to set `torch.use_deterministic_algorithms`.
+        deterministic: Whether to set `torch.use_deterministic_algorithms`, and run without graphs.
         seed: The seed of the initial weights, the samples and the dropout.
         device: "auto", "cpu" or "cuda".
         workers: The number of loader processes; by default up to 8 with a GPU, and else none.

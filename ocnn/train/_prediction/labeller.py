@@ -82,7 +82,6 @@ class Labeller:
 
     @contextlib.contextmanager
     def running(self, cuda_graphs: bool | None, deterministic: bool | None) -> Iterator[None]:
-        """A graph's sizes, and so its rounding, depend on the tiles that came before."""
         settings = self.config.train
         repeats = settings.deterministic if deterministic is None else deterministic
         enabled = settings.cuda_graphs if cuda_graphs is None else cuda_graphs
@@ -91,7 +90,7 @@ class Labeller:
         try:
             if repeats:
                 torch.use_deterministic_algorithms(True)
-            with graphed_network(self.task, enabled and not repeats):
+            with graphed_network(self.task, enabled, repeats):
                 yield
         finally:
             if repeats:

@@ -99,7 +99,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
     with (
         lock_folder(folder) if is_main_process else contextlib.nullcontext(),
         _quiet_lightning(),
-        graphed_network(task, config.train.cuda_graphs),
+        graphed_network(task, config.train.cuda_graphs, config.train.deterministic),
     ):
         # It is read again, since another run may have saved it before this one had the lock.
         if stored := stored_run(checkpoint):

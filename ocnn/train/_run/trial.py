@@ -32,5 +32,5 @@ def trial_steps(config: Config, device: torch.device) -> Iterator[Callable[[], N
         with torch.autocast(device.type, dtype, is_mixed), torch.no_grad():
             task.eval()(clouds)
 
-    with graphed_network(task, settings.cuda_graphs):
+    with graphed_network(task, settings.cuda_graphs, settings.deterministic):
         yield steps

@@ -10,12 +10,14 @@ from ocnn.train._tasks.task import Task
 
 
 @contextlib.contextmanager
-def graphed_network(task: Task, enabled: bool) -> Iterator[None]:
+def graphed_network(task: Task, enabled: bool, deterministic: bool) -> Iterator[None]:
     """Graphs `task.model` within the block, and then gives the graphs' memory back.
 
-    Other tasks, and networks whose `forward` was already replaced, are left as they are.
+    Other tasks, and networks whose `forward` was already replaced, are left as they are. So is any
+    network if the run is `deterministic`: a graph's sizes, and so its rounding, depend on the
+    batches that came before, which a resumed run has not seen.
     """
-    is_wanted = enabled and isinstance(task, Classification | Segmentation)
+    is_wanted = enabled and not deterministic and isinstance(task, Classification | Segmentation)
     model = task.get_submodule("model") if is_wanted else None
     if model is None or is_graphed(model) or "forward" in vars(model):
         yield
