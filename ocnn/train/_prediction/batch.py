@@ -80,13 +80,14 @@ def work_through(
                 finally:
                     steps.put(last)
                 del work, last
-                while pending[1:]:
-                    yield pending[0][0], pending.pop(0)[1].result()
+                # One file may still be written while the network starts on the next.
+                while len(pending) > (1 if ahead else 0):
+                    yield pending[0][0], pending[0][1].result()
+                    del pending[0]
         except KeyboardInterrupt:
             progress.stop()
             yield from ((s, f.result()) for s, f in pending if not f.result().error)
             raise
-        yield from ((source, future.result()) for source, future in pending)
 
 
 def merged(outcomes: dict[Path, Outcome], team: Team) -> dict[Path, Outcome]:
