@@ -130,6 +130,17 @@ def test_points_and_normals_turn_about_any_axis(tmp_path_factory, seed, angle, n
     np.testing.assert_allclose(cloud.normals, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("names", [["nx"], ["ny"], ["nz", "nx"]])
+def test_a_part_of_the_normals_is_turned_too(path, names):
+    normals = dict(zip(["nor:normalX", "nor:normalY", "nor:normalZ"], XYZ.T, strict=True))
+    write_e57(path, {"points": cartesian() | normals, "pose": {"rotation": QUARTER_TURN}})
+    expected = TURNED[:, ["xyz".index(name[1]) for name in names]]
+    (batch,) = open_points(path).batches(names)
+    np.testing.assert_allclose(np.stack([batch[name] for name in names], 1), expected, atol=1e-6)
+    cloud = read_points(path, features=names, normals=False)
+    np.testing.assert_allclose(cloud.features, expected, atol=1e-6)
+
+
 def test_spherical_coordinates_and_records_without_a_position(path):
     x, y, z = XYZ.T
     spherical = {

@@ -78,8 +78,12 @@ def _batches(
         scans = _filled(scans)
         if "intensity" in selection.names:
             _check_intensities(path, scans)
+        needed = set(selection.names)
+        if needed & set(NORMALS):
+            # Turning one component of a normal takes all three.
+            needed |= set(NORMALS)
         for scan in scans:
-            sources = {n: stored for n, stored in _sources(scan).items() if n in selection.names}
+            sources = {name: stored for name, stored in _sources(scan).items() if name in needed}
             scanner = _pose(scan)[1]
             suspects = [np.zeros(3), *[scanner] * is_on_a_map(scanner[None, :2])]
             for batch in _points(scan, sources, selection.size):
