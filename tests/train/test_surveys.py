@@ -11,7 +11,7 @@ import torch
 
 from ocnn.io import read_fields, write_labels
 from ocnn.train import Segmentation, evaluate, load_task, predict, train
-from ocnn.train._data import Scan
+from ocnn.train._data import Grid, Scan
 from ocnn.train._prediction.team import Team
 from ocnn.train._survey import Neighbours
 from tests.io.samples import use_batches_of
@@ -193,6 +193,22 @@ def test_stale_headers_neither_part_neighbours_nor_mix_epochs(segmenter, checkpo
     for path in (west, east):
         restate_bounds(path, whole)
     assert lenders(segmenter.config, [west, east]) == "b"
+
+
+def test_a_stale_header_is_found_in_a_lender_that_borrows_nothing(segmenter, checkpoint, tmp_path):
+    grid = Grid.of(segmenter.config)
+    line = grid.origin + grid.size * (grid.tile_at(XYZ[:1, :2])[0, 0] + 1)
+    is_west = grid.size / 2 > X
+    shift = np.array([line - 2 * grid.margin - XYZ[is_west, 0].max(), 0, 0]).round(2)
+    west, epoch = (write(tmp_path / f"{name}.laz", is_west, shift) for name in "ab")
+    beyond = np.array([line + grid.margin / 2 - XYZ[:, 0].min(), 0, 0]).round(2)
+    restate_bounds(epoch, write(tmp_path / "east.laz", shift=beyond))
+    neighbours = Neighbours([west, epoch], segmenter.config, 1.0)
+    assert (neighbours.lenders(west), neighbours.lenders(epoch)) == ([epoch], [])
+    alone = confidences(checkpoint, west, tmp_path / "alone", allow_unlike=True)
+    with pytest.warns(UserWarning, match="far outside the bounds in its header"):
+        found = confidences(checkpoint, [west, epoch], tmp_path / "out", allow_unlike=True)
+    assert (found[west] == alone[west]).all()
 
 
 def test_a_resumed_job_borrows_from_finished_files_and_follows_their_changes(

@@ -122,7 +122,8 @@ class Survey:
         own = self._get(keys[block.files.index(path)])
         if isinstance(own, Exception):
             raise own
-        found = [self._get(key) for key in keys] if self._is_as_stated(own) else [own]
+        borrows = len(keys) > 1 and self._is_as_stated(own)
+        found = [self._get(key) for key in keys] if borrows else [own]
         files = [f for f in found if f is own or (isinstance(f, Tiled) and self._is_as_stated(f))]
         bounds = np.array([file.bounds for file in files])
         extents = bounds[:, 1].max(0) - bounds[:, 0].min(0)
@@ -156,8 +157,6 @@ class Survey:
 
     def _is_as_stated(self, file: Tiled) -> bool:
         """A file that is not where its header says may lie on top of its supposed neighbours."""
-        if not self._neighbours.lenders(file.scan.path):
-            return True
         box = self._neighbours.outlines[file.scan.path].box * file.scan.factors[:2]
         beyond = np.maximum(box[0] - file.bounds[0, :2], file.bounds[1, :2] - box[1]).max()
         if beyond > file.grid.margin:
