@@ -9,7 +9,7 @@ from ocnn._support.errors import (
     require,
     suggest,
 )
-from ocnn._support.files import replacing, writing
+from ocnn._support.files import NO_ROOM, replacing, writing
 from ocnn._support.ownership import (
     check_replaceable,
     digest_of,
@@ -35,6 +35,7 @@ from ocnn._support.terminal import exit_on_error, is_screen, override, printable
 from ocnn._support.threads import map_ahead, read_ahead, return_free_memory
 
 __all__ = [
+    "NO_ROOM",
     "ShapeError",
     "alias_package",
     "as_tensor",

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DESCRIPTORS = Path("/proc/self/fd")
 
 Approval = Callable[[Path, Path], None]
@@ -107,7 +107,7 @@ def writing(path: Path) -> Iterator[None]:
         cause = error.strerror or str(error)
         if isinstance(error, FileExistsError | NotADirectoryError):
             cause = "A file is in the place of one of its folders"
-        remedy = "Free some space, or write" if error.errno in _NO_ROOM else "Write"
+        remedy = "Free some space, or write" if error.errno in NO_ROOM else "Write"
         named = type(error)(f"{path} cannot be written: {cause}. {remedy} somewhere else.")
         named.errno = error.errno
         raise named from error

@@ -27,7 +27,16 @@ from ocnn.train._data.labels import (
     unlisted_labels,
 )
 from ocnn.train._data.loaders import derive_seed, train_loader, val_loader
-from ocnn.train._data.reading import Area, BadLabelsError, Rows, Scan, Tally, as_points, read_whole
+from ocnn.train._data.reading import (
+    Area,
+    BadLabelsError,
+    Rows,
+    Scan,
+    Tally,
+    as_points,
+    read_whole,
+    warn_of_lacking_rows,
+)
 from ocnn.train._data.scales import Scales, intensity_of, white_above
 from ocnn.train._data.splits import (
     check_splits,
@@ -120,5 +129,6 @@ __all__ = [
     "training_sample",
     "unlisted_labels",
     "val_loader",
+    "warn_of_lacking_rows",
     "white_above",
 ]

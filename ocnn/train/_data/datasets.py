@@ -1,6 +1,5 @@
 """Point files as data sets."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from ocnn.train._data.labels import (
     class_indices,
     to_indices,
 )
-from ocnn.train._data.reading import Scan, read_whole
+from ocnn.train._data.reading import Scan, read_whole, warn_of_lacking_rows
 from ocnn.train._data.scales import Scales
 from ocnn.train._data.statistics import SAMPLED_FILES, Census, Specimen, sample_indices
 from ocnn.train._data.tiling import random_crop
@@ -87,10 +86,9 @@ class Clouds(Dataset[Points]):
     def _read(self, path: Path) -> Points:
         config = self.config
         whole = read_whole(Scan(path, config, "required" if self.labelled else "none", self.scales))
-        # In some data sets every file has such rows, so one warning has to do.
         if (notice := whole.tally.notice) and not self._has_told_of_rows:
             self._has_told_of_rows = True
-            warnings.warn(f"{notice}. Such rows are left out of every file.", stacklevel=2)
+            warn_of_lacking_rows(notice)
         cloud = whole.without_noise() if self._without_noise else whole.cloud
         if cloud.labels is not None:
             labels, counts = cloud.labels.unique(return_counts=True)

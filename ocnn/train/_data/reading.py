@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -271,6 +272,11 @@ class Tally:
             cause = "has finite coordinates and fields" if is_lacking else "is not withheld"
             where = f" Check {', '.join(self.faulty)}." if self.faulty else ""
             raise ValueError(f"{self.path} holds no point that {cause}.{where}")
+
+
+def warn_of_lacking_rows(notice: str) -> None:
+    """In some data sets every file has such rows, so the `Tally.notice` of one has to do."""
+    warnings.warn(f"{notice}. Such rows are left out of every file.", stacklevel=3)
 
 
 class Whole(NamedTuple):

@@ -35,7 +35,7 @@ class Segmenter:
         sources: Sequence[Path],
         neighbours: Neighbours,
         progress: Progress,
-        adapt: Callable[[Scan], None] = lambda scan: None,
+        adapt: Callable[[Scan], None],
     ) -> None:
         self._labeller, self._progress, self._adapt = labeller, progress, adapt
         self._survey = Survey(sources, neighbours, self._read)

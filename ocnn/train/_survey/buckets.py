@@ -13,10 +13,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from ocnn._support import NO_ROOM
+
 _SMALL = 2 * 2**20
 # The system takes about a second to free 4 GB, which must not hold up the network.
 _SLOW_TO_FREE = 2**28
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _Segment = np.ndarray | tuple[int, np.dtype]
 """Rows in memory, or where they start in the scratch file and their type."""
@@ -59,7 +60,7 @@ class Buckets:
                 start, self._end = self._end, self._end + rows.nbytes
             self._transfer(rows, start, is_writing=True)
         except OSError as error:
-            cause = "is full" if error.errno in _NO_ROOM else "cannot be written"
+            cause = "is full" if error.errno in NO_ROOM else "cannot be written"
             raise OSError(
                 f"The scratch folder {_folder()} {cause} ({error.strerror}) after "
                 f"{self._end / 2**20:,.0f} MB. A point takes up to 100 bytes there. Free some "

@@ -1,7 +1,6 @@
 """Training crops around labelled points, each read in a time that does not depend on its file."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from ocnn.train._data import (
     sample_indices,
     thinned_column,
     training_sample,
+    warn_of_lacking_rows,
 )
 from ocnn.train._survey.buckets import Buckets, concatenated
 from ocnn.train._survey.specimens import Specimens
@@ -79,7 +79,7 @@ class LabelledCrops(Dataset[Points]):
             if number in sampled:
                 self._specimens.add(file)
         if notices:
-            warnings.warn(f"{notices[0]}. Such rows are left out of every file.", stacklevel=2)
+            warn_of_lacking_rows(notices[0])
         self._cells = list(cells)
         counts = np.reshape(list(cells.values()), (-1, len(config.data.classes)))
         self._ends = np.ascontiguousarray(counts.cumsum(0).T)

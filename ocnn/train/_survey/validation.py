@@ -1,7 +1,6 @@
 """What a run validates on: the tiles that prediction would label, or a strip of its only file."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from ocnn.train._data import (
     as_points,
     sample_indices,
     to_indices,
+    warn_of_lacking_rows,
 )
 from ocnn.train._survey.buckets import Buckets
 from ocnn.train._survey.neighbours import Neighbours
@@ -45,7 +45,6 @@ class Scenes(Dataset[Points]):
     def __init__(
         self, files: Sequence[Path], config: Config, scales: Scales, scored: Area | None = None
     ) -> None:
-        self.files, self._config = list(files), config
         neighbours = Neighbours(files, config, scales.unit)
 
         def is_tiled(path: Path) -> bool:
@@ -68,11 +67,8 @@ class Scenes(Dataset[Points]):
         self._tiles, self._specimens = Buckets(config.data.cache_mb * 2**20), Specimens()
         self._census = Census.empty(config)
         tiled = list(itertools.chain(*neighbours.runs([p for p in files if is_large[p]], 1)))
-        survey, sampled, notices = (
-            Survey(tiled, neighbours, read),
-            sample_indices(tiled),
-            list[str](),
-        )
+        survey = Survey(tiled, neighbours, read)
+        sampled, notices = sample_indices(tiled), list[str]()
         for number, path in enumerate(tiled):
             site = survey.site(path)
             survey.release(path)
@@ -85,7 +81,7 @@ class Scenes(Dataset[Points]):
                 if (window.records["class"] != IGNORED).any():
                     self._tiles.add(len(self._tiles), window.records)
         if notices:
-            warnings.warn(f"{notices[0]}. Such rows are left out of every file.", stacklevel=2)
+            warn_of_lacking_rows(notices[0])
 
     def __len__(self) -> int:
         return len(self._clouds) + len(self._tiles)

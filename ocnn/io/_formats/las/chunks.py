@@ -14,7 +14,7 @@ _LAYERED_COMPRESSOR = 3
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
 # A hundred times the usual chunk. lazrs allocates a whole chunk, however few points it has.
 _LARGEST_SPARE_CHUNK = 5_000_000
-# They may end each layer with a byte more or less.
+# Two encoders may end each layer of the same points with a byte more or less.
 _ENCODERS_DIFFER_BY = 16
 
 
