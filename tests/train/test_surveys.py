@@ -9,9 +9,9 @@ import pyproj
 import pytest
 import torch
 
-from ocnn.io import read_fields, write_labels
+from ocnn.io import open_points, read_fields, write_labels
 from ocnn.train import Segmentation, evaluate, load_task, predict, train
-from ocnn.train._data import Grid, Scan
+from ocnn.train._data import Grid, Scan, units
 from ocnn.train._prediction.team import Team
 from ocnn.train._survey import Neighbours
 from tests.io.samples import use_batches_of
@@ -166,6 +166,22 @@ def test_and_only_within_one_coordinate_system(segmenter, tmp_path, system, expe
     assert (
         lenders(segmenter.config, [first, write(tmp_path / "b.laz", EAST, wkt=system)]) == expected
     )
+
+
+def test_in_web_mercator_a_lender_is_stretched_as_its_borrower_is(checkpoint, tmp_path):
+    # The rounded stretch takes a step at this northing, which runs between the two files.
+    step = units._EARTH_RADIUS * np.arccosh(np.exp(40.5 * units._STRETCH_STEP))
+    place = {"shift": [0, round(step - ORIGIN[1] - 21), 0], "wkt": pyproj.CRS(3857).to_wkt()}
+    south, north, whole = (
+        write(tmp_path / f"{name}.laz", rows, **place)
+        for name, rows in {"south": Y < 21, "north": Y >= 21, "whole": Y < 99}.items()
+    )
+    stretches = [units._stretch(open_points(path)) for path in (whole, south, north)]
+    assert stretches[0] == stretches[1] != stretches[2]
+    options = {"model_unit": "metre"}
+    expected = confidences(checkpoint, whole, tmp_path / "one", **options)[whole]
+    found = confidences(checkpoint, [south, north], tmp_path / "two", **options)[south]
+    np.testing.assert_allclose(found, expected[Y < 21], atol=1e-5)
 
 
 def test_a_stack_of_sweeps_lends_nothing(segmenter, tmp_path):
