@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn.train import Segmentation, evaluate, inspect_data, load_config, train
-from ocnn.train._data import Scales
+from ocnn.train._config import Processes
+from ocnn.train._data import Scales, train_loader
 from ocnn.train._survey import Buckets, LabelledCrops
 from tests.train.support import GROUND, NOISE, ONE_STEP, ORIGIN, ROOF, configure, scene, write_las
 from tests.train.test_surveys import LABELS, XYZ, use_small_batches, write
@@ -64,12 +65,26 @@ def test_centres_follow_the_labelled_points_and_favour_rare_classes(
     labels["many"] = [ROOF] * 20 + [GROUND] * 735 + [NOISE] * 1245
     files = [write_las(tmp_path / f"{name}.laz", xyz, labels[name]) for name in labels]
     crops = crops_of(scenes, files, f"tiles.rare_share={rare_share}")
-    drawn = [crops._labelled_point() for _ in range(1500)]
+    drawn = [crops._labelled_point(quantile) for quantile in np.linspace(1e-9, 1, 1500)]
     rows = np.array([abs(xyz - centre).sum(1).argmin() for _, centre in drawn])
     numbers = np.array([number for number, _ in drawn])
     assert (rows < np.array([0, 245, 755])[numbers]).all()
-    assert ((numbers == 2) & (rows < 20)).mean() == pytest.approx(expected, abs=0.035)
-    assert (numbers == 1).mean() == pytest.approx((1 - expected) / 4, abs=0.035)
+    assert ((numbers == 2) & (rows < 20)).mean() == pytest.approx(expected, abs=0.002)
+    assert (numbers == 1).mean() == pytest.approx((1 - expected) / 4, abs=0.002)
+
+
+@pytest.mark.parametrize("files", [1, 4])
+def test_the_crops_of_a_batch_come_from_different_places(scenes, tmp_path, files):
+    """Four places with equally many labels, in one file or in four."""
+    places = np.repeat(np.arange(4), 200)
+    xyz = np.tile(scene(0, 200)[0], (4, 1)) + places[:, None] * [500, 0, 0]
+    paths = [
+        write_las(tmp_path / f"{i}.laz", xyz[rows], [GROUND] * len(rows), intensity=places[rows])
+        for i, rows in enumerate(np.split(np.arange(800), files))
+    ]
+    crops = crops_of(scenes, paths, "train.batch_size=4", "train.samples_per_epoch=40")
+    batches = [*train_loader(crops, crops.config.train, Processes("cpu", 0, 1, 1, 0), 0)]
+    assert [batch.features[:, 0].unique().tolist() for batch in batches] == [[0, 1, 2, 3]] * 10
 
 
 def test_a_crop_high_up_has_its_heights_above_the_ground(scenes, tmp_path):

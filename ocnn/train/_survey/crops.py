@@ -50,7 +50,11 @@ class LabelledCrops(Dataset[Points]):
     """Random, augmented crops. Each labelled point of a class is as likely a centre as any other.
 
     All files are read once, into cells as wide as a crop. Beyond `data.cache_mb`, those lie in a
-    scratch file. The length is the number of files, which only sets the default epoch.
+    scratch file.
+
+    Each index stands for an equally likely stretch of the cells. So the crops of a batch come from
+    different places, which independent draws would often not, and batch norm suffers from that.
+    There is a stretch for each file, which sets the default epoch, but at least a batch of them.
     """
 
     def __init__(
@@ -81,16 +85,16 @@ class LabelledCrops(Dataset[Points]):
         if notices:
             warn_of_lacking_rows(notices[0])
         self._cells = list(cells)
-        counts = np.reshape(list(cells.values()), (-1, len(config.data.classes)))
-        self._ends = np.ascontiguousarray(counts.cumsum(0).T)
-        """For each class and cell, the points of that class up to that cell's last."""
-        self._shares = _class_shares(torch.from_numpy(counts.sum(0)), config.tiles.rare_share)
+        self._counts = np.reshape(list(cells.values()), (-1, len(config.data.classes)))
+        weights = _point_weights(self._counts.sum(0), config.tiles.rare_share)
+        self._ends = (self._counts * weights).cumsum()
+        """For each cell and each class in it, the weight of all points up to its last."""
 
     def __len__(self) -> int:
-        return len(self.files)
+        return max(len(self.files), self.config.train.batch_size)
 
     def __getitem__(self, index: int) -> Points:
-        return training_sample(*self._draw(), self.config)
+        return training_sample(*self._draw(range(len(self))[index], len(self)), self.config)
 
     def census(self) -> Census:
         return self._census
@@ -99,7 +103,7 @@ class LabelledCrops(Dataset[Points]):
         return iter(self._specimens)
 
     def some_crops(self) -> Iterator[tuple[Points, Tensor | None]]:
-        return (self._draw() for _ in range(_MEASURED_CROPS))
+        return (self._draw(stretch, _MEASURED_CROPS) for stretch in range(_MEASURED_CROPS))
 
     def _sort_into_cells(self, number: int, file: Tiled, cells: dict[Cell, np.ndarray]) -> None:
         classes = len(self.config.data.classes)
@@ -111,9 +115,10 @@ class LabelledCrops(Dataset[Points]):
             for key, labels in zip(keys, groups, strict=True):
                 cells[key] = cells.get(key, 0) + np.bincount(labels, minlength=classes + 1)[1:]
 
-    def _draw(self) -> tuple[Points, Tensor | None]:
-        """A column around a labelled point, and the mask of its slab."""
-        number, centre = self._labelled_point()
+    def _draw(self, stretch: int, stretches: int) -> tuple[Points, Tensor | None]:
+        """A column around a labelled point of that stretch, and the mask of its slab."""
+        within = float(torch.rand((), dtype=torch.float64))
+        number, centre = self._labelled_point((stretch + (1 - within)) / stretches)
         box = crop_box(centre, self._bounds[number], self.config)
         (left, bottom), (right, top) = self._grid.tile_at(box[:, :2]).tolist()
         # Rounding can put the two sides of a crop two cells apart.
@@ -132,13 +137,11 @@ class LabelledCrops(Dataset[Points]):
         column = column.take(rows) if len(rows) < len(column) else column
         return as_points(column, torch.from_numpy(column["class"].astype(np.int64))), slab
 
-    def _labelled_point(self) -> tuple[int, np.ndarray]:
-        """The number of its file, and its coordinates."""
-        index = int(torch.multinomial(self._shares, 1))
-        ends = self._ends[index]
-        rank = int(torch.randint(int(ends[-1]), ()))
-        cell = int(ends.searchsorted(rank, "right"))
-        rank -= int(ends[cell - 1]) if cell else 0
+    def _labelled_point(self, quantile: float) -> tuple[int, np.ndarray]:
+        """The number of its file, and its coordinates. `quantile` is above 0, and at most 1."""
+        found = int(self._ends.searchsorted(quantile * self._ends[-1]))
+        cell, index = divmod(found, self._counts.shape[1])
+        rank = int(torch.randint(int(self._counts[cell, index]), ()))
         for piece in self._buckets.pieces(self._cells[cell], _PIECE_ROWS):
             if rank < len(rows := np.flatnonzero(piece["class"] == index)):
                 break
@@ -146,8 +149,7 @@ class LabelledCrops(Dataset[Points]):
         return self._cells[cell][0], piece["xyz"][rows[rank]]
 
 
-def _class_shares(counts: Tensor, rare_share: float) -> Tensor:
-    """How often each class is at the centre of a crop, up to a common factor."""
-    natural = counts.double() / counts.sum().clamp(min=1)
-    even = (_GREATEST_BOOST * natural).clamp(max=1 / max(int((counts > 0).sum()), 1))
-    return natural.lerp(even, rare_share)
+def _point_weights(counts: np.ndarray, rare_share: float) -> np.ndarray:
+    """How often one point of each class is at the centre of a crop, up to a common factor."""
+    even = counts.sum() / np.maximum(np.count_nonzero(counts) * counts, 1)
+    return 1 - rare_share + rare_share * np.minimum(even, _GREATEST_BOOST)
