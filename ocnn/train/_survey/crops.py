@@ -53,7 +53,7 @@ class LabelledCrops(Dataset[Points]):
     scratch file.
 
     Each index stands for an equally likely stretch of the cells. So the crops of a batch come from
-    different places, which independent draws would often not, and batch norm suffers from that.
+    different places, whereas independent draws would often take a small batch from a single one.
     There is a stretch for each file, which sets the default epoch, but at least a batch of them.
     """
 
