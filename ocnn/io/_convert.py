@@ -133,8 +133,8 @@ def _with_every_label(fields: Fields, sample: NewLabels) -> tuple[Fields, NewLab
     """The rows, repeated until each has been there with the least and the greatest label."""
     count = len(fields["x"])
     labels = np.repeat([sample.labels.min(), sample.labels.max()], count)
-    confidence = None if sample.confidence is None else np.zeros(2 * count, np.float32)
-    return joined([fields] * 2), dataclasses.replace(sample, labels=labels, confidence=confidence)
+    floats = dict.fromkeys(sample.floats, np.zeros(2 * count, np.float32))
+    return joined([fields] * 2), dataclasses.replace(sample, labels=labels, floats=floats)
 
 
 def _intensity_for_las(fields: Fields, stated: Sequence[Limits]) -> Fields:

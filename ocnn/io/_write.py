@@ -1,7 +1,7 @@
 """Writing `Points` to a new file, and copying a file with new labels."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from ocnn._conventions import (
 )
 from ocnn.io._convert import convert
 from ocnn.io._core import (
-    CONFIDENCE,
     NORMALS,
     XYZ,
     Fields,
@@ -99,6 +98,7 @@ def write_labels(
     *,
     columns: Sequence[str] | None = None,
     confidence: torch.Tensor | np.ndarray | Sequence[float] | None = None,
+    floats: Mapping[str, Values] | None = None,
     drop_nonfinite: bool = False,
 ) -> Path:
     """Copies a point file with one field set to `labels`.
@@ -119,6 +119,7 @@ def write_labels(
             and LAZ, and "label" elsewhere.
         columns: What `read_points` was given for `source`.
         confidence: A number for each row, for a float32 field "confidence" that is set as well.
+        floats: Further float32 fields to set, by name, each with a number for each row.
         drop_nonfinite: In a conversion to LAS or LAZ, which cannot hold them, leave out the rows
             that `read_points` would, with a warning, instead of refusing the file.
 
@@ -135,19 +136,21 @@ def write_labels(
         >>> ocnn.io.read_fields(copy)["label"].tolist()
         [2, 2, 6]
     """
+    named = [] if confidence is None else [("confidence", confidence)]
     with naming_errors(Path(source)):
-        new = _batch(labels, confidence)
+        new = _batch(labels, [*named, *(floats or {}).items()])
     return _copy(source, destination, new, [new], field, optional_names(columns), drop_nonfinite)
 
 
 def write_label_batches(
     source: PathLike | PointFile,
     destination: PathLike,
-    batches: Iterable[Values | tuple[Values, Values]],
+    batches: Iterable[Values | tuple[Values, ...]],
     field: str | None = None,
     *,
     possible: Values | None = None,
     confidence: bool = False,
+    floats: Sequence[str] = (),
     drop_nonfinite: bool = False,
 ) -> Path:
     """Copies a point file as `write_labels` does, with labels that come a batch at a time.
@@ -163,6 +166,8 @@ def write_label_batches(
         possible: Every label that may occur, from which the field's type is chosen. By default it
             is one that holds any int32.
         confidence: Whether each batch is a pair of the labels and a confidence for each.
+        floats: The names of further float32 fields. Each batch is then a tuple of the labels, any
+            confidence, and the values of each of these.
         drop_nonfinite: As for `write_labels`.
 
     Returns:
@@ -180,10 +185,14 @@ def write_label_batches(
         [2, 2, 6]
     """
     ends = _whole_numbers([-(2**31), 2**31 - 1] if possible is None else possible)
-    sample = _batch(ends, np.zeros(len(ends)) if confidence else None)
+    names = ["confidence"] * confidence + name_list(floats)
+    sample = _batch(ends, [(name, np.zeros(len(ends))) for name in names])
 
     def checked(batch: Any) -> NewLabels:
-        new = _batch(*batch) if confidence else _batch(batch, None)
+        labels, *others = batch if names else [batch]
+        if len(others) != len(names):
+            raise ValueError(f"each batch must be a tuple of the labels, {', '.join(names)}.")
+        new = _batch(labels, zip(names, others, strict=True))
         if len(new.labels) and not ends.min() <= new.labels.min() <= new.labels.max() <= ends.max():
             raise ValueError(
                 f"its labels run from {new.labels.min()} to {new.labels.max()}, beyond "
@@ -229,8 +238,8 @@ def _copy(
     sound_fields = set(file._sound_fields if isinstance(file, PointFile) else ())
     labels = LabelStream(sample, all_batches(), sound_fields)
     with naming_errors(source):
-        if sample.confidence is not None and canonical(field) == CONFIDENCE:
-            raise ValueError(f"the labels cannot share the field {CONFIDENCE!r}. Name another.")
+        if canonical(field) in map(canonical, sample.floats):
+            raise ValueError(f"the labels cannot share the field {field!r}. Name another.")
         check_distinct(source, destination)
         if origin is target and target.relabel and target.can_relabel(source, destination):
             target.relabel(source, destination, labels)
@@ -258,18 +267,21 @@ def _whole_numbers(labels: Values) -> np.ndarray:
     return values.astype(np.int64, copy=False).reshape(-1)
 
 
-def _batch(labels: Values, confidence: Values | None) -> NewLabels:
+def _batch(labels: Values, floats: Iterable[tuple[str, Values]]) -> NewLabels:
     """Labels that do not have their field yet."""
     numbers = _whole_numbers(labels)
-    if confidence is None:
-        return NewLabels(numbers, "")
-    values = _array(confidence) if isinstance(confidence, torch.Tensor) else np.asarray(confidence)
-    if values.shape not in (numbers.shape, (*numbers.shape, 1)):
-        raise ValueError(
-            f"confidence must have one number for each of the {len(numbers):,} labels, not the "
-            f"shape {values.shape}."
-        )
-    return NewLabels(numbers, "", confidence=values.astype(np.float32, copy=False).reshape(-1))
+    fields: Fields = {}
+    for name, given in floats:
+        values = _array(given) if isinstance(given, torch.Tensor) else np.asarray(given)
+        if values.shape not in (numbers.shape, (*numbers.shape, 1)):
+            raise ValueError(
+                f"{name} must have one number for each of the {len(numbers):,} labels, not the "
+                f"shape {values.shape}."
+            )
+        if canonical(name) in map(canonical, fields):
+            raise ValueError(f"two fields would be named {canonical(name)!r}. Rename one.")
+        fields[name] = values.astype(np.float32, copy=False).reshape(-1)
+    return NewLabels(numbers, "", floats=fields)
 
 
 def _fields_of(points: Points, features: Sequence[str] | None, labels: str) -> Fields:

@@ -1,25 +1,28 @@
-"""Labelled copies with a second field, and conversions that leave rows out."""
+"""Labelled copies with further float fields, and conversions that leave rows out."""
 
 import laspy
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ocnn.io import read_fields, write_labels
+from ocnn.io import read_fields, write_label_batches, write_labels
 from tests.io.samples import FILES, XYZ, text
 
 
 def check_copies(source, folder, name):
-    """The first copy adds the field, and a copy of that replaces it."""
+    """The first copy adds the fields, and a copy of that replaces them."""
     before = read_fields(source)
     rng, count = np.random.default_rng(0), len(before["x"])
     for turn in ("added", "replaced"):
         labels, confidence = rng.integers(1, 9, count), rng.random(count, np.float32)
         confidence[1] = np.nan
-        source = write_labels(source, folder / turn / name, labels, "label", confidence=confidence)
+        floats = {"odds": confidence[::-1], "w" * 32: 1 - confidence}
+        copy = folder / turn / name
+        source = write_labels(source, copy, labels, "label", confidence=confidence, floats=floats)
         after, name = read_fields(source), source.name
         assert_array_equal(after["label"], labels)
-        assert_array_equal(after["confidence"].astype(np.float32), confidence)
+        for field, values in (floats | {"confidence": confidence}).items():
+            assert_array_equal(after[field].astype(np.float32), values)
         for field in before.keys() - {"label", "segment"}:
             assert_allclose(after[field], before[field], rtol=0, atol=1e-6)
 
@@ -59,6 +62,30 @@ def test_a_confidence_that_has_no_place_is_refused(file, tmp_path):
         with pytest.raises(ValueError, match=message):
             write_labels(source, copy, [1] * 5, field, confidence=[0.5] * count)
         assert not copy.exists()
+
+
+@pytest.mark.parametrize(
+    ("floats", "message"),
+    [
+        (["a", "Easting"], "cannot replace the coordinate x"),
+        (["a", "Classification"], "cannot share the field"),
+        (["a", "A"], "two fields would be named 'a'"),
+        (["a", "b c"], "cannot name a new field"),
+        (["a", "return_number"], "does not hold plain floats"),
+        (["a"], "a tuple of the labels, a"),
+    ],
+)
+def test_float_fields_that_would_spoil_the_copy_are_refused(file, tmp_path, floats, message):
+    source = write_labels(file("a.xyz", text(XYZ)), tmp_path / "a.las", [1] * 5)
+    with pytest.raises(ValueError, match=message):
+        write_label_batches(source, tmp_path / "b.las", [([1] * 5,) * 3], floats=floats)
+    assert not (tmp_path / "b.las").exists()
+
+
+def test_more_fields_than_las_can_describe_are_refused(file, tmp_path):
+    floats = {f"p{number}": [0.5] * 5 for number in range(342)}
+    with pytest.raises(ValueError, match="341 extra fields at most"):
+        write_labels(file("a.xyz", text(XYZ)), tmp_path / "a.las", [1] * 5, floats=floats)
 
 
 def test_rows_without_coordinates_are_dropped_only_on_request_and_only_for_las(file, tmp_path):

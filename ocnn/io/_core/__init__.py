@@ -23,7 +23,6 @@ from ocnn.io._core.names import canonical_names, check_writable, find_field, mat
 from ocnn.io._core.stream import BATCH_POINTS, LabelStream, Selection, Stream, joined, stream_of
 from ocnn.io._core.surface import flatten, sample_surface, triangulate, vertex_normals
 from ocnn.io._core.table import (
-    CONFIDENCE,
     Fields,
     Header,
     NewLabels,
@@ -41,7 +40,6 @@ from ocnn.io._core.table import (
 
 __all__ = [
     "BATCH_POINTS",
-    "CONFIDENCE",
     "GEOCENTRIC",
     "IN_DEGREES",
     "NAME_THE_COLUMNS",

@@ -11,8 +11,6 @@ from ocnn.io._core.names import canonical_names, check_writable, match_field
 
 Fields = dict[str, np.ndarray]
 
-CONFIDENCE = "confidence"
-
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -68,29 +66,26 @@ class NewLabels:
     labels: np.ndarray
     field: str
     columns: Sequence[str] | None = None
-    confidence: np.ndarray | None = None
-    """The float32 (N,) values of a second field, `CONFIDENCE`."""
+    floats: Fields = dataclasses.field(default_factory=dict)
+    """The float32 (N,) values of further fields that are set, such as a confidence."""
 
     def each(self) -> list["NewLabels"]:
-        """One for each field that is set. The `labels` of the confidence are its floats."""
-        if self.confidence is None:
-            return [self]
-        first = dataclasses.replace(self, confidence=None)
-        return [first, dataclasses.replace(first, labels=self.confidence, field=CONFIDENCE)]
+        """One for each field that is set. The `labels` of a field of `floats` are its values."""
+        fields = {self.field: self.labels} | self.floats
+        return [NewLabels(values, name, self.columns) for name, values in fields.items()]
 
     @staticmethod
     def joined(parts: Sequence["NewLabels"]) -> "NewLabels":
         """The rows of all `parts`, for the field of the first."""
-        confidences = [part.confidence for part in parts if part.confidence is not None]
         return dataclasses.replace(
             parts[0],
             labels=np.concatenate([part.labels for part in parts]),
-            confidence=np.concatenate(confidences) if confidences else None,
+            floats={n: np.concatenate([part.floats[n] for part in parts]) for n in parts[0].floats},
         )
 
     def rows(self, span: slice) -> "NewLabels":
-        confidence = None if self.confidence is None else self.confidence[span]
-        return dataclasses.replace(self, labels=self.labels[span], confidence=confidence)
+        floats = {name: values[span] for name, values in self.floats.items()}
+        return dataclasses.replace(self, labels=self.labels[span], floats=floats)
 
     def position(self, names: Sequence[str]) -> int:
         """Where the field stands among a file's `names`; `len(names)` if it has to be added."""
@@ -147,7 +142,7 @@ def fits(dtype: np.dtype, values: np.ndarray) -> bool:
 def label_column(labels: np.ndarray, replaced: np.dtype | None = None) -> np.ndarray:
     """`labels` in the first type that holds them: that of the `replaced` field, int32 or int64.
 
-    Floats, which are a confidence, stay as they are.
+    Floats, which are no labels, stay as they are.
     """
     if labels.dtype.kind == "f":
         return labels

@@ -63,8 +63,8 @@ def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     """Sets a column of the scan if it has the field, and otherwise a half of its `.label` file."""
     if _usual_columns(source) != _usual_columns(destination):
         raise ValueError("the suffixes .bin and .pcd.bin mean different columns. Keep the suffix.")
-    if labels.sample.confidence is not None:
-        raise ValueError("such a scan has no place for a confidence. Write PLY, PCD or LAZ.")
+    if names := ", ".join(labels.sample.floats):
+        raise ValueError(f"such a scan has no place for a {names}. Write PLY, PCD or LAZ.")
     columns = _read_scan(source, labels.sample.columns)
     new = labels.whole(len(next(iter(columns.values()))))
     halves = {}

@@ -100,10 +100,10 @@ def _declare(new: NewLabels, source: Source, header: Any, descriptors: list[Desc
     field = list(source.fields.values())[position]
     if new.labels.dtype.kind == "f":
         held = header.point_format.dimension_by_name(field.dimension)
-        if held.dtype.kind != "f" or held.is_scaled:
+        if held.kind.name != "FloatingPoint" or held.is_scaled:
             raise ValueError(
                 f"its own field {new.field!r} does not hold plain floats, and would lose the "
-                "values. Write the copy as PLY, or without a confidence."
+                "values. Write the copy as PLY, or without that field."
             )
     if field.descriptor is not None:
         old = descriptors[field.descriptor]
@@ -154,7 +154,7 @@ def _records(
     if max(len(data), size + sum(item.dtype.itemsize for item in descriptors)) > _LARGEST_SIZE:
         raise ValueError(
             "it has too many extra bytes to describe them together with the labels. "
-            "Put the labels in 'classification', without a confidence, or write the copy as PLY."
+            "Put the labels in 'classification' and add no other field, or write the copy as PLY."
         )
     new = bytearray(records.VLR_HEADER.pack(*records.EXTRA_BYTES, len(data)) + data)
     kinds = [record.kind for record in vlrs]

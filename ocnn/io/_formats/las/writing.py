@@ -15,6 +15,7 @@ from ocnn.io._formats.las.extra_bytes import Descriptor, join_descriptors
 from ocnn.io._formats.las.records import EXTRA_BYTES
 
 _NAME_BYTES = 32
+_MOST_EXTRA_FIELDS = 341  # Their descriptors have to fit one VLR.
 
 
 def write(path: Path, table: Table) -> None:
@@ -69,7 +70,9 @@ def _declare(path: Path, header: Any, table: Table) -> Fields:
             header.add_extra_dim(laspy.ExtraBytesParams(key, values.dtype))
         fields[key] = values
     # laspy's own descriptors would declare a range, which it takes from a single point.
-    extra = header.point_format.extra_dimensions
+    extra = list(header.point_format.extra_dimensions)
+    if len(extra) > _MOST_EXTRA_FIELDS:
+        raise ValueError(f"LAS holds {_MOST_EXTRA_FIELDS} extra fields at most. Write PLY or PCD.")
     if data := join_descriptors([Descriptor.of(item.name, item.dtype) for item in extra]):
         user, record_id = EXTRA_BYTES
         header.vlrs[:] = [laspy.VLR(user.decode(), record_id, "Extra Bytes Record", data)]

@@ -95,8 +95,8 @@ def relabel(source: Path, destination: Path, given: LabelStream) -> None:
 
     if header.encoding == b"ascii":
         body = body_lines(data, header).with_column(words[0], new.labels, b"\n")
-        if new.confidence is not None:
-            body = Lines.split(body).with_column(words[1], new.confidence, b"\n")
+        for word, values in zip(words[1:], new.floats.values(), strict=True):
+            body = Lines.split(body).with_column(word, values, b"\n")
     elif header.encoding == b"binary":
         body = to_records({str(i): array for i, array in enumerate(arrays)}).tobytes()
     else:
