@@ -18,6 +18,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("-o", "--output", required=True, metavar="DIR", help="the folder for the results")
     add("--label-field", metavar="NAME", help="the field to write (that of training)")
     add("--confidence", action="store_true", help="add a field: the winning probability")
+    add("--probabilities", action="store_true", help="add a field for each class: its probability")
     add("--format", metavar="laz|las|ply|...", help="the format of the copies (each input's)")
     add("--resume", action="store_true", help="skip the files that a killed job has finished")
     add("--no-preview", action="store_true", help="draw no pictures")
@@ -44,6 +45,7 @@ def _run(args: argparse.Namespace) -> None:
         label_field=args.label_field,
         preview=not args.no_preview,
         confidence=args.confidence,
+        probabilities=args.probabilities,
         format=args.format,
         resume=args.resume,
         **model_options(args),

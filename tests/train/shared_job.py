@@ -32,6 +32,8 @@ if __name__ == "__main__":
     Progress.expect = noting
     # Training leaves a process group of its own behind.
     task = train(load_config(config, overrides))
-    report = predict(task.config.output, objects, f"{output}/table", distributed=True)
+    report = predict(
+        task.config.output, objects, f"{output}/table", probabilities=True, distributed=True
+    )
     outcome = {"scores": task.last_scores, "table": report.scores, "prefixes": prefixes}
     torch.save(outcome, f"{output}/replica{rank}.pt")

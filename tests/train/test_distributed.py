@@ -80,7 +80,7 @@ def test_two_processes_give_the_files_and_scores_of_one(
     evaluate(model, scenes / "val", one / "report", maps=False)
     copies = predict(model, scenes / "val", one / "copies", confidence=True, preview=False)
     predict(model, survey, one / "survey", confidence=True, preview=False)
-    table = predict(run, objects / "pole", one / "table")
+    table = predict(run, objects / "pole", one / "table", probabilities=True)
 
     shared, alone = (
         {p.relative_to(folder): p.read_bytes() for p in folder.glob("*/[!.]*")}

@@ -1,5 +1,6 @@
 """The labelled copy of a segmented file, and its picture."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 import ocnn.io
-from ocnn._conventions import canonical, is_las, usual_label_field
+from ocnn._conventions import canonical, is_las, snake_case, usual_label_field
 from ocnn._support import read_ahead
+from ocnn.train._config import DataConfig
 from ocnn.train._data import IGNORED, Kinds, Scan, add_up
 from ocnn.train._prediction.keeping import Delivery, deliver
 from ocnn.train._prediction.labelled import Labelled
@@ -20,10 +22,29 @@ from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._reports import save_preview
 
 _LAS_CLASS = "classification"
+_LONGEST_FIELD = 32
 
 
 def preview_path(destination: Path) -> Path:
     return Path(f"{destination}.png")
+
+
+def probability_fields(data: DataConfig) -> list[str]:
+    """A field for each class, whose name every format holds and reads back as it is."""
+
+    def field(name: str, ending: str = "") -> str:
+        letters = unicodedata.normalize("NFKD", snake_case(name).casefold())
+        start = snake_case(f"probability_{letters.encode('ascii', 'ignore').decode()}")
+        return snake_case(start[: _LONGEST_FIELD - len(ending)] + ending)
+
+    plain = [field(name) for name in data.classes]
+    labels = [f"_{group[0]}".replace("-", "m") for group in data.classes.values()]
+    fields = [
+        own if own != "probability" and plain.count(own) == 1 else field(name, label)
+        for own, name, label in zip(plain, data.classes, labels, strict=True)
+    ]
+    # A name with a label may be another class's name, but no two classes share a label.
+    return fields if len(set(fields)) == len(fields) else [field("", label) for label in labels]
 
 
 @dataclass(frozen=True)
@@ -36,6 +57,12 @@ class Copier:
     preview: bool
     has_format: bool
     """Whether a format was asked for."""
+
+    @property
+    def float_fields(self) -> list[str]:
+        """The fields that a copy gets besides its labels."""
+        data, has_all = self.labeller.config.data, self.labeller.probabilities
+        return ["confidence"] * self.confidence + (probability_fields(data) if has_all else [])
 
     def adapt(self, scan: Scan, destination: Path) -> None:
         """Has a file read with the labels that its copy may have to keep."""
@@ -50,17 +77,21 @@ class Copier:
         scan, outcome = labelled.file.scan, labelled.outcome
         kept, sample_kept = Counter[int](), list[np.ndarray]()
 
-        def batches() -> Iterator[np.ndarray | tuple[np.ndarray, np.ndarray]]:
+        def batches() -> Iterator[np.ndarray | tuple[np.ndarray, ...]]:
             for groups in labelled.batches(tiles_done):
                 delivery = self._deliver(scan, destination, groups.kinds, groups.predicted)
                 counts = groups.kinds.counts
                 kept.update(add_up(delivery.labels[delivery.kept], counts[delivery.kept]))
                 outcome.unlabelled += int(counts[delivery.unlabelled].sum())
-                sample_kept.append(delivery.kept.numpy().take(groups.of_sample))
+                is_passed_over = (delivery.kept | delivery.unlabelled).numpy()
+                sample_kept.append(is_passed_over.take(groups.of_sample))
                 labels = delivery.labels.numpy().take(groups.of_row)
+                floats = [*groups.probabilities.T] if self.labeller.probabilities else []
                 if self.confidence:
-                    groups.confidence[delivery.kept.numpy().take(groups.of_row)] = np.nan
-                yield (labels, groups.confidence) if self.confidence else labels
+                    confidence = groups.probabilities.max(1) if floats else groups.probabilities
+                    confidence[is_passed_over.take(groups.of_row)] = np.nan
+                    floats.insert(0, confidence)
+                yield (labels, *floats) if floats else labels
 
         ocnn.io.write_label_batches(
             scan.file,
@@ -68,7 +99,7 @@ class Copier:
             read_ahead(batches()),
             self._field(scan, destination),
             possible=self._possible(labelled, destination),
-            confidence=self.confidence,
+            floats=self.float_fields,
             drop_nonfinite=True,
         )
         outcome.kept = sorted(kept.items())

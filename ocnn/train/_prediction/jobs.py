@@ -51,10 +51,11 @@ class Segmenting:
         self._destinations = {s: folder / copy_name(name, suffix) for s, name in names.items()}
         self.refused = refused_copies(self._destinations)
         # Writing would refuse these too, but only after the network has run on each.
+        floats = "a confidence" if copier.confidence else "probabilities"
         for source, destination in self._destinations.items():
-            if copier.confidence and destination.suffix.lower() == ".bin":
+            if copier.float_fields and destination.suffix.lower() == ".bin":
                 self.refused[source] = (
-                    f"{source}: a .bin scan has no place for a confidence. Choose another format, "
+                    f"{source}: a .bin scan has no place for {floats}. Choose another format, "
                     "as with --format ply."
                 )
 
@@ -148,7 +149,8 @@ class Classifying:
     """A job that writes one table for all inputs."""
 
     def __init__(self, labeller: Labeller, folder: Path, names: dict[Path, Path]) -> None:
-        self.labeller, self._table = labeller, PredictionTable(folder, names)
+        classes = labeller.names if labeller.probabilities else []
+        self.labeller, self._table = labeller, PredictionTable(folder, names, classes)
         self.refused: dict[Path, str] = {}
 
     def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
@@ -168,7 +170,9 @@ class Classifying:
         for source, outcome in outcomes.items():
             if outcome.choice:
                 index, probability = outcome.choice
-                self._table.add(source, self.labeller.names[index], probability)
+                self._table.add(
+                    source, self.labeller.names[index], [probability, *outcome.probabilities]
+                )
         self._table.write()
 
 

@@ -50,6 +50,7 @@ class Labeller:
         file_unit: str | None,
         model_unit: str | None,
         task_type: type[Task] | None,
+        probabilities: bool = False,
     ) -> None:
         """A `file_unit` of None stands for what the run said of its own files."""
         for name, value in (("votes", votes), ("max_points", max_points)):
@@ -60,7 +61,7 @@ class Labeller:
             raise ValueError("task_type must be a subclass of Classification or Segmentation.")
         self.config, self.votes, self._team = self.task.config, votes, team
         self.config.tiles.max_points = max_points or self.config.tiles.max_points
-        self.names = list(self.config.data.classes)
+        self.names, self.probabilities = list(self.config.data.classes), probabilities
         self.is_classifier = isinstance(self.task, Classification)
         self.keep = _labels_to_keep(keep, self.config.data)
         self.check_unused_by_classifier(keep=self.keep)
@@ -118,10 +119,12 @@ class Labeller:
         self.check_likeness(source, cloud, whole.scales)
 
         def steps() -> Iterator[Outcome]:
-            probability, index = self.task.predict(cloud, self.votes).max(0)
+            probabilities = self.task.predict(cloud, self.votes)
+            probability, index = probabilities.max(0)
             truth = self.class_of(source)
             pairs = [] if truth is None else [(truth, int(index), 1)]
-            yield Outcome(pairs, choice=(int(index), float(probability)))
+            of_all = probabilities.tolist() if self.probabilities else []
+            yield Outcome(pairs, choice=(int(index), float(probability)), probabilities=of_all)
 
         return Work(steps(), next)
 

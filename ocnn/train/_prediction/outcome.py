@@ -16,6 +16,8 @@ class Outcome:
     """How the predictions compare with the file's labels; empty if it has none of a class."""
     choice: tuple[int, float] | None = None
     """A classifier's class index for the file, and its probability."""
+    probabilities: list[float] = field(default_factory=list)
+    """A classifier's probability of each class, if the job asks for them."""
     unlisted: list[tuple[int, int]] = field(default_factory=list)
     """Each label in the file that the model neither has nor ignores, and its number of points."""
     has_picture: bool = False

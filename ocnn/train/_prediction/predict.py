@@ -61,6 +61,7 @@ def predict(
     preview: bool = True,
     cuda_graphs: bool | None = None,
     confidence: bool = False,
+    probabilities: bool = False,
     format: str | None = None,
     keep: Keep = (),
     resume: bool = False,
@@ -98,7 +99,9 @@ def predict(
         preview: Whether to draw the pictures.
         cuda_graphs: Replaces the config's `train.cuda_graphs`.
         confidence: Whether the copies get a float field "confidence", with the probability of
-            each point's class. It is NaN for points that the network did not see.
+            each point's class. It is NaN for points that did not get the network's label.
+        probabilities: Whether the copies get a float field "probability_<class>" for each class,
+            which is NaN for points that the network did not see. A classifier's table gets columns.
         format: The format of the copies, such as "laz" or "ply"; by default that of each input.
         keep: Labels, or names of the model's classes. Points that have one are not given to the
             network, are not scored, and keep it.
@@ -146,6 +149,7 @@ def predict(
             file_unit=file_unit,
             model_unit=model_unit,
             task_type=task_type,
+            probabilities=probabilities,
         )
         labeller.check_unused_by_classifier(format=suffix)
         with writing(folder):
@@ -161,6 +165,9 @@ def predict(
             "file_unit": labeller.config.data.file_unit,
             "model_unit": model_unit,
         }
+        # These count only if they are set, so that the records of jobs that lacked them still hold.
+        later = {"probabilities": probabilities}
+        options |= {name: value for name, value in later.items() if value}
         job: Job
         if labeller.is_classifier:
             job = Classifying(labeller, folder, names)

@@ -19,7 +19,7 @@ from ocnn.train._prediction.progress import Progress
 from ocnn.train._survey import Factors, Neighbours, Site, Survey, Tiled, Window
 
 # Small files share each tile with many others, so its results are kept for them.
-_REMEMBERED_POINTS = 20_000_000
+_REMEMBERED_BYTES = 160_000_000
 
 
 class Segmenter:
@@ -57,7 +57,7 @@ class Segmenter:
         if is_scored := scan.has_truth and labels is not None:
             others = labels[~torch.isin(labels, labels.new_tensor(keep))]
             is_scored = not (len(others) and is_unclassified(source, others, config))
-        labelled = Labelled(site.own, is_scored)
+        labelled = Labelled(site.own, is_scored, self._labeller.probabilities)
         return labelled, self._steps(site, labelled)
 
     def skip(self, source: Path) -> None:
@@ -106,9 +106,9 @@ class Segmenter:
             return window, as_points(window.records, pinned=self._labeller.task.on_gpu)
 
         def stored(item: tuple[Window, tuple[np.ndarray, np.ndarray]]) -> int:
-            window, (classes, confidence) = item
+            window, results = item
             own = np.flatnonzero(window.own)
-            labelled.add(window.records["row"].take(own), classes.take(own), confidence.take(own))
+            labelled.add(window.records["row"].take(own), *(part.take(own, 0) for part in results))
             self._progress.label(site.own.scan.path, len(own))
             return window.tiles_done
 
@@ -117,13 +117,18 @@ class Segmenter:
         return map_ahead(stored, results, 1)
 
     def _label(self, window: Window, cloud: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's class, and the probability of that class or of all."""
         if window.shared_as in self._remembered:
             return self._remembered[window.shared_as]
         labeller = self._labeller
-        classes, confidence = labeller.task.predict_with_confidence(cloud, labeller.votes)
+        if labeller.probabilities:
+            probabilities = labeller.task.probabilities(cloud, labeller.votes)
+            classes = probabilities.argmax(1)
+        else:
+            classes, probabilities = labeller.task.predict_with_confidence(cloud, labeller.votes)
         if window.shared_as is None:
-            return classes.numpy(), confidence.numpy()
-        found = self._remembered[window.shared_as] = classes.int().numpy(), confidence.numpy()
-        while sum(len(kept) for kept, _ in self._remembered.values()) > _REMEMBERED_POINTS:
+            return classes.numpy(), probabilities.numpy()
+        found = self._remembered[window.shared_as] = classes.int().numpy(), probabilities.numpy()
+        while sum(a.nbytes + b.nbytes for a, b in self._remembered.values()) > _REMEMBERED_BYTES:
             del self._remembered[next(iter(self._remembered))]
         return found

@@ -14,18 +14,23 @@ _HEADER = ["file", "class", "probability"]
 
 
 class PredictionTable:
-    """Collects a row for each file, and writes all of them in one atomic step."""
+    """Collects a row for each file, and writes all of them in one atomic step.
 
-    def __init__(self, folder: Path, sources: Iterable[Path]) -> None:
+    Each of `classes` gets a column for its probability.
+    """
+
+    def __init__(self, folder: Path, sources: Iterable[Path], classes: Iterable[str]) -> None:
         self.path = folder / "predictions.csv"
         if os.path.realpath(self.path) in map(os.path.realpath, sources):
             raise ValueError(
                 f"{self.path} is an input, and is never overwritten. Choose another folder."
             )
+        self._header = [*_HEADER, *(_as_text(f"probability_{name}") for name in classes)]
         self._rows: list[list[str]] = []
 
-    def add(self, source: Path, name: str, probability: float) -> None:
-        self._rows.append([_as_text(str(source)), _as_text(name), f"{probability:.4f}"])
+    def add(self, source: Path, name: str, probabilities: Iterable[float]) -> None:
+        numbers = (f"{probability:.4f}" for probability in probabilities)
+        self._rows.append([_as_text(str(source)), _as_text(name), *numbers])
 
     def write(self) -> None:
         """Replaces our own table of the same files. Any other is kept under another name."""
@@ -35,7 +40,7 @@ class PredictionTable:
             if not (is_replaceable(self.path) and self._covers(self.path.read_bytes())):
                 self._set_aside()
         text = io.StringIO()
-        csv.writer(text).writerows([_HEADER, *self._rows])
+        csv.writer(text).writerows([self._header, *self._rows])
         with sparing_others(overwrite=True), replacing(self.path) as stream:
             stream.write(text.getvalue().encode())
 
