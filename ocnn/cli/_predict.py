@@ -20,6 +20,11 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("--confidence", action="store_true", help="add a field: the winning probability")
     add("--probabilities", action="store_true", help="add a field for each class: its probability")
     add("--format", metavar="laz|las|ply|...", help="the format of the copies (each input's)")
+    for option, effect in (
+        ("--only-from", "change only points that have these labels, as in 0,1"),
+        ("--only-to", "change only points that the network gives these classes"),
+    ):
+        add(option, nargs="+", action="extend", metavar="LABEL", help=effect)
     add("--resume", action="store_true", help="skip the files that a killed job has finished")
     add("--no-preview", action="store_true", help="draw no pictures")
     add_model_options(parser)
@@ -47,6 +52,8 @@ def _run(args: argparse.Namespace) -> None:
         confidence=args.confidence,
         probabilities=args.probabilities,
         format=args.format,
+        only_from=args.only_from or (),
+        only_to=args.only_to or (),
         resume=args.resume,
         **model_options(args),
     )
@@ -62,7 +69,9 @@ def _run(args: argparse.Namespace) -> None:
         counts = ", ".join(f"{count:,} of class {label}" for label, count in report.kept.items())
         print(f"Kept the labels of {sum(report.kept.values()):,} points: {counts}")
     if report.unlabelled:
-        print(f"Left {report.unlabelled:,} rows without a class, as the network did not see them")
+        print(
+            f"Left {report.unlabelled:,} rows without a class: they had none, and were given none"
+        )
     if report.skipped:
         print(f"Skipped {len(report.skipped)} files that an earlier job had finished")
     total = len(report.written) + len(report.failed)

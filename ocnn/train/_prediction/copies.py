@@ -120,8 +120,33 @@ class Copier:
         if had is not None and kinds.labels is not None:
             had = kinds.labels.where(self.labeller.keeps_label(kinds), had)
         protects = has_codes and not self.labeller.relabel_all
-        data = self.labeller.config.data
-        return deliver(predicted, had, data, protects=protects, is_las_class=is_las_class)
+        self._check_limits(scan, kinds, had, protects)
+        return deliver(
+            predicted,
+            had,
+            self.labeller.config.data,
+            protects=protects,
+            is_las_class=is_las_class,
+            only_from=self.labeller.only_from,
+            only_to=self.labeller.only_to,
+        )
+
+    def _check_limits(self, scan: Scan, kinds: Kinds, had: Tensor | None, protects: bool) -> None:
+        """Refuses a file in which `only_from` or `only_to` cannot do what they say."""
+        labeller = self.labeller
+        if had is None and (labeller.only_from or labeller.only_to):
+            raise ValueError(
+                f"{scan.path} has no labels in {self._learnt(scan)!r} for the points that may not "
+                "change. Name their field with --label-field, or leave out --only-from and "
+                "--only-to."
+            )
+        if had is not None and protects and labeller.only_from:
+            noise = had[kinds.kept & kinds.noise(labeller.config)].tolist()
+            if named := set(noise) & set(labeller.only_from):
+                raise ValueError(
+                    f"{scan.path}: --only-from has {min(named)}, which is noise in LAS and is not "
+                    "given to the network. Add --relabel-all to label it."
+                )
 
     def _possible(self, labelled: Labelled, destination: Path) -> Tensor:
         """Every label that the copy may get, whatever the network says."""

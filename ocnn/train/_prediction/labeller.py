@@ -51,6 +51,8 @@ class Labeller:
         model_unit: str | None,
         task_type: type[Task] | None,
         probabilities: bool = False,
+        only_from: Keep = (),
+        only_to: Keep = (),
     ) -> None:
         """A `file_unit` of None stands for what the run said of its own files."""
         for name, value in (("votes", votes), ("max_points", max_points)):
@@ -63,8 +65,11 @@ class Labeller:
         self.config.tiles.max_points = max_points or self.config.tiles.max_points
         self.names, self.probabilities = list(self.config.data.classes), probabilities
         self.is_classifier = isinstance(self.task, Classification)
-        self.keep = _labels_to_keep(keep, self.config.data)
-        self.check_unused_by_classifier(keep=self.keep)
+        self.keep = _named_labels("keep", keep, self.config.data)
+        self.only_from = _named_labels("only_from", only_from, self.config.data)
+        targets = _named_labels("only_to", only_to, self.config.data)
+        self.check_unused_by_classifier(keep=self.keep, only_from=self.only_from, only_to=targets)
+        self.only_to = _classes_to_give(targets, self.config.data)
         self.relabel_all, self._allow_unlike = relabel_all, allow_unlike
         # The comparison is made here, where the file's name and its unit are known.
         self.task.allow_unlike = True
@@ -163,10 +168,11 @@ def _with_unit(scales: Scales, model_unit: str | None) -> Scales:
     return scales._replace(unit=unit)
 
 
-def _labels_to_keep(keep: Keep, data: DataConfig) -> list[int]:
+def _named_labels(option: str, given: Keep, data: DataConfig) -> list[int]:
     """Each item is a label, or the name of a class for its labels."""
     labels: set[int] = set()
-    for item in [keep] if isinstance(keep, int | str) else keep:
+    items = [given] if isinstance(given, int | str) else list(given)
+    for item in items:
         for word in [item] if item in data.classes else str(item).split(","):
             word = str(word).strip()
             if word.removeprefix("-").isdecimal() and abs(int(word)) < 2**63:
@@ -175,7 +181,21 @@ def _labels_to_keep(keep: Keep, data: DataConfig) -> list[int]:
                 labels.update(data.classes[word])
             elif word:
                 raise ValueError(
-                    f"keep takes labels, such as 7, or names of the model's classes, not {word!r}. "
-                    + suggest(word, data.classes)
+                    f"{option} takes labels, such as 7, or names of the model's classes, not "
+                    f"{word!r}. {suggest(word, data.classes)}"
                 )
+    # An empty variable in a script must not lift a limit on what changes.
+    if items and not labels and option != "keep":
+        raise ValueError(f"{option} names no label. Name some, or leave it out.")
     return sorted(labels)
+
+
+def _classes_to_give(labels: list[int], data: DataConfig) -> list[int]:
+    """The indices of the classes that have these labels."""
+    if unknown := set(labels).difference(*data.classes.values()):
+        classes = ", ".join(f"{name} ({group[0]})" for name, group in data.classes.items())
+        raise ValueError(
+            f"only_to has the label {min(unknown)}, which is of no class of the model. "
+            f"Choose among {classes}."
+        )
+    return [i for i, group in enumerate(data.classes.values()) if set(group) & set(labels)]

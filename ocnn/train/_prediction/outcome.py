@@ -24,7 +24,7 @@ class Outcome:
     kept: list[tuple[int, int]] = field(default_factory=list)
     """Each label that rows of the copy have kept in place of the network's, and their number."""
     unlabelled: int = 0
-    """The rows that the network did not see, and that had no label to keep."""
+    """The rows that got no label from the network, and had none to keep."""
     error: str | None = None
     is_refused: bool = False
     """Whether the error is about the model or the output, and not about reading the file."""

@@ -46,7 +46,7 @@ class Report:
     kept: dict[int, int] = field(default_factory=dict)
     """For each label, the points that have kept it and not got one from the network."""
     unlabelled: int = 0
-    """The rows that the network did not see, and that had no label to keep."""
+    """The rows that got no label from the network, and had none to keep."""
 
 
 def predict(
@@ -64,6 +64,8 @@ def predict(
     probabilities: bool = False,
     format: str | None = None,
     keep: Keep = (),
+    only_from: Keep = (),
+    only_to: Keep = (),
     resume: bool = False,
     distributed: bool = False,
     relabel_all: bool = False,
@@ -105,6 +107,10 @@ def predict(
         format: The format of the copies, such as "laz" or "ply"; by default that of each input.
         keep: Labels, or names of the model's classes. Points that have one are not given to the
             network, are not scored, and keep it.
+        only_from: Labels, or names of the model's classes. Only points that have one may change.
+            The others keep their label, but are still given to the network and scored.
+        only_to: The model's classes, by label or by name. A point changes only if the network
+            gives it one of them. With this or `only_from`, a file without labels fails.
         resume: Whether to skip the files that a job with the same checkpoint and options has
             finished. That job must have been killed, or have had `resume` too.
         distributed: Whether the processes of `torchrun` share the files. Each must then make the
@@ -150,11 +156,13 @@ def predict(
             model_unit=model_unit,
             task_type=task_type,
             probabilities=probabilities,
+            only_from=only_from,
+            only_to=only_to,
         )
         labeller.check_unused_by_classifier(format=suffix)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        options = {
+        options: dict[str, Any] = {
             "votes": votes,
             "label_field": label_field,
             "confidence": confidence,
@@ -166,7 +174,11 @@ def predict(
             "model_unit": model_unit,
         }
         # These count only if they are set, so that the records of jobs that lacked them still hold.
-        later = {"probabilities": probabilities}
+        later = {
+            "probabilities": probabilities,
+            "only_from": labeller.only_from,
+            "only_to": labeller.only_to,
+        }
         options |= {name: value for name, value in later.items() if value}
         job: Job
         if labeller.is_classifier:
