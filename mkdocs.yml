@@ -24,6 +24,7 @@ nav:
       - walkthrough.md
       - inspecting.md
       - training.md
+      - own-networks.md
       - prediction.md
       - surveys.md
       - onnx.md

@@ -121,7 +121,7 @@ class _Settings:
 class _ModelPipeline(Pipeline):
     def __init__(self, model: nn.Module, settings: _Settings) -> None:
         super().__init__()
-        self.model, self.settings, self.arguments = model, settings, _argument_count(model)
+        self.model, self.settings, self.arguments = model, settings, argument_count(model)
         self.softmax = settings.softmax
 
     def traced(self, cloud: Points) -> Tensor:
@@ -194,7 +194,7 @@ def _copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, copies).to("cpu", torch.float32).eval()
 
 
-def _argument_count(model: nn.Module) -> int:
+def argument_count(model: nn.Module) -> int:
     """How many of `(data, octree, depth, query_pts)` the model takes."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -24,5 +24,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for command in _COMMANDS:
         command.register(subparsers)
     with exit_on_error(parser.prog):
-        args = parser.parse_args(argv)
+        args, rest = parser.parse_known_args(argv)
+        # Before Python 3.12.7, argparse leaves over the overrides that follow an option.
+        if "overrides" in args and not any(word.startswith("-") for word in rest):
+            args.overrides += rest
+        elif rest:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.run(args)

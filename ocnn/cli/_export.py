@@ -4,7 +4,7 @@ import argparse
 
 from ocnn._export import require_onnx
 from ocnn._support import printable
-from ocnn.cli._options import add_overwrite
+from ocnn.cli._options import add_overwrite, add_own_code
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -14,6 +14,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder for its best")
     add("-o", "--output", required=True, metavar="FILE", help="the file, such as model.onnx")
     add_overwrite(parser)
+    add_own_code(parser)
     parser.set_defaults(run=_run)
 
 
@@ -21,5 +22,11 @@ def _run(args: argparse.Namespace) -> None:
     require_onnx()  # Its extra includes that of training, so one install command is enough.
     from ocnn.train import export
 
-    difference = export(args.checkpoint, args.output, overwrite=args.overwrite)
+    difference = export(
+        args.checkpoint,
+        args.output,
+        overwrite=args.overwrite,
+        task_type=args.task_type,
+        network=args.network,
+    )
     print(f"Wrote {printable(args.output)}. onnxruntime is within {difference:.1g} of PyTorch.")

@@ -15,6 +15,17 @@ def add_file_unit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file-unit", metavar="UNIT[,Z]", default="", help=summary)
 
 
+def add_task_type(parser: argparse.ArgumentParser) -> None:
+    summary = "the run's own subclass of a task, as in tasks.py:MyTask"
+    parser.add_argument("--task-type", metavar="PATH:NAME", help=summary)
+
+
+def add_own_code(parser: argparse.ArgumentParser) -> None:
+    summary = "the run's own network, as in nets.py:MyNet"
+    parser.add_argument("--network", metavar="PATH:NAME", help=summary)
+    add_task_type(parser)
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -35,6 +46,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--eager", action="store_true", help="do not run the network as CUDA graphs")
     add("--deterministic", action="store_true", help="repeat results bit for bit on a GPU too")
     add_overwrite(parser)
+    add_own_code(parser)
 
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -52,4 +64,6 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
         "cuda_graphs": False if args.eager else None,
         "deterministic": args.deterministic or None,
         "distributed": True,
+        "task_type": args.task_type,
+        "network": args.network,
     }

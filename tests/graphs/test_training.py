@@ -11,12 +11,16 @@ from tests.train.support import configure, write_scenes
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 
 
-def test_a_run_ends_with_the_same_weights_statistics_and_scores(tmp_path, captures):
+@pytest.mark.parametrize(
+    "change",
+    ["", "model.head=point", "model.head=point train.accumulate=2 train.freeze=[conv1,encoder]"],
+)
+def test_a_run_ends_with_the_same_weights_statistics_and_scores(tmp_path, captures, change):
     scenes = write_scenes(tmp_path / "scenes")
 
     def run(*settings):
         exact = f"train.device={DEVICE.type}", "train.precision=float32", "optimizer.name=sgd"
-        short = "train.samples_per_epoch=8", "train.validate_every=1"
+        short = "train.samples_per_epoch=8", "train.validate_every=1", *change.split()
         return train(configure(scenes, tmp_path / f"run{len(settings)}", *exact, *short, *settings))
 
     eager = run("train.cuda_graphs=false")

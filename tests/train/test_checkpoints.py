@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ocnn.train import Segmentation, load_task, train
-from ocnn.train._config import OptimizerConfig
+from ocnn.train._config import Config
 from ocnn.train._run.checkpoints import AtomicCheckpointIO
 from ocnn.train._run.lock import lock_folder
 from ocnn.train._tasks.optimizer import build_optimizer
@@ -116,7 +116,7 @@ def test_a_task_with_its_own_channels_can_be_pickled(scenes):
 
 def test_adamw_keeps_the_implementation_that_suits_its_device():
     model = torch.nn.Linear(2, 2)
-    optimizer = build_optimizer(model, OptimizerConfig())
+    optimizer = build_optimizer(model, Config())
     optimizer.load_state_dict(torch.optim.AdamW(model.parameters(), 0.5, fused=True).state_dict())
     assert (optimizer.param_groups[0]["fused"], optimizer.param_groups[0]["lr"]) == (None, 0.5)
 

@@ -2,6 +2,7 @@
 
 from ocnn.train._config.checks import check_choice, check_config
 from ocnn.train._config.file import config_from_dict, config_to_yaml, load_config
+from ocnn.train._config.imports import describe_failure, imported, is_import_path, last_name
 from ocnn.train._config.processes import (
     Processes,
     choose_device,
@@ -45,11 +46,15 @@ __all__ = [
     "choose_device",
     "config_from_dict",
     "config_to_yaml",
+    "describe_failure",
     "find_processes",
+    "imported",
+    "is_import_path",
     "is_launched",
     "is_stored_form",
     "join_for_training",
     "join_processes",
+    "last_name",
     "load_config",
     "path_hider",
     "shareable",

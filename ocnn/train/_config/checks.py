@@ -7,11 +7,13 @@ from operator import attrgetter
 
 from ocnn._conventions import RGB, parse_unit, parse_units
 from ocnn._support import suggest
+from ocnn.train._config.imports import is_import_path
 from ocnn.train._config.schema import Config
 
 _CHOICES = {
     "octree.orient_normals": ("", "x", "y", "z", "xyz"),
     "model.interp": ("nearest", "linear"),
+    "model.head": ("voxel", "point"),
     "optimizer.name": ("adamw", "sgd"),
     "optimizer.schedule": ("cosine", "poly", "step", "constant"),
     "train.precision": ("bfloat16", "float16", "float32"),
@@ -24,6 +26,7 @@ _POSITIVE = (
     *("model.stages", "model.blocks", "model.channels", "optimizer.lr", "optimizer.milestones"),
     *("train.epochs", "train.batch_size", "train.samples_per_epoch"),
     *("train.validate_every", "train.checkpoint_every", "data.mesh_samples"),
+    *("train.accumulate", "optimizer.clip_norm"),
 )
 _NOT_NEGATIVE = (
     *("data.cache_mb", "tiles.margin", "augment.rotate", "augment.noise"),
@@ -58,6 +61,10 @@ def check_config(config: Config) -> None:
     _require(
         config.optimizer.schedule != "step" or config.optimizer.milestones,
         "optimizer.schedule 'step' needs optimizer.milestones, a list of epochs.",
+    )
+    _require(
+        is_import_path(config.model.name) or not config.model.args,
+        "model.args is for a network of your own. Name it in model.name, as in nets.py:MyNet.",
     )
 
 

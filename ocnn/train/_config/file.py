@@ -77,6 +77,10 @@ def config_to_yaml(config: Config) -> str:
     )
 
 
+class _Unquoted(str):
+    """Text that is a number or a truth value if it looks like one, where no schema says."""
+
+
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text for the schema to convert.
 
@@ -85,7 +89,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_scalar(self, node: Any) -> Any:
         is_null = node.style is None and node.value.lower() in ("", "~", "null")
-        return None if is_null else super().construct_scalar(node)
+        text = super().construct_scalar(node)
+        return None if is_null else _Unquoted(text) if node.style is None else text
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = {}
@@ -163,7 +168,7 @@ def _apply_override(setting: str, settings: dict[str, Any]) -> None:
     # Anything else is taken as typed, so that a path may hold " #" or ": ".
     is_yaml = text.startswith(("[", "{", "'", '"')) or text == "null"
     try:
-        settings[name] = yaml.load(text, _TextLoader) if is_yaml else text
+        settings[name] = yaml.load(text, _TextLoader) if is_yaml else _Unquoted(text)
     except yaml.YAMLError as error:
         raise ValueError(
             f"The value in {setting!r} is not valid YAML. If it has spaces, put the whole "
@@ -174,6 +179,8 @@ def _apply_override(setting: str, settings: dict[str, Any]) -> None:
 def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
     """Checks the shape of `value` against the type `kind`, and lets one item stand for a list."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return _guessed(value)
     if origin is list:
         items = [] if value in (None, "") else value if isinstance(value, list) else [value]
         return [_normalize(item, arguments[0], key, schema) for item in items]
@@ -186,8 +193,7 @@ def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
             # OmegaConf 2.3 does not convert the items of a list inside a list or a dict.
             with contextlib.suppress(ValueError):
                 return kind(value)
-        # OmegaConf would expand "${...}", which may just be part of a name.
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return _escaped(value)
     for name, item in value.items() if isinstance(value, dict) else [(value, None)]:
         _check_space_after_colon(name, item, key)
     if not isinstance(value, dict | None):
@@ -200,6 +206,25 @@ def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
             raise ValueError(f"Unknown key {full_key!r}. {_suggest_key(full_key, kinds, schema)}")
         tidied[name] = _normalize(item, kinds[name], full_key, schema)
     return tidied
+
+
+def _guessed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _guessed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_guessed, value))
+    if isinstance(value, _Unquoted):
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        for number in int, float:
+            with contextlib.suppress(ValueError):
+                return number(re.sub(r"\.(?=inf$)", "", value))
+    return _escaped(value)
+
+
+def _escaped(value: Any) -> Any:
+    """OmegaConf would expand "${...}", which may just be part of a name."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)) if isinstance(value, str) else value
 
 
 def _check_space_after_colon(name: Any, value: Any, key: str) -> None:

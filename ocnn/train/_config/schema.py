@@ -1,12 +1,22 @@
 """The settings of a training run. `docs/training.md` explains each key."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 CONFIG_VERSION = 1
 
 
+class _Section:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A key that is newer than the pickle gets its default."""
+        for key in fields(self):  # type: ignore[arg-type]
+            if callable(key.default_factory):
+                setattr(self, key.name, key.default_factory())
+        vars(self).update(state)
+
+
 @dataclass
-class DataConfig:
+class DataConfig(_Section):
     """Where the files are, and what is read from them. Lengths are in `unit`.
 
     Args:
@@ -58,7 +68,7 @@ class DataConfig:
 
 
 @dataclass
-class OctreeConfig:
+class OctreeConfig(_Section):
     """How a cloud is put into the cube [-1, 1], and what the network is given of each leaf.
 
     Args:
@@ -87,7 +97,7 @@ class OctreeConfig:
 
 
 @dataclass
-class TilesConfig:
+class TilesConfig(_Section):
     """How segmentation cuts a scene. Lengths are in `data.unit`.
 
     Args:
@@ -111,7 +121,7 @@ class TilesConfig:
 
 
 @dataclass
-class AugmentConfig:
+class AugmentConfig(_Section):
     """Random changes to training samples. Lengths are in the units of the cube [-1, 1].
 
     Args:
@@ -142,17 +152,21 @@ class AugmentConfig:
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(_Section):
     """The network. A model ignores the keys that it has no use for.
 
     Args:
         name: For segmentation "unet" (the default) or "segnet". For classification "resnet" (the
-            default), "lenet" or "hrnet".
+            default), "lenet" or "hrnet". Or a network of the user's, as "package.module:Name" or
+            "file.py:Name", which is made by `Name(in_channels, out_channels, **args)`.
         stages: The number of stages of every model but UNet.
         blocks: The residual blocks in each stage of ResNet, and of a UNet with `channels`.
         channels: The widths of a symmetric UNet, finest level first, in place of the standard one.
         dropout: The dropout probability of ResNet.
         interp: How UNet and SegNet go from nodes to points: "nearest" or "linear".
+        head: With "voxel", a segmenter's network gives the class scores. With "point", it gives
+            features, from which a head labels each point together with the point's own inputs.
+        args: The keyword arguments of a network of the user's.
     """
 
     name: str | None = None
@@ -161,20 +175,24 @@ class ModelConfig:
     channels: list[int] = field(default_factory=list)
     dropout: float = 0.5
     interp: str = "nearest"
+    head: str = "voxel"
+    args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(_Section):
     """The optimiser, and the schedule of its learning rate.
 
     Args:
         name: "adamw" or "sgd".
         lr: The highest learning rate. It is not scaled by the number of GPUs.
-        weight_decay: The weight decay of all parameters.
+        weight_decay: The weight decay.
         momentum: SGD's momentum, or AdamW's first beta.
         schedule: "cosine", "poly", "step" or "constant". It advances at every step.
         warmup: The share of the steps in which the rate rises linearly.
         milestones: For "step", the epochs after which the rate falls to a tenth.
+        decay_norms_and_biases: Whether the weight decay applies to those too.
+        clip_norm: The greatest norm of all gradients together. None does not limit it.
     """
 
     name: str = "adamw"
@@ -184,15 +202,17 @@ class OptimizerConfig:
     schedule: str = "cosine"
     warmup: float = 0.0
     milestones: list[int] = field(default_factory=list)
+    decay_norms_and_biases: bool = True
+    clip_norm: float | None = None
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(_Section):
     """The training loop.
 
     Args:
         epochs: The number of epochs.
-        batch_size: The samples in a step, over all processes.
+        batch_size: The samples in a batch, over all processes.
         samples_per_epoch: The samples in an epoch, over all processes; by default one a file.
         class_balance: A class's weight in the loss is its frequency to the power of minus this.
         label_smoothing: As in `torch.nn.functional.cross_entropy`.
@@ -211,6 +231,8 @@ class TrainConfig:
             saved in their place. 0 keeps no average.
         init: A checkpoint, or a run's folder, whose weights the run starts from. Its classes and
             inputs may differ.
+        freeze: The parts of the network that are not trained, by their names or by patterns.
+        accumulate: The batches whose gradients are averaged for one step of the optimiser.
     """
 
     epochs: int = 100
@@ -231,6 +253,8 @@ class TrainConfig:
     lovasz_weight: float = 0.0
     ema_decay: float = 0.0
     init: str = ""
+    freeze: list[str] = field(default_factory=list)
+    accumulate: int = 1
 
 
 @dataclass

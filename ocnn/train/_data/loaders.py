@@ -110,7 +110,9 @@ class _EpochSampler(Sampler[_BatchPlan]):
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return math.ceil((self.settings.samples_per_epoch or self.size) / self.settings.batch_size)
+        # Whole steps, since a last one with fewer batches would be weighted as a whole one.
+        samples, batches = self.settings.samples_per_epoch or self.size, self.settings.accumulate
+        return math.ceil(samples / (self.settings.batch_size * batches)) * batches
 
     def __iter__(self) -> Iterator[_BatchPlan]:
         batch_size = self.settings.batch_size

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,8 +15,9 @@ from ocnn.train._config import Config
 from ocnn.train._data import Grid, clip_to_cube, to_cube
 from ocnn.train._tasks import (
     Classification,
+    NetworkType,
     Segmentation,
-    Task,
+    TaskType,
     find_checkpoint,
     invented_cloud,
     load_task,
@@ -29,7 +29,8 @@ def export(
     output: str | os.PathLike[str],
     *,
     overwrite: bool = False,
-    task_type: type[Task] | None = None,
+    task_type: TaskType = None,
+    network: NetworkType = None,
 ) -> float:
     """Writes a trained model as one ONNX file, which takes a cloud in the units of training.
 
@@ -42,7 +43,8 @@ def export(
         checkpoint: A checkpoint, or a run's folder for its `best.ckpt` or else its `last.ckpt`.
         output: The file to create. An earlier export is replaced, unless it was changed since.
         overwrite: Whether to replace any other file too, apart from a checkpoint.
-        task_type: The class that the run was trained with, if that is a subclass of a task.
+        task_type: As for `load_task`.
+        network: As for `load_task`.
 
     Returns:
         The largest difference between the probabilities of onnxruntime and PyTorch, on invented
@@ -63,7 +65,14 @@ def export(
         raise ValueError(f"{path} is a checkpoint or a folder. Name a file, such as model.onnx.")
     if not overwrite:
         check_replaceable(path)
-    task = load_task(checkpoint, "cpu", task_type)
+    task = load_task(checkpoint, "cpu", task_type, network)
+    if not isinstance(task, Classification | Segmentation):
+        raise ValueError("task_type must be a subclass of Classification or Segmentation.")
+    if library := getattr(task.model, "library", ""):
+        raise ValueError(
+            f"{checkpoint} holds a network of {library}, whose layers have no form in ONNX. Label "
+            "files with `ocnn predict`, or write the network with ocnn.nn."
+        )
     metadata = _metadata(task.config) | task.scales._asdict()
     with sparing_others(overwrite):
         return write_onnx(_TaskPipeline(task), path, invented_cloud(task), metadata)
@@ -82,12 +91,14 @@ class _TaskPipeline(Pipeline):
         cloud = to_cube(cloud, self.config, slab)
         if self.config.octree.orient_normals:
             cloud.orient_normal(self.config.octree.orient_normals)
-        # The task makes its inputs as ever, but with an octree that can be traced.
-        with mock.patch.object(self.task, "build_octree", self._build_octree):
-            arguments: list[Any] = [*self.task._model_inputs(cloud)]
-        if isinstance(self.task, Segmentation):
-            arguments.append(torch.nn.functional.pad(cloud.points.clamp(-1, 1), (0, 1)))
-        return self.model(*arguments)
+        cloud.batch_id = torch.zeros_like(cloud.points[:, :1])
+        self._unclamped, cloud.points = cloud.points, cloud.points.clamp(-1, 1)
+        # The task runs as ever, a subclass too, but with an octree that can be traced.
+        self.task.build_octree = self._build_octree  # type: ignore[method-assign,assignment]
+        try:
+            return self.task(cloud)
+        finally:
+            del self.task.build_octree, self._unclamped
 
     def expected(self, cloud: Points) -> Tensor:
         view, _ = clip_to_cube(to_cube(cloud, self.config), self.config)
@@ -96,7 +107,7 @@ class _TaskPipeline(Pipeline):
     def _build_octree(self, cloud: Points) -> Octree:
         settings = self.config.octree
         reason = f"the cloud is more than {settings.side:g} wide or high: cut it into tiles"
-        placed = in_box(cloud.points, settings.depth, UNIT_BOX, reason)
+        placed = in_box(self._unclamped, settings.depth, UNIT_BOX, reason)
         return SymbolicOctree(cloud, placed, settings.depth, settings.full_depth, torch.float32)
 
 

@@ -31,7 +31,7 @@ from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.scenes import Segmenter
 from ocnn.train._prediction.team import joined
 from ocnn.train._reports import Evaluation, report_files, save_error_map, save_evaluation, summarise
-from ocnn.train._tasks import Task, find_checkpoint
+from ocnn.train._tasks import NetworkType, TaskType, find_checkpoint
 
 
 def evaluate(
@@ -52,7 +52,8 @@ def evaluate(
     file_unit: str = "",
     model_unit: str | None = None,
     overwrite: bool = False,
-    task_type: type[Task] | None = None,
+    task_type: TaskType = None,
+    network: NetworkType = None,
     neighbours: bool = True,
     deterministic: bool | None = None,
 ) -> Evaluation:
@@ -80,7 +81,8 @@ def evaluate(
         file_unit: As for `predict`. The validation files keep the `data.file_unit` of their run.
         model_unit: As for `predict`.
         overwrite: As for `predict`.
-        task_type: As for `predict`.
+        task_type: As for `load_task`.
+        network: As for `load_task`.
         neighbours: As for `predict`.
         deterministic: As for `predict`.
 
@@ -108,6 +110,7 @@ def evaluate(
             file_unit=file_unit or (None if files is None else ""),
             model_unit=model_unit,
             task_type=task_type,
+            network=network,
         )
         labeller.check_unused_by_classifier(label_field=label_field)
         names, failed = _inputs(labeller, files, folder)

@@ -21,8 +21,9 @@ from ocnn.train._prediction.team import Team, size_of
 from ocnn.train._survey import Neighbours
 from ocnn.train._tasks import (
     Classification,
+    NetworkType,
     Segmentation,
-    Task,
+    TaskType,
     graphed_network,
     invented_cloud,
     load_task,
@@ -49,7 +50,8 @@ class Labeller:
         allow_unlike: bool,
         file_unit: str | None,
         model_unit: str | None,
-        task_type: type[Task] | None,
+        task_type: TaskType,
+        network: NetworkType,
         probabilities: bool = False,
         only_from: Keep = (),
         only_to: Keep = (),
@@ -58,7 +60,7 @@ class Labeller:
         for name, value in (("votes", votes), ("max_points", max_points)):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be 1 or more, not {value}.")
-        self.task = load_task(checkpoint, team.device(str(device)), task_type)
+        self.task = load_task(checkpoint, team.device(str(device)), task_type, network)
         if not isinstance(self.task, Classification | Segmentation):
             raise ValueError("task_type must be a subclass of Classification or Segmentation.")
         self.config, self.votes, self._team = self.task.config, votes, team

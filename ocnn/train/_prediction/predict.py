@@ -28,7 +28,7 @@ from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.team import Team, joined
 from ocnn.train._reports import confusion_matrix, summary_scores
 from ocnn.train._survey import Neighbours
-from ocnn.train._tasks import Task, find_checkpoint
+from ocnn.train._tasks import NetworkType, TaskType, find_checkpoint
 
 
 @dataclass
@@ -73,7 +73,8 @@ def predict(
     file_unit: str = "",
     model_unit: str | None = None,
     overwrite: bool = False,
-    task_type: type[Task] | None = None,
+    task_type: TaskType = None,
+    network: NetworkType = None,
     neighbours: bool = True,
     deterministic: bool | None = None,
 ) -> Report:
@@ -121,7 +122,8 @@ def predict(
             "metre,foot", the second is that of z.
         model_unit: The unit of the training files, for a checkpoint that does not record it.
         overwrite: Whether to replace files that ocnn did not write, or that were changed since.
-        task_type: The class that the run was trained with, if that is a subclass of a task.
+        task_type: As for `load_task`.
+        network: As for `load_task`.
         neighbours: Whether files that adjoin are labelled with each other's points around them.
         deterministic: Replaces the config's `train.deterministic`. Results on a GPU then repeat
             bit for bit, and the network runs without graphs.
@@ -155,6 +157,7 @@ def predict(
             file_unit=file_unit,
             model_unit=model_unit,
             task_type=task_type,
+            network=network,
             probabilities=probabilities,
             only_from=only_from,
             only_to=only_to,

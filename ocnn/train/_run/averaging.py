@@ -53,10 +53,11 @@ class AverageWeights(lightning.Callback):
         batch: Any,
         batch_index: int,
     ) -> None:
-        # The divisor makes the shares of the steps so far sum to 1, as in Adam, so that the
-        # random initial weights have none.
-        share = (1 - self.decay) / (1 - self.decay**trainer.global_step)
-        torch._foreach_lerp_(self._spare[: len(self._parameters)], self._parameters, share)
+        if (batch_index + 1) % trainer.accumulate_grad_batches == 0:
+            # The divisor makes the shares of the steps so far sum to 1, as in Adam, so that the
+            # random initial weights have none.
+            share = (1 - self.decay) / (1 - self.decay**trainer.global_step)
+            torch._foreach_lerp_(self._spare[: len(self._parameters)], self._parameters, share)
         settings, done = cast(Task, task).config.train, trainer.current_epoch + 1
         if (
             done < settings.epochs

@@ -22,6 +22,7 @@ from ocnn.train._config import (
     OctreeConfig,
     Processes,
     find_processes,
+    is_import_path,
     is_stored_form,
     join_for_training,
     load_config,
@@ -49,10 +50,12 @@ from ocnn.train._tasks import (
     LAST_NAME,
     LabellingTask,
     Task,
-    builtin_task,
+    TaskType,
     check_class,
+    check_network,
     describe_class,
     find_checkpoint,
+    find_task,
     graphed_network,
     read_checkpoint,
     start_from,
@@ -61,7 +64,7 @@ from ocnn.train._tasks import (
 _PRECISIONS: dict[str, Any] = {"bfloat16": "bf16-mixed", "float16": "16-mixed"}
 
 
-def train(config: Config, task_type: type[Task] | None = None) -> Task:
+def train(config: Config, task_type: TaskType = None) -> Task:
     """Trains a task, or resumes its run from the checkpoint in `config.output`.
 
     A run that has finished is only validated. A new one starts from the weights of `train.init`,
@@ -69,7 +72,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
 
     Args:
         config: The settings, as `load_config` returns them.
-        task_type: The task's class; by default the built-in one that `config.task` names.
+        task_type: The task's class or its import path; by default the one that `config.task` names.
 
     Returns:
         The task as of the last epoch, in eval mode. Its `last_scores` are that epoch's.
@@ -85,7 +88,7 @@ def train(config: Config, task_type: type[Task] | None = None) -> Task:
         print(task.last_scores["miou"])
         ```
     """
-    task_type = task_type or builtin_task(config.task)
+    task_type = find_task(task_type, config.task)
     if not config.output:
         raise ValueError("output is not set. Name a folder for the checkpoint and the logs.")
     folder = Path(config.output).expanduser()
@@ -192,11 +195,16 @@ def set_up(
     # A task that leaves these keys alone may build no octree, and then has no limit.
     if config.octree != OctreeConfig():
         task._check_batch_size()
-    datasets = task.datasets()
-    if not base:
-        return task, datasets, []
-    heading = f"Starting from epoch {base['ocnn']['epochs_done']} of {origin}"
-    return task, datasets, [heading, *(f"  {line}" for line in start_from(task, base))]
+    check_network(task)
+    task._freeze()
+    datasets, notes = task.datasets(), []
+    if base:
+        heading = f"Starting from epoch {base['ocnn']['epochs_done']} of {origin}"
+        notes += [heading, *(f"  {line}" for line in start_from(task, base))]
+    if config.train.freeze:
+        frozen = sum(weights.numel() for weights in task.parameters() if not weights.requires_grad)
+        notes.append(f"Frozen: {frozen:,} of {sum(p.numel() for p in task.parameters()):,} weights")
+    return task, datasets, notes
 
 
 def _inherit(
@@ -263,11 +271,13 @@ def _trainer(
         callbacks.append(AverageWeights(settings.ema_decay))
     if settings.progress_bar:
         callbacks.append(progress_display())
+    # A user's network may have layers that a step does not reach.
+    strategy = "ddp_find_unused_parameters_true" if is_import_path(config.model.name) else "ddp"
     return lightning.Trainer(
         accelerator=processes.accelerator,
         devices=processes.per_host,
         num_nodes=processes.count // processes.per_host,
-        strategy="ddp" if several else "auto",
+        strategy=strategy if several else "auto",
         # Unless it is given the environment, Lightning takes a lone process inside a SLURM job
         # for one of many.
         plugins=[
@@ -278,6 +288,7 @@ def _trainer(
         sync_batchnorm=settings.sync_batchnorm and several,
         deterministic=settings.deterministic or None,
         max_epochs=settings.epochs,
+        accumulate_grad_batches=settings.accumulate,
         check_val_every_n_epoch=settings.validate_every,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
@@ -298,6 +309,7 @@ def _quiet_lightning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not have many workers|Total length of `list`")
         warnings.filterwarnings("ignore", "GPU available but not used")  # The config said so.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # They are frozen.
         warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
         for logger in loggers:
             logger.setLevel(logging.WARNING)

@@ -10,13 +10,13 @@ from lightning.fabric.utilities import move_data_to_device
 from ocnn.train._config import Config, find_processes
 from ocnn.train._data import train_loader
 from ocnn.train._run.loop import set_up
-from ocnn.train._tasks import builtin_task, graphed_network
+from ocnn.train._tasks import find_task, graphed_network
 
 
 @contextlib.contextmanager
 def trial_steps(config: Config, device: torch.device) -> Iterator[Callable[[], None]]:
     """Yields a function that runs the network in training and in evaluation. Nothing is saved."""
-    task, (train_set, _), _ = set_up(builtin_task(config.task), config, None)
+    task, (train_set, _), _ = set_up(find_task(None, config.task), config, None)
     settings = task.config.train
     processes = dataclasses.replace(find_processes(settings), workers=0)
     batch = move_data_to_device(next(iter(train_loader(train_set, settings, processes, 0))), device)

@@ -3,11 +3,11 @@
 from ocnn.train._tasks.checkpoint import BEST_NAME, LAST_NAME, find_checkpoint, read_checkpoint
 from ocnn.train._tasks.classification import Classification
 from ocnn.train._tasks.divergence import check_scores, diverged, has_finite_weights
-from ocnn.train._tasks.example import invented_cloud
+from ocnn.train._tasks.example import check_network, invented_cloud
 from ocnn.train._tasks.graphs import graphed_network
 from ocnn.train._tasks.identity import check_class, describe_class
 from ocnn.train._tasks.labelling import LabellingTask
-from ocnn.train._tasks.loading import builtin_task, load_task
+from ocnn.train._tasks.loading import NetworkType, TaskType, find_task, load_task
 from ocnn.train._tasks.models import in_eval_mode, is_stock_model
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.spacing import point_spacing
@@ -19,14 +19,17 @@ __all__ = [
     "LAST_NAME",
     "Classification",
     "LabellingTask",
+    "NetworkType",
     "Segmentation",
     "Task",
-    "builtin_task",
+    "TaskType",
     "check_class",
+    "check_network",
     "check_scores",
     "describe_class",
     "diverged",
     "find_checkpoint",
+    "find_task",
     "graphed_network",
     "has_finite_weights",
     "in_eval_mode",

@@ -42,7 +42,7 @@ class Classification(LabellingTask):
             data = dataclasses.replace(config.data, classes=classes)
             config = dataclasses.replace(config, data=data)
         super().__init__(config)
-        self.model = build_classifier(config)
+        self.model = build_classifier(self.config)
 
     def forward(self, batch: Points) -> torch.Tensor:
         """Runs the network.
@@ -53,7 +53,7 @@ class Classification(LabellingTask):
         Returns:
             The logits, of shape (clouds, classes).
         """
-        return self.model(*self._model_inputs(batch))
+        return self.model(*self._model_inputs(self._standardised(batch)))
 
     def datasets(self) -> tuple[Any, Any]:
         """Finds the files, and measures the class weights and the input statistics.

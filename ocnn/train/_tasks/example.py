@@ -1,15 +1,50 @@
-"""A cloud to try a model on. A checkpoint holds none of its training files."""
+"""Trying a model on an invented cloud, where its training files are not at hand."""
+
+import os
 
 import torch
 
 from ocnn.octree import Points
+from ocnn.train._config import choose_device, describe_failure, is_import_path, is_launched
+from ocnn.train._data import input_channels
+from ocnn.train._tasks.classification import Classification
+from ocnn.train._tasks.divergence import NotFiniteError
 from ocnn.train._tasks.labelling import LabellingTask
+from ocnn.train._tasks.models import in_eval_mode
+from ocnn.train._tasks.network import ContractError
+from ocnn.train._tasks.segmentation import Segmentation
+from ocnn.train._tasks.task import Task
 
 _POINTS = 4000
 # At most so many leaves wide, so that the leaves have neighbours.
 _LEAVES = 40
 _MAP_ORIGIN = (500_000.0, 5_000_000.0, 100.0)
 _NO_DATA = -1e20
+
+
+def check_network(task: Task) -> None:
+    """Runs a network of the user's once, so that a fault shows before the files are read."""
+    settings, path = task.config.train, task.config.model.name
+    if not (isinstance(task, Classification | Segmentation) and is_import_path(path)):
+        return
+    device = choose_device(settings.device)
+    if device.type == "cuda" and is_launched():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    cloud = invented_cloud(task)
+    if cloud.features is not None:
+        cloud.features = cloud.features.where(cloud.features != _NO_DATA, 0)
+    try:
+        with in_eval_mode(task.to(device).modules()), torch.random.fork_rng(devices=[]):
+            task.predict(cloud)
+    except NotFiniteError:
+        pass  # Without the statistics of its norms, a deep network can overflow float16.
+    except ContractError:
+        raise
+    except Exception as error:
+        raise ContractError(
+            f"model.name: {path} fails on a cloud with {input_channels(task.config)} input "
+            f"channels, in an octree of depth {task.config.octree.depth}. {describe_failure(error)}"
+        ) from error
 
 
 def invented_cloud(task: LabellingTask) -> Points:

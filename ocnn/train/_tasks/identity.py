@@ -6,7 +6,7 @@ from typing import Any
 # These decide how a network is trained and scored, and not what it then makes of a cloud.
 _TRAINING_MEMBERS = (
     *("datasets", "loss", "evaluate", "scores", "ranked_by"),
-    *("training_step", "configure_optimizers", "optimizer_step"),
+    *("training_step", "configure_optimizers", "configure_gradient_clipping", "optimizer_step"),
 )
 _TRAINING_HOOKS = ("on_train_", "on_before_", "on_after_backward", "on_validation_")
 
@@ -26,8 +26,8 @@ def check_class(checkpoint: Path, stored: dict[str, Any], task_type: type) -> No
     if recorded["predicts_as"] != given["predicts_as"]:
         raise ValueError(
             f"{checkpoint} is a run of the class {recorded['name']}, and would give other results "
-            f"as {given['name']}. Resume it with the script that started it. In Python, pass "
-            f"task_type={recorded['name']} to load_task, predict, evaluate or export."
+            f"as {given['name']}. Name its class, with --task-type FILE.py:{recorded['name']} or "
+            f"in Python with task_type={recorded['name']}."
         )
 
 

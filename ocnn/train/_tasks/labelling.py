@@ -1,5 +1,6 @@
 """What classification and segmentation share: inputs, loss, scores and voting."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -169,16 +170,18 @@ class LabellingTask(Task):
         weights = shares**-self.config.train.class_balance
         self.class_weights.copy_(weights / (weights * shares).sum())
 
-    def _model_inputs(self, batch: Points) -> tuple[torch.Tensor, Octree, int]:
-        """The arguments that every model starts with."""
-        letters, features = self.config.octree.features, batch.features
-        if features is None:
-            letters = letters.replace("F", "")
-        else:
+    def _standardised(self, batch: Points) -> Points:
+        cloud = copy.copy(batch)
+        if (features := batch.features) is not None:
             features = (self._ranges.limited(features) - self.feature_mean) / self.feature_std
-        octree = self.build_octree(
-            Points(batch.points, batch.normals, features, None, batch.batch_id, batch.batch_size)
-        )
+        cloud.features, cloud.labels = features, None
+        return cloud
+
+    def _model_inputs(self, cloud: Points) -> tuple[torch.Tensor, Octree, int]:
+        """The arguments that every model starts with, for a `_standardised` batch."""
+        letters, octree = self.config.octree.features, self.build_octree(cloud)
+        if cloud.features is None:
+            letters = letters.replace("F", "")
         return octree.get_input_feature(letters, self.config.octree.nempty), octree, octree.depth
 
     def _labelling_loss(self, logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:

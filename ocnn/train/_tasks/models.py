@@ -1,13 +1,15 @@
 """The networks that a config can name."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from ocnn import models
-from ocnn.train._config import Config, check_choice
+from ocnn.train._config import Config, check_choice, describe_failure, imported, is_import_path
 from ocnn.train._data import input_channels
+from ocnn.train._tasks.network import ContractError, Network, output_channels
 
 _UNET_STAGES = 4
 
@@ -15,6 +17,10 @@ _UNET_STAGES = 4
 def build_classifier(config: Config) -> nn.Module:
     model, nempty = config.model, config.octree.nempty
     name = model.name or "resnet"
+    if model.head == "point":
+        raise ValueError("model.head=point is for segmentation. Leave it out.")
+    if is_import_path(name):
+        return Network(_own_network(name, config), config)
     check_choice("model.name", name, ("resnet", "lenet", "hrnet"))
     channels = input_channels(config), len(config.data.classes)
     if name == "resnet":
@@ -31,10 +37,35 @@ def build_classifier(config: Config) -> nn.Module:
 
 
 def build_segmenter(config: Config) -> nn.Module:
-    model, nempty = config.model, config.octree.nempty
+    model = config.model
     name = model.name or "unet"
+    if is_import_path(name):
+        return Network(_own_network(name, config), config)
+    stock = _stock_segmenter(name, config)
+    if model.head == "voxel":
+        return stock
+    return Network(stock, config, on_nodes=(name, model.interp) == ("unet", "nearest"))
+
+
+def _own_network(path: str, config: Config) -> nn.Module:
+    make, channels = imported(path, "model.name"), (input_channels(config), output_channels(config))
+    try:
+        # Constructors pop and reverse what they are given, and the checkpoint stores the config.
+        network = make(*channels, **copy.deepcopy(config.model.args))
+    except Exception as error:
+        raise ContractError(
+            f"model.name: {path} cannot be made from in_channels, out_channels and model.args. "
+            + describe_failure(error)
+        ) from error
+    if not isinstance(network, nn.Module):
+        raise ContractError(f"model.name: {path} gives no torch.nn.Module.")
+    return network
+
+
+def _stock_segmenter(name: str, config: Config) -> nn.Module:
+    model, nempty = config.model, config.octree.nempty
     check_choice("model.name", name, ("unet", "segnet"))
-    channels = input_channels(config), len(config.data.classes)
+    channels = input_channels(config), output_channels(config)
     if name == "segnet":
         _check_depth(config, model.stages + 1)
         return models.SegNet(*channels, model.stages, model.interp, nempty)
@@ -70,12 +101,15 @@ class SizedUNet(models.UNet):
 
 def is_stock_model(model: object) -> bool:
     """Whether it is one of `ocnn.models`, whose layers and behaviour are known."""
-    return isinstance(model, tuple(getattr(models, name) for name in models.__all__))
+    stock = {SizedUNet, *(getattr(models, name) for name in models.__all__)}
+    return type(model.body) in stock if isinstance(model, Network) else isinstance(model, (*stock,))
 
 
 def coarsest_depth(config: Config) -> int:
-    """The depth at which the network of `build_segmenter` turns back."""
+    """The depth at which the network of `build_segmenter` turns back, or at least may."""
     model = config.model
+    if is_import_path(model.name):
+        return 1
     unet_stages = len(model.channels) - 1 if model.channels else _UNET_STAGES
     return config.octree.depth - (model.stages if model.name == "segnet" else unet_stages)
 

@@ -6,22 +6,33 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from ocnn.train._config import Config, OptimizerConfig
+from ocnn.train._config import Config
 
 
-def build_optimizer(model: torch.nn.Module, settings: OptimizerConfig) -> torch.optim.Optimizer:
-    parameters = list(model.parameters())
+def build_optimizer(model: torch.nn.Module, config: Config) -> torch.optim.Optimizer:
+    settings = config.optimizer
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    if not settings.decay_norms_and_biases:
+        # MinkowskiEngine's biases have two axes.
+        spared = {name for name, p in trained.items() if p.dim() < 2 or name.endswith("bias")}
+        groups = [
+            {"params": [p for name, p in trained.items() if name not in spared]},
+            {"params": [p for name, p in trained.items() if name in spared], "weight_decay": 0.0},
+        ]
     if settings.name == "sgd":
         return torch.optim.SGD(
-            parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay
+            groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay
         )
+    # The CPU limits the speed of a step, and the fused optimiser launches fewer kernels. But it
+    # takes float16's gradients while they are still scaled, when they cannot be clipped.
+    clips_scaled = settings.clip_norm and config.train.precision == "float16"
     optimizer = torch.optim.AdamW(
-        parameters,
+        groups,
         settings.lr,
         betas=(settings.momentum, 0.999),
         weight_decay=settings.weight_decay,
-        # The CPU limits the speed of a step, and the fused optimiser launches fewer kernels.
-        fused=parameters[0].is_cuda or None,
+        fused=(next(model.parameters()).is_cuda and not clips_scaled) or None,
     )
     optimizer.register_load_state_dict_pre_hook(_keep_implementation)
     return optimizer

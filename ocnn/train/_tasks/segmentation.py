@@ -23,6 +23,7 @@ from ocnn.train._data import (
 from ocnn.train._survey import LabelledCrops, Scenes, choose_area
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_segmenter, coarsest_depth, in_eval_mode
+from ocnn.train._tasks.network import Network
 from ocnn.train._tasks.suitability import warn_if_unsuitable
 
 
@@ -43,7 +44,7 @@ class Segmentation(LabellingTask):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.model = build_segmenter(config)
+        self.model = build_segmenter(self.config)
         self.val_batch_size = 1
 
     def forward(self, batch: Points) -> torch.Tensor:
@@ -56,14 +57,16 @@ class Segmentation(LabellingTask):
             The logits, of shape (points, classes).
         """
         assert batch.batch_id is not None
-        data, octree, depth = self._model_inputs(batch)
+        cloud = self._standardised(batch)
+        data, octree, depth = self._model_inputs(cloud)
+        inputs = data, octree, depth, torch.cat([batch.points, batch.batch_id], 1)
         norms = []
         if self.training and self._has_a_lone_row(batch, octree):
             # One row has no variance, so batch norm takes its running statistics for this step.
             # Skipping the step would leave the other processes waiting for its gradients.
             norms = [m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm1d)]
         with in_eval_mode(norms):
-            return self.model(data, octree, depth, torch.cat([batch.points, batch.batch_id], 1))
+            return self.model(*inputs, *[cloud] * isinstance(self.model, Network))
 
     def datasets(self) -> tuple[Any, Any]:
         """Finds the files, and measures the class weights and the input statistics.

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import lightning
 import torch
@@ -15,6 +15,7 @@ from ocnn.octree._cells import max_batch_size
 from ocnn.train._config import Config, check_config, find_processes, shareable
 from ocnn.train._data import derive_seed
 from ocnn.train._tasks.divergence import diverged
+from ocnn.train._tasks.freezing import freeze
 from ocnn.train._tasks.identity import describe_class
 from ocnn.train._tasks.migration import CHECKPOINT_VERSION
 from ocnn.train._tasks.optimizer import build_optimizer, build_schedule
@@ -83,6 +84,7 @@ class Task(lightning.LightningModule, abc.ABC):
         self.val_batch_size = config.train.batch_size
         self.last_scores: dict[str, float] = {}
         self._epoch_loss = MeanMetric(nan_strategy="disable")
+        self._frozen: list[torch.nn.Module] = []
 
     @abc.abstractmethod
     def datasets(self) -> tuple[Any, Any]:
@@ -131,13 +133,25 @@ class Task(lightning.LightningModule, abc.ABC):
         settings = self.config.octree
         octree = Octree(settings.depth, settings.full_depth, batch.batch_size, batch.device)
         with torch.autocast(self.device.type, enabled=False):
-            octree.build_octree(batch)
+            octree.leaf_of_point = octree.build_octree(batch)
             octree.construct_all_neigh()
         return octree
 
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but frozen parts keep their statistics and apply no dropout."""
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()
+        return self
+
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning's hook: applies `optimizer.clip_norm`. Its own way refuses a fused AdamW."""
+        if greatest := self.config.optimizer.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), greatest)
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Lightning's hook: makes the optimiser and the schedule of `config.optimizer`."""
-        optimizer = build_optimizer(self, self.config.optimizer)
+        optimizer = build_optimizer(self, self.config)
         steps = int(self.trainer.estimated_stepping_batches)
         schedule = build_schedule(optimizer, self.config, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -197,6 +211,11 @@ class Task(lightning.LightningModule, abc.ABC):
             "task_class": describe_class(type(self)),
             "epochs_done": self.current_epoch + 1,
         }
+
+    def _freeze(self) -> None:
+        self._frozen = freeze(self, self.config.train.freeze)
+        for module in self._frozen:
+            module.eval()
 
     def _checked_loss(self) -> float:
         loss = self._epoch_loss.compute()

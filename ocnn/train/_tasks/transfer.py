@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from ocnn._support import override
-from ocnn.train._config import Config, config_from_dict
+from ocnn.train._config import Config, config_from_dict, is_import_path
 from ocnn.train._data import feature_names, input_names
 from ocnn.train._tasks.divergence import has_finite_weights
 from ocnn.train._tasks.field_ranges import FieldRange
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import is_stock_model
+from ocnn.train._tasks.network import Network
+from ocnn.train._tasks.point_head import head_input_names
 from ocnn.train._tasks.task import Task
 
 # A field whose mean has moved by this many standard deviations, or whose spread has changed by
 # this factor, is taken to be in other units.
 _OTHER_UNITS = 4
 _OWN_BUFFERS = ("feature_mean", "feature_std", "class_weights")
+_PLAIN, _WRAPPED, _POINT_HEAD = "model.", "model.body.", "model.point_head."
 
 
 @torch.no_grad()
@@ -29,11 +32,13 @@ def start_from(task: Task, checkpoint: dict[str, Any]) -> list[str]:
     lines = []
     if isinstance(task, LabellingTask) and "feature_mean" in old:
         base = _base_config(checkpoint)
+        old = _named_as_now(old, base, task)
         if is_stock_model(task.model):
             _check_same_network(task, base, old)
-            first, head = _end_layers(task)
-            lines += _adapt_inputs(old, new, first, input_names(base), input_names(task.config))
-            lines += _adapt_classes(old, new, head, base, task.config)
+            before, now = input_names(base), input_names(task.config)
+            _adapt_inputs(old, new, _end_layers(task)[0], before, now)
+            lines.append(_comparison("Inputs", before, now))
+        lines += _adapt_head(old, new, base, task)
         lines += _keep_statistics(task, base, checkpoint)
         lines += _changes_of_scale(base, task.config)
         new = {name: values for name, values in new.items() if name not in _OWN_BUFFERS}
@@ -65,9 +70,23 @@ def _base_config(checkpoint: dict[str, Any]) -> Config:
     return config_from_dict(settings)
 
 
+def _prefix(task: LabellingTask) -> str:
+    """How the names of the network's weights begin, apart from those of a point head."""
+    return _WRAPPED if isinstance(task.model, Network) else _PLAIN
+
+
+def _named_as_now(old: dict[str, Tensor], base: Config, task: LabellingTask) -> dict[str, Tensor]:
+    may_be_wrapped = base.model.head == "point" or is_import_path(base.model.name)
+    before = _WRAPPED if may_be_wrapped and any(n.startswith(_WRAPPED) for n in old) else _PLAIN
+    return {
+        _prefix(task) + name.removeprefix(before) if name.startswith(before) else name: values
+        for name, values in old.items()
+    }
+
+
 def _end_layers(task: LabellingTask) -> tuple[str, list[str]]:
     """The names of the first convolution's weights, and of the last layer's weight and bias."""
-    names = [name for name, _ in task.model.named_parameters("model")]
+    names = [name for name, _ in task.named_parameters() if name.startswith(_prefix(task))]
     return names[0], names[-2:]
 
 
@@ -80,7 +99,7 @@ def _check_same_network(task: LabellingTask, base: Config, old: dict[str, Tensor
         return {
             name: [size for axis, size in enumerate(values.shape) if axis != free_axes.get(name)]
             for name, values in weights.items()
-            if name.startswith("model.")
+            if name.startswith(_prefix(task)) and not name.startswith(_POINT_HEAD)
         }
 
     if layers(old) != layers(task.state_dict()):
@@ -88,7 +107,7 @@ def _check_same_network(task: LabellingTask, base: Config, old: dict[str, Tensor
         settings = [
             override(f"model.{key}", "null" if value is None else value)
             for key, value in vars(base.model).items()
-            if value != now[key]
+            if value != now[key] and key != "head"
         ]
         remedy = f" It was trained with {' '.join(settings)}: set the same." if settings else ""
         if base.task != task.config.task:
@@ -101,14 +120,31 @@ def _check_same_network(task: LabellingTask, base: Config, old: dict[str, Tensor
 
 def _adapt_inputs(
     old: dict[str, Tensor], new: dict[str, Tensor], name: str, before: list[str], now: list[str]
-) -> list[str]:
-    """Rearranges the old (taps, inputs, outputs) weights `name` for the inputs of `now`."""
+) -> None:
+    """Rearranges the old weights `name`, whose second axis has the inputs, for those of `now`."""
     here, there = _shared(now, before)
     # A new input starts without any effect, so that the network at first computes what it did.
     weights = torch.zeros_like(new[name]) if here else new[name].clone()
     weights[:, here] = old[name][:, there]
     old[name] = weights
-    return [_comparison("Inputs", before, now)]
+
+
+def _adapt_head(
+    old: dict[str, Tensor], new: dict[str, Tensor], base: Config, task: LabellingTask
+) -> list[str]:
+    joining = f"{_POINT_HEAD}join.conv.linear.weight"
+    if joining in old and joining in new:
+        _adapt_inputs(old, new, joining, head_input_names(base), head_input_names(task.config))
+        head = [f"{_POINT_HEAD}scores.linear.{name}" for name in ("weight", "bias")]
+    elif joining in old or joining in new:
+        return [
+            f"model.head was {base.model.head}, is {task.config.model.head}: all classes start anew"
+        ]
+    elif is_stock_model(task.model):
+        head = _end_layers(task)[1]
+    else:
+        return []
+    return _adapt_classes(old, new, head, base, task.config)
 
 
 def _adapt_classes(
