@@ -56,21 +56,22 @@ def test_a_crop_is_every_point_of_a_full_square_and_reads_little_else(
     assert sum(read) / len(widths) < len(XYZ) / 6
 
 
-@pytest.mark.parametrize(("rare_share", "expected"), [(0, 0.02), (0.5, 0.26)])
+@pytest.mark.parametrize(("rare_share", "roof", "few"), [(0, 0.02, 0.05), (0.5, 0.26, 0.15)])
 def test_centres_follow_the_labelled_points_and_favour_rare_classes(
-    scenes, tmp_path, rare_share, expected
+    scenes, tmp_path, rare_share, roof, few
 ):
     xyz = scene(0, 2000)[0]
-    labels = {"none": [NOISE] * 2000, "few": [GROUND] * 245 + [NOISE] * 1755}
-    labels["many"] = [ROOF] * 20 + [GROUND] * 735 + [NOISE] * 1245
+    labels = {"none": [NOISE] * 2000, "few": [GROUND] * 50 + [NOISE] * 1950}
+    labels["many"] = [ROOF] * 20 + [GROUND] * 930 + [NOISE] * 1050
     files = [write_las(tmp_path / f"{name}.laz", xyz, labels[name]) for name in labels]
-    crops = crops_of(scenes, files, f"tiles.rare_share={rare_share}")
+    # Each file lies in one cell, and the two with ground get equal parts of its rare share.
+    crops = crops_of(scenes, files, f"tiles.rare_share={rare_share}", "tiles.crop=20")
     drawn = [crops._labelled_point(quantile) for quantile in np.linspace(1e-9, 1, 1500)]
     rows = np.array([abs(xyz - centre).sum(1).argmin() for _, centre in drawn])
     numbers = np.array([number for number, _ in drawn])
-    assert (rows < np.array([0, 245, 755])[numbers]).all()
-    assert ((numbers == 2) & (rows < 20)).mean() == pytest.approx(expected, abs=0.002)
-    assert (numbers == 1).mean() == pytest.approx((1 - expected) / 4, abs=0.002)
+    assert (rows < np.array([0, 50, 950])[numbers]).all()
+    assert ((numbers == 2) & (rows < 20)).mean() == pytest.approx(roof, abs=0.002)
+    assert (numbers == 1).mean() == pytest.approx(few, abs=0.002)
 
 
 @pytest.mark.parametrize("files", [1, 4])

@@ -116,7 +116,7 @@ def test_voxels_of_a_dense_room_are_coarser_than_its_points(root):
     write_arrays(root / "wall.npz", wall, label=wall[:, 2] > 1)
     assert inspect_data(root).spacing < 0.005
     inspect_data(root).write_config(root / "room.yaml")
-    assert load_config(root / "room.yaml").octree.voxel_size == 0.02
+    assert load_config(root / "room.yaml").octree.voxel_size == 0.01
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,9 @@ def test_coordinates_in_other_units_are_refused(checkpoint, tmp_path, version, f
         load_task(path).predict(Points(xyz, features=torch.full((600, 1), 50.0)), 1, pytest.fail)
 
 
-def test_a_higher_density_is_no_other_unit(segmenter):
+def test_a_higher_density_is_no_other_unit(scenes, tmp_path):
+    # The shared model has too few steps to be sure of a roof's edge at any density.
+    segmenter = train(configure(scenes, tmp_path, "train.epochs=1", "train.samples_per_epoch=120"))
     xyz, labels = scene(7, 8000)
     dense = Points(torch.from_numpy(xyz), features=torch.from_numpy(intensity(8000))[:, None])
     assert np.mean(np.array([2, 6])[segmenter.predict(dense)] == labels) > 0.95

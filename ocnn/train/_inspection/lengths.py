@@ -14,16 +14,18 @@ _MEASURED_FILES = 6
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
 # Rounding changes a length by less than this factor.
 _ROUNDING = 1.16
-# In voxels somewhat smaller than the spacing, most points have their own and still have neighbours.
+# Lengths are counted in the voxels of the network's second level. In those, somewhat smaller than
+# the spacing, most points have their own and still have neighbours. The leaves are half as wide,
+# and resolve what is thin or densely scanned.
 _VOXELS_PER_SPACING = 1.5
-# The standard UNet sees about this far, so finer voxels would hide the shape of a whole thing.
+# The network sees about this far, so finer voxels would hide the shape of a whole thing.
 _VOXELS_PER_HEIGHT = 150
 # A crop has the first of these widths, in voxels, that holds this many occupied voxels and is
 # wider than things are tall.
 _CROP_WIDTHS, _CROP_VOXELS = range(128, 513, 32), 12_000
 # The widest window must reach past a roof. It is this many voxels, unless things are taller.
-_WIDEST_WINDOW, _WINDOW_SHARES = 80, (1 / 16, 1 / 4, 1)
-_DEPTHS = range(6, 17)
+_WIDEST_WINDOW, _WINDOW_SHARES = 80, (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1)
+_DEPTHS = range(6, 16)
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,10 @@ def choose_lengths(train: Sequence[Summary], reading: DataConfig) -> Lengths:
     return Lengths(
         spacing=spacing,
         height=height,
-        voxel_size=voxel_size,
+        voxel_size=voxel_size / 2,
         is_limited_by_height=by_height > by_spacing,
         windows=[rounded(share * window) for share in _WINDOW_SHARES],
-        depth=depth,
+        depth=depth + 1,
         crop=crop,
         crop_points=points,
         tile=rounded(tile / _ROUNDING),

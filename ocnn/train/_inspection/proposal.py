@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 import ocnn.io
-from ocnn._conventions import is_mesh_format
+from ocnn._conventions import RGB, is_mesh_format
 from ocnn.train._config import CONFIG_VERSION
 from ocnn.train._inspection.classes import choose_classes
 from ocnn.train._inspection.config_text import Setting
@@ -24,6 +24,8 @@ _EPOCHS = 20
 # An epoch goes over the data once. Little data is repeated until it makes the usual number of
 # steps, but no more often than `_MOST_REPEATS` unless that makes fewer than the fewest.
 _FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _MOST_REPEATS = 20, 100, 2000, 50
+# It is the same for all data, so that any run can be fine-tuned with any other's config.
+_SCENE_CHANNELS = [32, 32, 32, 64, 128, 256]
 _AVERAGED_SHARE = 0.05
 _BATCH_POINTS = 1_000_000
 # From here on, an object has enough points to fill the surfaces of an octree of depth 6.
@@ -72,7 +74,15 @@ def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> It
     yield Setting("data.height_windows", lengths.windows, reason)
     yield from classes
     yield from _octree_and_tiles(lengths, have_normals(train + val))
-    yield from _augment_and_optimizer(shift=0.05)
+    reason = "This share of the crops goes evenly to the classes, and to the places that have each."
+    yield Setting("tiles.rare_share", 0.7, reason)
+    yield from _scene_augmentation(train + val)
+    reason = "A narrow UNet, since a wide one learns a small survey by heart."
+    yield Setting("model.channels", _SCENE_CHANNELS, reason)
+    yield Setting("model.blocks", 1)
+    yield Setting("model.head", "point", "Each point gets its own label, and not its voxel's.")
+    yield from _section("optimizer", lr=0.006, weight_decay=0.2, decay_norms_and_biases=False)
+    yield Setting("optimizer.warmup", 0.1)
     batch_size = next((n for n in (8, 4) if n * lengths.crop_points <= _BATCH_POINTS), 2)
     crops = math.ceil(sum(file.points for file in train) / lengths.crop_points)
     yield from _duration(crops, batch_size, f"About {crops:,} crops cover the training files.")
@@ -122,7 +132,8 @@ def _classification(data: Dataset, train: list[Summary], val: list[Summary]) -> 
     yield Setting("octree.depth", 6 if points >= _DENSE_OBJECT else 5, reason)
     yield Setting("octree.features", "NLPF" if have_normals(train + val) else "LPF")
     yield Setting("model.dropout", 0.3)
-    yield from _augment_and_optimizer(shift=0.1)
+    yield from _section("augment", rotate=[0, 0, 180], flip="xy", scale=0.2, shift=0.1, drop=0.4)
+    yield from _section("optimizer", lr=0.002, weight_decay=0.05, warmup=0.1)
     batch_size = 32 if len(train) >= 128 else 8
     yield from _duration(len(train), batch_size, f"There are {len(train):,} training objects.")
     if max(counts.values()) > 3 * min(counts.values()):
@@ -220,11 +231,17 @@ def _octree_and_tiles(lengths: Lengths, normals: bool) -> Iterator[Setting]:
     yield Setting("tiles.margin", lengths.margin)
 
 
-def _augment_and_optimizer(shift: float) -> Iterator[Setting]:
-    augment = {"rotate": [0, 0, 180], "flip": "xy", "scale": 0.2, "shift": shift, "drop": 0.4}
-    optimizer = {"lr": 0.002, "weight_decay": 0.05, "warmup": 0.1}
-    for section, values in (("augment", augment), ("optimizer", optimizer)):
-        yield from (Setting(f"{section}.{key}", value) for key, value in values.items())
+def _scene_augmentation(files: Sequence[Summary]) -> Iterator[Setting]:
+    reason = "Crops are tilted and stretched, since other sites have other slopes and shapes."
+    yield Setting("augment.rotate", [3, 3, 180], reason)
+    yield from _section("augment", flip="xy", scale=0.3, uniform_scale=False, shift=0.05, drop=0.3)
+    if set(RGB) <= set(choose_fields(files, whole_scenes=True)[0]):
+        reason = "Colours change with the light and the season, so only contrasts are trusted."
+        yield Setting("augment.color_shift", 0.35, reason)
+
+
+def _section(section: str, **values: object) -> Iterator[Setting]:
+    return (Setting(f"{section}.{key}", value) for key, value in values.items())
 
 
 def _duration(samples: int, batch_size: int, reason: str) -> Iterator[Setting]:

@@ -38,7 +38,7 @@ from ocnn.train._survey.tiled import Tiled
 # shuffled file would leave a few rows of every batch in each.
 _CROPS_IN_A_SQUARE = 8
 _PIECE_ROWS = 2_000_000
-# A class of a few points would otherwise be learnt by heart.
+# A few stray points of a class would otherwise be learnt by heart.
 _GREATEST_BOOST = 500
 _MEASURED_CROPS = 64
 
@@ -47,7 +47,7 @@ Cell = tuple[int, float, float]
 
 
 class LabelledCrops(Dataset[Points]):
-    """Random, augmented crops. Each labelled point of a class is as likely a centre as any other.
+    """Random, augmented crops, each around a labelled point.
 
     All files are read once, into cells as wide as a crop. Beyond `data.cache_mb`, those lie in a
     scratch file.
@@ -86,8 +86,7 @@ class LabelledCrops(Dataset[Points]):
             warn_of_lacking_rows(notices[0])
         self._cells = list(cells)
         self._counts = np.reshape(list(cells.values()), (-1, len(config.data.classes)))
-        weights = _point_weights(self._counts.sum(0), config.tiles.rare_share)
-        self._ends = (self._counts * weights).cumsum()
+        self._ends = _weights(self._counts, config.tiles.rare_share).cumsum()
         """For each cell and each class in it, the weight of all points up to its last."""
 
     def __len__(self) -> int:
@@ -149,7 +148,12 @@ class LabelledCrops(Dataset[Points]):
         return self._cells[cell][0], piece["xyz"][rows[rank]]
 
 
-def _point_weights(counts: np.ndarray, rare_share: float) -> np.ndarray:
-    """How often one point of each class is at the centre of a crop, up to a common factor."""
-    even = counts.sum() / np.maximum(np.count_nonzero(counts) * counts, 1)
-    return 1 - rare_share + rare_share * np.minimum(even, _GREATEST_BOOST)
+def _weights(counts: np.ndarray, rare_share: float) -> np.ndarray:
+    """How often a crop is centred on each class in each cell, up to a common factor.
+
+    A class's part of `rare_share` goes evenly to the cells that have it. By points, one lake would
+    take the crops of all the ditches.
+    """
+    cells = np.count_nonzero(counts, 0)
+    even = counts.sum() / np.maximum(np.count_nonzero(cells) * cells, 1)
+    return (1 - rare_share) * counts + rare_share * np.minimum(even, _GREATEST_BOOST * counts)

@@ -17,8 +17,8 @@ _BLOCK_POINTS, _PROBES, _NEIGHBOUR = 10_000, 64, 4
 _TOLERATED_RATIO = 2.5
 # A smaller cloud may be a sliver at the edge of a survey, so only a gross difference counts.
 _TELLING_POINTS, _GROSS_RATIO = 500, 20
-SPARSEST = 4
-"""Beyond this spacing in voxels, most points have no neighbour within a convolution's reach."""
+# Beyond this spacing in voxels, most points have no neighbour within a convolution's reach.
+_SPARSEST = 4
 
 
 class Spacing(NamedTuple):
@@ -76,7 +76,7 @@ def spacing_fault(
     limit = _TOLERATED_RATIO if len(xyz) >= _TELLING_POINTS else _GROSS_RATIO
     is_sparse = spacing > limit * trained_on.greatest
     if has_unit:
-        is_sparse &= len(xyz) >= _TELLING_POINTS and spacing > SPARSEST * (voxel_size or torch.inf)
+        is_sparse &= len(xyz) >= _TELLING_POINTS and spacing > _SPARSEST * (voxel_size or torch.inf)
     # Voxels even out a higher density. In a larger unit, things are lower too.
     denser = 0 if has_unit and knows_unit else trained_on.least / spacing
     is_shrunk = denser > _GROSS_RATIO or (denser > limit and 2 * _height(xyz) < trained_on.height)

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from ocnn.train._config import Config
 from ocnn.train._data import TrainingFiles, sample_indices
-from ocnn.train._tasks.spacing import SPARSEST, point_spacing
+from ocnn.train._tasks.spacing import point_spacing
 
 _MEASURED_FILES = 5
 # Voxels are too coarse if they merge this many spacings, and a cloud or a crop spans so few.
 _MERGED_SPACINGS, _FEWEST_VOXELS = 3, 40
 _FEWEST_SPACINGS_IN_A_CROP = 10
+# Beyond this, even the second level of a UNet finds few neighbours.
+_MOST_VOXELS_APART = 6
 # A cloud with fewer points may be one object, which is meant to be scaled to fit the octree.
 _SCENE_POINTS = 20_000
 _FEWEST_STEPS = 200
@@ -61,7 +63,7 @@ def _lengths(config: Config, cloud: _Typical, is_cropped: bool) -> Iterator[str]
                 f"Without octree.voxel_size, each file is scaled to fit the octree. Its voxels are "
                 f"then {voxel:.3g} wide, but {apart}, so detail is lost."
             )
-    elif cloud.spacing > SPARSEST * octree.voxel_size:
+    elif cloud.spacing > _MOST_VOXELS_APART * octree.voxel_size:
         yield (
             f"octree.voxel_size is {octree.voxel_size:g}, but {apart}, so few voxels have a "
             "neighbour. Raise it, or check the files' units."
