@@ -20,7 +20,7 @@ from ocnn.train._inspection.inputs import choose_fields, have_normals
 from ocnn.train._inspection.lengths import Lengths, choose_lengths, rounded
 from ocnn.train._inspection.summary import MOST_LABELS, Summary
 
-_EPOCHS = 20
+_EPOCHS, _SHORT_EPOCHS = 20, 4
 # An epoch goes over the data once. Little data is repeated until it makes the usual number of
 # steps, but no more often than `_MOST_REPEATS` unless that makes fewer than the fewest.
 _FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _MOST_REPEATS = 20, 100, 2000, 50
@@ -251,6 +251,10 @@ def _duration(samples: int, batch_size: int, reason: str) -> Iterator[Setting]:
     yield Setting("train.epochs", _EPOCHS, f"{_EPOCHS * steps:,} steps in all.")
     yield Setting("train.samples_per_epoch", steps * batch_size, reason)
     yield Setting("train.batch_size", batch_size)
+    if steps <= _USUAL_STEPS:
+        reason = "These epochs are short, so only some are scored and saved."
+        yield Setting("train.validate_every", _SHORT_EPOCHS, reason)
+        yield Setting("train.checkpoint_every", _SHORT_EPOCHS)
     decay = 1 - 1 / rounded(_AVERAGED_SHARE * _EPOCHS * steps)
     yield Setting("train.ema_decay", round(decay, 4), "The model is an average of the last steps.")
 

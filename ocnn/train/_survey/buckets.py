@@ -63,7 +63,7 @@ class Buckets:
             cause = "is full" if error.errno in NO_ROOM else "cannot be written"
             raise OSError(
                 f"The scratch folder {_folder()} {cause} ({error.strerror}) after "
-                f"{self._end / 2**20:,.0f} MB. A point takes up to 100 bytes there. Free some "
+                f"{self._end / 2**20:,.0f} MB. A point takes about 100 bytes there. Free some "
                 "space, or set TMPDIR to a folder on a larger disk."
             ) from error
         return start, rows.dtype
