@@ -17,7 +17,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 # None in sys.modules makes an import fail as if the package were not installed.
 ONLY_THE_CORE = """
 import sys
-for_training = "lightning torchmetrics omegaconf yaml tensorboard tqdm matplotlib onnx onnx_ir"
+for_training = "lightning torchmetrics pydantic yaml tensorboard tqdm matplotlib onnx onnx_ir"
 sys.modules.update(dict.fromkeys(f"triton laspy lazrs lzf torchvision {for_training}".split()))
 sys.modules["pye57"] = None
 import torch, ocnn, ocnn.cli

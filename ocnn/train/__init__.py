@@ -3,7 +3,7 @@
 
 from ocnn._support import require as _require
 
-for _module in ("lightning", "torchmetrics", "omegaconf", "tensorboard", "tqdm"):
+for _module in ("lightning", "torchmetrics", "pydantic", "yaml", "tensorboard", "tqdm"):
     _require(_module, "train")
 
 from ocnn.train._config import Config, load_config

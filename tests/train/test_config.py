@@ -1,9 +1,12 @@
 import re
+from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 
-from ocnn.train import Config, load_config
-from ocnn.train._config.file import _normalize, config_to_yaml
+from ocnn.train import Config, Segmentation, load_config
+from ocnn.train._config import TrainConfig
+from ocnn.train._config.file import config_to_yaml
 from tests.train.support import REPOSITORY, SEGMENTATION
 
 
@@ -102,10 +105,40 @@ def test_a_bad_file_is_named(load, text, message):
         load(text=text, encoding="cp1252")
 
 
-def test_numbers_in_nested_lists_reach_omegaconf_as_numbers():
-    """Version 2.3, which Hydra requires, refuses them as text."""
-    settings = {"data": {"classes": {"ground": "2"}}, "augment": {"elastic": [["0.1", "4"]]}}
-    assert _normalize(settings, Config, "", Config) == {
-        "data": {"classes": {"ground": [2]}},
-        "augment": {"elastic": [[0.1, 4.0]]},
-    }
+def test_numbers_in_nested_lists_are_numbers(load):
+    config = load("data.classes={ground: 2}", "augment.elastic=[[0.1, 4]]")
+    assert (config.data.classes, config.augment.elastic) == ({"ground": [2]}, [[0.1, 4.0]])
+    assert type(config.task) is type(config.data.fields[0]) is str
+
+
+@dataclass
+class Sweep:
+    beams: list[int] = field(default_factory=list)
+    noisy: bool = False
+    name: str = "front"
+
+
+@dataclass
+class SweepConfig(Config):
+    sweep: Sweep = field(default_factory=Sweep)
+    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=7))
+
+
+def test_a_schema_of_a_task_has_its_own_keys_and_defaults(tmp_path):
+    path = tmp_path / "site.yaml"
+    path.write_text("sweep: {beams: 64, noisy: yes, name: 007}\ntrain: {seed: 3}\n")
+    config = load_config(path, schema=SweepConfig)
+    assert (config.sweep, config.train) == (Sweep([64], True, "007"), TrainConfig(7, seed=3))
+    with pytest.raises(ValueError, match=r"Did you mean 'sweep\.beams'"):
+        load_config(path, ["sweep.beam=1"], SweepConfig)
+    with pytest.raises(ValueError, match=r"sweep\.beams: Value 'all'.*integer"):
+        load_config(path, ["sweep.beams=[1, all]"], SweepConfig)
+
+
+def test_a_config_that_was_edited_in_python_is_checked_again(load, tmp_path):
+    config = load()
+    config.data.root, config.train.seed = tmp_path, np.int64(3)
+    assert Segmentation(config).config.train.seed == 3
+    config.data.height_windows = [4, -1]
+    with pytest.raises(ValueError, match=r"data\.height_windows must be more than 0, not -1"):
+        Segmentation(config)

@@ -1,6 +1,6 @@
 """The settings of a run: their schema, their checks, their file, and the processes they ask for."""
 
-from ocnn.train._config.checks import check_choice, check_config
+from ocnn.train._config.checks import check_config
 from ocnn.train._config.file import config_from_dict, config_to_yaml, load_config
 from ocnn.train._config.imports import describe_failure, imported, is_import_path, last_name
 from ocnn.train._config.processes import (
@@ -29,35 +29,4 @@ from ocnn.train._config.sharing import (
     shareable_name,
     with_paths_restored,
 )
-
-__all__ = [
-    "CONFIG_VERSION",
-    "AugmentConfig",
-    "Config",
-    "DataConfig",
-    "ModelConfig",
-    "OctreeConfig",
-    "OptimizerConfig",
-    "Processes",
-    "TilesConfig",
-    "TrainConfig",
-    "check_choice",
-    "check_config",
-    "choose_device",
-    "config_from_dict",
-    "config_to_yaml",
-    "describe_failure",
-    "find_processes",
-    "imported",
-    "is_import_path",
-    "is_launched",
-    "is_stored_form",
-    "join_for_training",
-    "join_processes",
-    "last_name",
-    "load_config",
-    "path_hider",
-    "shareable",
-    "shareable_name",
-    "with_paths_restored",
-]
+from ocnn.train._config.values import choice_fault

@@ -1,59 +1,17 @@
-"""What a config must satisfy beyond its types, checked before any work starts."""
+"""What the keys of a config must satisfy together, checked before any work starts."""
 
-import math
+import dataclasses
 from collections import Counter
-from collections.abc import Collection
-from operator import attrgetter
 
 from ocnn._conventions import RGB, parse_unit, parse_units
-from ocnn._support import suggest
 from ocnn.train._config.imports import is_import_path
 from ocnn.train._config.schema import Config
-
-_CHOICES = {
-    "octree.orient_normals": ("", "x", "y", "z", "xyz"),
-    "model.interp": ("nearest", "linear"),
-    "model.head": ("voxel", "point"),
-    "optimizer.name": ("adamw", "sgd"),
-    "optimizer.schedule": ("cosine", "poly", "step", "constant"),
-    "train.precision": ("bfloat16", "float16", "float32"),
-    "train.device": ("auto", "cpu", "cuda"),
-}
-_LETTERS = {"octree.features": "NDLPF", "augment.flip": "xyz"}
-_POSITIVE = (
-    *("data.height_windows", "octree.voxel_size", "octree.full_depth", "octree.fill"),
-    *("tiles.crop", "tiles.size", "tiles.max_points"),
-    *("model.stages", "model.blocks", "model.channels", "optimizer.lr", "optimizer.milestones"),
-    *("train.epochs", "train.batch_size", "train.samples_per_epoch"),
-    *("train.validate_every", "train.checkpoint_every", "data.mesh_samples"),
-    *("train.accumulate", "optimizer.clip_norm"),
-)
-_NOT_NEGATIVE = (
-    *("data.cache_mb", "tiles.margin", "augment.rotate", "augment.noise"),
-    *("optimizer.weight_decay", "train.class_balance", "train.seed", "train.workers"),
-    "train.lovasz_weight",
-)
-_FRACTIONS = (
-    *("augment.scale", "augment.shift", "augment.drop", "augment.color_shift"),
-    *("augment.color_noise", "model.dropout", "optimizer.momentum", "optimizer.warmup"),
-    *("train.label_smoothing", "train.ema_decay", "data.val_share", "tiles.rare_share"),
-)
-
-
-def check_choice(key: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{key} cannot be {value!r}. {suggest(value, choices)}")
+from ocnn.train._config.values import validated
 
 
 def check_config(config: Config) -> None:
-    """Raises a ValueError that names the key at fault."""
-    for key, choices in _CHOICES.items():
-        check_choice(key, attrgetter(key)(config), choices)
-    for key, letters in _LETTERS.items():
-        value = attrgetter(key)(config)
-        _require(set(value) <= set(letters), f"{key} takes letters of {letters!r}, not {value!r}.")
-    check_choice("tiles.draw", config.tiles.draw or "labels", ("labels", "files"))
-    _check_ranges(config)
+    """Raises a ValueError that names the key at fault. A config may have been edited in Python."""
+    validated(dataclasses.asdict(config), Config)
     _check_units(config)
     _check_geometry(config)
     _check_inputs(config)
@@ -71,18 +29,6 @@ def check_config(config: Config) -> None:
 def _require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
-
-
-def _check_ranges(config: Config) -> None:
-    for keys, holds, words in (
-        (_POSITIVE, lambda x: 0 < x < math.inf, "more than 0"),
-        (_NOT_NEGATIVE, lambda x: 0 <= x < math.inf, "0 or more"),
-        (_FRACTIONS, lambda x: 0 <= x < 1, "at least 0 and less than 1"),
-    ):
-        for key in keys:
-            value = attrgetter(key)(config)
-            for number in value if isinstance(value, list) else [value]:
-                _require(number is None or holds(number), f"{key} must be {words}, not {number}.")
 
 
 def _check_units(config: Config) -> None:

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ocnn._conventions import is_point_suffix
 from ocnn._support import override, suggest
 from ocnn.train._config.checks import check_config
 from ocnn.train._config.schema import CONFIG_VERSION, Config
+from ocnn.train._config.values import validated
 
 
 def load_config(
@@ -60,13 +59,7 @@ def config_from_dict(settings: dict[str, Any], schema: type[Config] = Config) ->
             f"The config has version {version!r}, and this ocnn reads version {CONFIG_VERSION}. "
             "If a newer ocnn wrote it, upgrade."
         )
-    try:
-        merged = OmegaConf.merge(
-            OmegaConf.structured(schema), _normalize(settings, schema, "", schema)
-        )
-        config = typing.cast(Config, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise ValueError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from error
+    config = validated(_merged(_defaults(schema), _normalize(settings, schema, "", schema)), schema)
     check_config(config)
     return config
 
@@ -176,6 +169,22 @@ def _apply_override(setting: str, settings: dict[str, Any]) -> None:
         ) from error
 
 
+def _defaults(schema: type) -> dict[str, Any]:
+    """A task's schema may give a section other defaults than that section's class has."""
+    return {
+        key.name: key.default_factory()
+        for key in dataclasses.fields(schema)
+        if callable(key.default_factory)
+    }
+
+
+def _merged(default: Any, given: Any) -> Any:
+    default = vars(default) if dataclasses.is_dataclass(default) else default
+    if not (isinstance(default, dict) and isinstance(given, dict)):
+        return given
+    return default | {name: _merged(default.get(name), item) for name, item in given.items()}
+
+
 def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
     """Checks the shape of `value` against the type `kind`, and lets one item stand for a list."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -187,13 +196,7 @@ def _normalize(value: Any, kind: Any, key: str, schema: type) -> Any:
     if origin is not dict and not dataclasses.is_dataclass(kind):
         if isinstance(value, list | dict):
             raise ValueError(f"{key} takes plain values, not {value!r}.")
-        if value is None:
-            return "" if kind is str else None
-        if kind in (int, float) and isinstance(value, str):
-            # OmegaConf 2.3 does not convert the items of a list inside a list or a dict.
-            with contextlib.suppress(ValueError):
-                return kind(value)
-        return _escaped(value)
+        return "" if value is None and kind is str else value
     for name, item in value.items() if isinstance(value, dict) else [(value, None)]:
         _check_space_after_colon(name, item, key)
     if not isinstance(value, dict | None):
@@ -219,12 +222,7 @@ def _guessed(value: Any) -> Any:
         for number in int, float:
             with contextlib.suppress(ValueError):
                 return number(re.sub(r"\.(?=inf$)", "", value))
-    return _escaped(value)
-
-
-def _escaped(value: Any) -> Any:
-    """OmegaConf would expand "${...}", which may just be part of a name."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value)) if isinstance(value, str) else value
+    return str(value) if isinstance(value, str) else value
 
 
 def _check_space_after_colon(name: Any, value: Any, key: str) -> None:

@@ -1,7 +1,9 @@
 """The settings of a training run. `docs/training.md` explains each key."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any
+
+from ocnn.train._config.values import Fraction, NotNegative, Place, Positive, letters_of, one_of
 
 CONFIG_VERSION = 1
 
@@ -48,20 +50,20 @@ class DataConfig(_Section):
         trust_unclassified: Whether a LAS file with only the classes 0 and 1 is taken for labelled.
     """
 
-    root: str = ""
-    train: list[str] = field(default_factory=lambda: ["train"])
-    val: list[str] = field(default_factory=lambda: ["val"])
+    root: Place = ""
+    train: list[Place] = field(default_factory=lambda: ["train"])
+    val: list[Place] = field(default_factory=lambda: ["val"])
     fields: list[str] = field(default_factory=list)
-    height_windows: list[float] = field(default_factory=list)
+    height_windows: list[Positive[float]] = field(default_factory=list)
     label_field: str | None = None
     columns: list[str] = field(default_factory=list)
     classes: dict[str, list[int]] = field(default_factory=dict)
     ignore: list[int] = field(default_factory=list)
     ignore_unlisted: bool = False
-    cache_mb: int = 2048
+    cache_mb: NotNegative[int] = 2048
     robust_heights: bool | None = None
-    val_share: float = 0.0
-    mesh_samples: int | None = None
+    val_share: Fraction = 0.0
+    mesh_samples: Positive[int] | None = None
     unit: str = ""
     file_unit: str = ""
     trust_unclassified: bool = False
@@ -83,11 +85,11 @@ class OctreeConfig(_Section):
     """
 
     depth: int = 6
-    full_depth: int = 2
-    voxel_size: float | None = None
-    fill: float = 0.8
-    features: str = "LF"
-    orient_normals: str = ""
+    full_depth: Positive[int] = 2
+    voxel_size: Positive[float] | None = None
+    fill: Positive[float] = 0.8
+    features: Annotated[str, letters_of("NDLPF")] = "LF"
+    orient_normals: Annotated[str, one_of("", "x", "y", "z", "xyz")] = ""
     nempty: bool = True
 
     @property
@@ -112,12 +114,12 @@ class TilesConfig(_Section):
         rare_share: With "labels", the share of the crops that is divided evenly among the classes.
     """
 
-    crop: float | None = None
-    size: float | None = None
-    margin: float = 0.0
-    max_points: int = 1_000_000
-    draw: str | None = None
-    rare_share: float = 0.3
+    crop: Positive[float] | None = None
+    size: Positive[float] | None = None
+    margin: NotNegative[float] = 0.0
+    max_points: Positive[int] = 1_000_000
+    draw: Annotated[str, one_of("labels", "files")] | None = None
+    rare_share: Fraction = 0.3
 
 
 @dataclass
@@ -138,17 +140,17 @@ class AugmentConfig(_Section):
         color_noise: The standard deviation of the noise on colours, as a share of white.
     """
 
-    rotate: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
-    flip: str = ""
-    scale: float = 0.0
+    rotate: list[NotNegative[float]] = field(default_factory=lambda: [0.0, 0.0, 0.0])
+    flip: Annotated[str, letters_of("xyz")] = ""
+    scale: Fraction = 0.0
     uniform_scale: bool = True
-    shift: float = 0.0
-    noise: float = 0.0
-    drop: float = 0.0
+    shift: Fraction = 0.0
+    noise: NotNegative[float] = 0.0
+    drop: Fraction = 0.0
     elastic: list[list[float]] = field(default_factory=list)
     color_contrast: bool = False
-    color_shift: float = 0.0
-    color_noise: float = 0.0
+    color_shift: Fraction = 0.0
+    color_noise: Fraction = 0.0
 
 
 @dataclass
@@ -170,12 +172,12 @@ class ModelConfig(_Section):
     """
 
     name: str | None = None
-    stages: int = 3
-    blocks: int = 2
-    channels: list[int] = field(default_factory=list)
-    dropout: float = 0.5
-    interp: str = "nearest"
-    head: str = "voxel"
+    stages: Positive[int] = 3
+    blocks: Positive[int] = 2
+    channels: list[Positive[int]] = field(default_factory=list)
+    dropout: Fraction = 0.5
+    interp: Annotated[str, one_of("nearest", "linear")] = "nearest"
+    head: Annotated[str, one_of("voxel", "point")] = "voxel"
     args: dict[str, Any] = field(default_factory=dict)
 
 
@@ -195,15 +197,15 @@ class OptimizerConfig(_Section):
         clip_norm: The greatest norm of all gradients together. None does not limit it.
     """
 
-    name: str = "adamw"
-    lr: float = 1e-3
-    weight_decay: float = 0.01
-    momentum: float = 0.9
-    schedule: str = "cosine"
-    warmup: float = 0.0
-    milestones: list[int] = field(default_factory=list)
+    name: Annotated[str, one_of("adamw", "sgd")] = "adamw"
+    lr: Positive[float] = 1e-3
+    weight_decay: NotNegative[float] = 0.01
+    momentum: Fraction = 0.9
+    schedule: Annotated[str, one_of("cosine", "poly", "step", "constant")] = "cosine"
+    warmup: Fraction = 0.0
+    milestones: list[Positive[int]] = field(default_factory=list)
     decay_norms_and_biases: bool = True
-    clip_norm: float | None = None
+    clip_norm: Positive[float] | None = None
 
 
 @dataclass
@@ -235,30 +237,30 @@ class TrainConfig(_Section):
         accumulate: The batches whose gradients are averaged for one step of the optimiser.
     """
 
-    epochs: int = 100
-    batch_size: int = 8
-    samples_per_epoch: int | None = None
-    class_balance: float = 0.0
-    label_smoothing: float = 0.0
-    precision: str = "bfloat16"
+    epochs: Positive[int] = 100
+    batch_size: Positive[int] = 8
+    samples_per_epoch: Positive[int] | None = None
+    class_balance: NotNegative[float] = 0.0
+    label_smoothing: Fraction = 0.0
+    precision: Annotated[str, one_of("bfloat16", "float16", "float32")] = "bfloat16"
     sync_batchnorm: bool = False
     deterministic: bool = False
-    seed: int = 0
-    device: str = "auto"
-    workers: int | None = None
-    validate_every: int = 1
-    checkpoint_every: int = 1
+    seed: NotNegative[int] = 0
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    workers: NotNegative[int] | None = None
+    validate_every: Positive[int] = 1
+    checkpoint_every: Positive[int] = 1
     progress_bar: bool = True
     cuda_graphs: bool = True
-    lovasz_weight: float = 0.0
-    ema_decay: float = 0.0
-    init: str = ""
+    lovasz_weight: NotNegative[float] = 0.0
+    ema_decay: Fraction = 0.0
+    init: Place = ""
     freeze: list[str] = field(default_factory=list)
-    accumulate: int = 1
+    accumulate: Positive[int] = 1
 
 
 @dataclass
-class Config:
+class Config(_Section):
     """Everything that defines a training run. A task with more settings subclasses it.
 
     `load_config` reads one from a YAML file. Each section is a dataclass of its own, whose keys
@@ -286,7 +288,7 @@ class Config:
 
     version: int = CONFIG_VERSION
     task: str = ""
-    output: str = ""
+    output: Place = ""
     data: DataConfig = field(default_factory=DataConfig)
     octree: OctreeConfig = field(default_factory=OctreeConfig)
     tiles: TilesConfig = field(default_factory=TilesConfig)

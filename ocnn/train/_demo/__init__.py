@@ -1,5 +1,3 @@
 """`ocnn demo`: training and prediction on generated scenes."""
 
 from ocnn.train._demo.run import run_demo
-
-__all__ = ["run_demo"]

@@ -1,5 +1,3 @@
 """A checkpoint as one ONNX file."""
 
 from ocnn.train._export.checkpoint import export
-
-__all__ = ["export"]

@@ -3,5 +3,3 @@
 from ocnn.train._prediction.evaluate import evaluate
 from ocnn.train._prediction.predict import Report, predict
 from ocnn.train._prediction.team import is_first_process
-
-__all__ = ["Report", "evaluate", "is_first_process", "predict"]

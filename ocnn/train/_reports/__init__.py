@@ -12,19 +12,3 @@ from ocnn.train._reports.scores import (
     format_scores,
     summary_scores,
 )
-
-__all__ = [
-    "Confusion",
-    "Evaluation",
-    "Pairs",
-    "confusion_matrix",
-    "count_pairs",
-    "format_scores",
-    "report_files",
-    "save_curves",
-    "save_error_map",
-    "save_evaluation",
-    "save_preview",
-    "summarise",
-    "summary_scores",
-]

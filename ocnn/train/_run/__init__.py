@@ -2,5 +2,3 @@
 
 from ocnn.train._run.loop import main, train
 from ocnn.train._run.trial import trial_steps
-
-__all__ = ["main", "train", "trial_steps"]

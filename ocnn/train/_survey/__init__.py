@@ -6,17 +6,3 @@ from ocnn.train._survey.neighbours import Neighbours, share_with_threads
 from ocnn.train._survey.survey import Factors, Site, Survey, Window
 from ocnn.train._survey.tiled import Tiled
 from ocnn.train._survey.validation import Scenes, choose_area
-
-__all__ = [
-    "Buckets",
-    "Factors",
-    "LabelledCrops",
-    "Neighbours",
-    "Scenes",
-    "Site",
-    "Survey",
-    "Tiled",
-    "Window",
-    "choose_area",
-    "share_with_threads",
-]

@@ -13,30 +13,3 @@ from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.spacing import point_spacing
 from ocnn.train._tasks.task import Task
 from ocnn.train._tasks.transfer import start_from
-
-__all__ = [
-    "BEST_NAME",
-    "LAST_NAME",
-    "Classification",
-    "LabellingTask",
-    "NetworkType",
-    "Segmentation",
-    "Task",
-    "TaskType",
-    "check_class",
-    "check_network",
-    "check_scores",
-    "describe_class",
-    "diverged",
-    "find_checkpoint",
-    "find_task",
-    "graphed_network",
-    "has_finite_weights",
-    "in_eval_mode",
-    "invented_cloud",
-    "is_stock_model",
-    "load_task",
-    "point_spacing",
-    "read_checkpoint",
-    "start_from",
-]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 from ocnn import models
-from ocnn.train._config import Config, check_choice, describe_failure, imported, is_import_path
+from ocnn.train._config import Config, choice_fault, describe_failure, imported, is_import_path
 from ocnn.train._data import input_channels
 from ocnn.train._tasks.network import ContractError, Network, output_channels
 
@@ -21,7 +21,7 @@ def build_classifier(config: Config) -> nn.Module:
         raise ValueError("model.head=point is for segmentation. Leave it out.")
     if is_import_path(name):
         return Network(_own_network(name, config), config)
-    check_choice("model.name", name, ("resnet", "lenet", "hrnet"))
+    _check_name(name, ("resnet", "lenet", "hrnet"))
     channels = input_channels(config), len(config.data.classes)
     if name == "resnet":
         _check_depth(config, model.stages + 1)
@@ -64,7 +64,7 @@ def _own_network(path: str, config: Config) -> nn.Module:
 
 def _stock_segmenter(name: str, config: Config) -> nn.Module:
     model, nempty = config.model, config.octree.nempty
-    check_choice("model.name", name, ("unet", "segnet"))
+    _check_name(name, ("unet", "segnet"))
     channels = input_channels(config), output_channels(config)
     if name == "segnet":
         _check_depth(config, model.stages + 1)
@@ -125,6 +125,13 @@ def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def _check_name(name: str, names: tuple[str, ...]) -> None:
+    if name not in names:
+        raise ValueError(
+            f"model.name {choice_fault(name, names)} For a network of your own, write FILE.py:NAME."
+        )
 
 
 def _check_depth(config: Config, least: int) -> None:
