@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from ocnn._support import exit_on_error
 from ocnn._version import __version__
-from ocnn.cli import _demo, _evaluate, _export, _info, _inspect, _predict, _train, _tune
+from ocnn.cli import _info, _training, _tune
 
-# Each has `register(subparsers)`, which sets `run`, and imports `ocnn.train` only inside `run`:
-# that is slow, and needs an extra.
-_COMMANDS = (_demo, _inspect, _train, _evaluate, _predict, _export, _tune, _info)
+# Each has `register(subparsers)`, which gives its commands a `run`.
+_COMMANDS = (_training, _tune, _info)
 
 __all__ = ["main"]
 

@@ -19,7 +19,7 @@ def one_thread():
 def no_curves():
     """Drawing them would take longer than most of these runs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ocnn.train._run.curves.save_curves", lambda *args: None)
+        patch.setattr("ocnn.train._run.logs.save_curves", lambda *args: None)
         yield
 
 

@@ -9,7 +9,7 @@ import torch
 from ocnn.cli import main
 from ocnn.train import load_config, predict, train
 from ocnn.train._config import processes
-from ocnn.train._prediction.progress import Progress
+from ocnn.train._prediction.batch import Progress
 
 if __name__ == "__main__":
     segmenter, scenes, objects, survey, output, config, *overrides = sys.argv[1:]

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 from ocnn.train import Task, load_config, load_task, train
 from ocnn.train._reports import save_curves
-from ocnn.train._run.curves import read_curves
+from ocnn.train._run.logs import read_curves
 
 SCORES = [1.0, 5.0, 2.0, 4.0]
 
@@ -54,7 +54,7 @@ def test_a_folder_stands_for_its_best_epoch_or_else_its_last(tmp_path, capsys):
 
 
 def test_the_best_epoch_and_the_curves_outlast_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr("ocnn.train._run.curves.save_curves", save_curves)
+    monkeypatch.setattr("ocnn.train._run.logs.save_curves", save_curves)
     config = scripted(tmp_path, "train.checkpoint_every=2")
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setattr(Scripted, "stops_in", 3)

@@ -10,7 +10,7 @@ import torch
 from ocnn.train import Segmentation, load_task, train
 from ocnn.train._config import Config
 from ocnn.train._run.checkpoints import AtomicCheckpointIO
-from ocnn.train._run.lock import lock_folder
+from ocnn.train._run.folder import lock_folder
 from ocnn.train._tasks.optimizer import build_optimizer
 from tests.train.support import arguments, child_environment, configure
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ocnn.train._reports.colours import class_colours
+from ocnn.train._reports.drawing import class_colours
 
 
 def test_the_usual_names_get_the_usual_colours_in_any_order_and_spelling():

@@ -10,7 +10,7 @@ from ocnn.cli import main
 from ocnn.io import read_fields
 from ocnn.train import Segmentation, evaluate, predict
 from ocnn.train._config import DataConfig
-from ocnn.train._prediction.keeping import deliver
+from ocnn.train._prediction.copies import deliver
 from tests.train.support import (
     GROUND,
     ONE_STEP,

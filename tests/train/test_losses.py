@@ -3,7 +3,7 @@ import torch
 
 from ocnn.octree import merge_points
 from ocnn.train import Segmentation
-from ocnn.train._tasks.losses import lovasz_softmax
+from ocnn.train._tasks.labelling import lovasz_softmax
 from tests.train.support import configure
 
 

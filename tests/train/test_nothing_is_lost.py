@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ocnn.train import Classification, load_config, predict, train
-from ocnn.train._run import lock
+from ocnn.train._run import folder as run_folder
 from tests.test_atomic import full_disk
 from tests.train.support import ONE_STEP, configure
 
@@ -116,15 +116,15 @@ def test_without_flock_a_live_run_holds_its_folder_and_a_dead_one_does_not(
         raise OSError(code, "not supported")
 
     monkeypatch.setattr("fcntl.flock", no_flock)
-    obtain = lock._obtain
-    with lock.lock_folder(tmp_path / "live"), monkeypatch.context() as impatient:
-        impatient.setattr(lock, "_obtain", lambda lease, seconds: obtain(lease, 0))
-        with pytest.raises(OSError, match="Another run"), lock.lock_folder(tmp_path / "live"):
+    obtain = run_folder._obtain
+    with run_folder.lock_folder(tmp_path / "live"), monkeypatch.context() as impatient:
+        impatient.setattr(run_folder, "_obtain", lambda lease, seconds: obtain(lease, 0))
+        with pytest.raises(OSError, match="Another run"), run_folder.lock_folder(tmp_path / "live"):
             pass
 
-    monkeypatch.setattr(lock, "_LEASE_SECONDS", 0.5)
-    with lock.lock_folder(tmp_path / "live"):
+    monkeypatch.setattr(run_folder, "_LEASE_SECONDS", 0.5)
+    with run_folder.lock_folder(tmp_path / "live"):
         # The copy names a living process, as a job on another host may, but nobody renews it.
         shutil.copytree(tmp_path / "live", tmp_path / "dead")
-    with lock.lock_folder(tmp_path / "dead"):
+    with run_folder.lock_folder(tmp_path / "dead"):
         pass

@@ -141,7 +141,7 @@ def test_an_export_replaces_only_an_earlier_one(checkpoint, tmp_path, monkeypatc
             stream.write(b"model")
 
     pytest.importorskip("onnxscript", reason="needs the export extra")
-    monkeypatch.setattr("ocnn.train._export.checkpoint.write_onnx", write_onnx)
+    monkeypatch.setattr("ocnn.train._export.write_onnx", write_onnx)
     scan = put(tmp_path / "scan.laz")
     with pytest.raises(FileExistsError, match=r"scan\.laz"):
         export(checkpoint, scan)
@@ -164,7 +164,7 @@ def test_the_demo_and_inspect_spare_a_file_of_their_outputs_name(scenes, tmp_pat
 
 def test_a_run_draws_its_curves_beside_a_picture_of_that_name(scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "ocnn.train._run.curves.save_curves", lambda path, *rest: put(path, b"curves")
+        "ocnn.train._run.logs.save_curves", lambda path, *rest: put(path, b"curves")
     )
     put(tmp_path / "curves.png")
     train(configure(scenes, tmp_path, *ONE_STEP, "data.val=[]"))

@@ -7,9 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from ocnn.train._reports import save_error_map, save_preview
-from ocnn.train._reports.colours import add_legend, class_colours
-from ocnn.train._reports.drawing import add_title, picture, shortened
-from ocnn.train._reports.plan import below_ceiling, fit_grid, highest_rows
+from ocnn.train._reports.drawing import add_legend, add_title, class_colours, picture, shortened
+from ocnn.train._reports.maps import below_ceiling, fit_grid, highest_rows
 from tests.train.support import ORIGIN, scene
 
 NAMES = ["ceiling", "floor", "wall", "table"]

@@ -7,7 +7,7 @@ import torch
 import ocnn.io
 from ocnn.octree import Points
 from ocnn.train import Segmentation, export, load_task, predict, train
-from ocnn.train._tasks.point_head import WIDTH, head_input_names
+from ocnn.train._tasks.network import WIDTH, head_input_names
 from tests.tolerances import assert_close
 from tests.train.support import ONE_STEP, ORIGIN, configure, write_las
 

@@ -12,7 +12,7 @@ from ocnn.cli import main
 from ocnn.io import read_fields, write_points
 from ocnn.octree import Points
 from ocnn.train import load_task, predict, train
-from ocnn.train._reports.preview import save_preview
+from ocnn.train._reports.maps import save_preview
 from tests.train.support import GROUND, NOISE, ROOF, configure, scene, write_las, write_objects
 
 

@@ -15,7 +15,7 @@ from ocnn.io import read_fields, write_labels
 from ocnn.train import Segmentation, load_task, predict
 from ocnn.train._config import DataConfig
 from ocnn.train._prediction.copies import probability_fields
-from ocnn.train._prediction.table import PredictionTable
+from ocnn.train._prediction.jobs import PredictionTable
 from tests.train.support import GROUND, ROOF, scene, write_las
 from tests.train.test_keeping import survey
 from tests.train.test_surveys import CUTS, use_small_batches, write, write_cut

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ocnn.train import predict
-from ocnn.train._prediction.progress import Progress
+from ocnn.train._prediction.batch import Progress
 from ocnn.train._tasks import LabellingTask
 from tests.train.support import intensity, scene, write_las, write_table
 

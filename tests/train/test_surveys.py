@@ -11,7 +11,7 @@ import torch
 
 from ocnn.io import open_points, read_fields, write_labels
 from ocnn.train import Segmentation, evaluate, load_task, predict, train
-from ocnn.train._data import Grid, Scan, units
+from ocnn.train._data import FileReader, Grid, scales
 from ocnn.train._prediction.team import Team
 from ocnn.train._survey import Neighbours
 from tests.io.samples import use_batches_of
@@ -77,7 +77,7 @@ def test_without_neighbours_they_do_not(checkpoint, merged, tmp_path):
 
 def test_a_file_is_read_once_and_a_shared_tile_labelled_once(checkpoint, tmp_path, monkeypatch):
     calls = []
-    for owner, name in (Scan, "batches"), (Segmentation, "forward"):
+    for owner, name in (FileReader, "batches"), (Segmentation, "forward"):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: calls.append(n) or f(*a))
     parts = write_cut(tmp_path / "in", CUTS["into crumbs"])
@@ -170,13 +170,13 @@ def test_and_only_within_one_coordinate_system(segmenter, tmp_path, system, expe
 
 def test_in_web_mercator_a_lender_is_stretched_as_its_borrower_is(checkpoint, tmp_path):
     # The rounded stretch takes a step at this northing, which runs between the two files.
-    step = units._EARTH_RADIUS * np.arccosh(np.exp(40.5 * units._STRETCH_STEP))
+    step = scales._EARTH_RADIUS * np.arccosh(np.exp(40.5 * scales._STRETCH_STEP))
     place = {"shift": [0, round(step - ORIGIN[1] - 21), 0], "wkt": pyproj.CRS(3857).to_wkt()}
     south, north, whole = (
         write(tmp_path / f"{name}.laz", rows, **place)
         for name, rows in {"south": Y < 21, "north": Y >= 21, "whole": Y < 99}.items()
     )
-    stretches = [units._stretch(open_points(path)) for path in (whole, south, north)]
+    stretches = [scales._stretch(open_points(path)) for path in (whole, south, north)]
     assert stretches[0] == stretches[1] != stretches[2]
     options = {"model_unit": "metre"}
     expected = confidences(checkpoint, whole, tmp_path / "one", **options)[whole]

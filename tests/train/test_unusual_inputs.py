@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ocnn.octree import Points
 from ocnn.train import Classification, Segmentation, load_task, predict, train
-from ocnn.train._tasks.field_ranges import FieldRanges, measure_ranges
+from ocnn.train._tasks.likeness import FieldRanges, measure_ranges
 from tests.train.support import (
     ONE_STEP,
     ORIGIN,

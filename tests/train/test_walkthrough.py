@@ -45,7 +45,7 @@ def write_folders(root):
 def test_the_commands_take_a_survey_to_its_delivery(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # The other tests of training leave the curves out.
-    monkeypatch.setattr("ocnn.train._run.curves.save_curves", save_curves)
+    monkeypatch.setattr("ocnn.train._run.logs.save_curves", save_curves)
     write_folders(tmp_path)
     lines = [line for block in blocks("walkthrough.md", "sh") for line in block[1].splitlines()]
     with pytest.warns(UserWarning) as caught:

@@ -16,7 +16,6 @@ from ocnn.train._config.schema import (
     AugmentConfig,
     Config,
     DataConfig,
-    ModelConfig,
     OctreeConfig,
     OptimizerConfig,
     TilesConfig,

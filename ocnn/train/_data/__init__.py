@@ -1,8 +1,13 @@
 """From point files to batches in the cube [-1, 1]. Nothing here knows a network."""
 
-from ocnn.train._data.augment import random_transform
-from ocnn.train._data.columns import columns_for
-from ocnn.train._data.cube import clip_to_cube, feature_names, input_channels, input_names, to_cube
+from ocnn.train._data.cube import (
+    clip_to_cube,
+    feature_names,
+    input_channels,
+    input_names,
+    random_transform,
+    to_cube,
+)
 from ocnn.train._data.datasets import (
     Clouds,
     Crops,
@@ -12,15 +17,16 @@ from ocnn.train._data.datasets import (
     prepare,
     training_sample,
 )
-from ocnn.train._data.files import data_root, e57_among_others, identity, point_files, subfolders
-from ocnn.train._data.kinds import Kinds, combinations, distinct
 from ocnn.train._data.labels import (
     IGNORED,
     NO_LABEL,
     UNCLASSIFIED,
+    Kinds,
     add_up,
     check_labels_are_not_input,
+    combinations,
     describe_unlisted,
+    distinct,
     is_unclassified,
     to_indices,
     to_labels,
@@ -30,22 +36,36 @@ from ocnn.train._data.loaders import derive_seed, train_loader, val_loader
 from ocnn.train._data.reading import (
     Area,
     BadLabelsError,
+    FileReader,
     Rows,
-    Scan,
     Tally,
     as_points,
+    columns_for,
     read_whole,
     warn_of_lacking_rows,
 )
-from ocnn.train._data.scales import Scales, intensity_of, white_above
+from ocnn.train._data.scales import (
+    Scales,
+    UnsuitableError,
+    common_unit,
+    declared,
+    depends_on_units,
+    factors,
+    intensity_of,
+    white_above,
+)
 from ocnn.train._data.splits import (
     check_splits,
     class_folders,
+    data_root,
+    e57_among_others,
     find_files,
     find_named,
     find_objects,
     find_scenes,
+    identity,
     name_in_root,
+    point_files,
 )
 from ocnn.train._data.statistics import Census, Specimen, TrainingFiles, sample_indices
 from ocnn.train._data.tiling import (
@@ -58,4 +78,3 @@ from ocnn.train._data.tiling import (
     thinned_column,
     tiles,
 )
-from ocnn.train._data.units import UnsuitableError, common_unit, declared, depends_on_units, factors

@@ -10,8 +10,7 @@ import ocnn.io
 from ocnn._conventions import RGB, canonical, is_las, parse_unit
 from ocnn.octree import Points
 from ocnn.train._config import Config
-from ocnn.train._data.augment import augment
-from ocnn.train._data.cube import clip_to_cube, to_cube
+from ocnn.train._data.cube import augment, clip_to_cube, to_cube
 from ocnn.train._data.labels import (
     IGNORED,
     UnlistedLabelsError,
@@ -19,11 +18,10 @@ from ocnn.train._data.labels import (
     class_indices,
     to_indices,
 )
-from ocnn.train._data.reading import Scan, read_whole, warn_of_lacking_rows
-from ocnn.train._data.scales import Scales
+from ocnn.train._data.reading import FileReader, read_whole, warn_of_lacking_rows
+from ocnn.train._data.scales import Scales, common_unit, declared
 from ocnn.train._data.statistics import SAMPLED_FILES, Census, Specimen, sample_indices
 from ocnn.train._data.tiling import random_crop
-from ocnn.train._data.units import common_unit, declared
 
 
 class Clouds(Dataset[Points]):
@@ -85,7 +83,9 @@ class Clouds(Dataset[Points]):
 
     def _read(self, path: Path) -> Points:
         config = self.config
-        whole = read_whole(Scan(path, config, "required" if self.labelled else "none", self.scales))
+        whole = read_whole(
+            FileReader(path, config, "required" if self.labelled else "none", self.scales)
+        )
         if (notice := whole.tally.notice) and not self._has_told_of_rows:
             self._has_told_of_rows = True
             warn_of_lacking_rows(notice)
@@ -108,9 +108,9 @@ def choose_scales(files: Sequence[Path], config: Config, known: Scales) -> Scale
         says_intensity = "intensity" in names and (is_las(path) or path.suffix.lower() == ".e57")
         if (white is None and names & {*RGB}) or (intensity is None and says_intensity):
             # Every file is converted to these scales, so any batch that shows them will do.
-            scan = Scan(path, config, "none", Scales(unit))
-            for rows in map(scan.rows, scan.batches()):
-                own = scan.own_scales(rows.records(rows.where(rows.kinds.kept)))
+            reader = FileReader(path, config, "none", Scales(unit))
+            for rows in map(reader.rows, reader.batches()):
+                own = reader.own_scales(rows.records(rows.where(rows.kinds.kept)))
                 white, intensity = white or own.white, intensity or own.intensity
                 if white or not names & {*RGB}:
                     break

@@ -12,19 +12,35 @@ import numpy as np
 import torch
 
 import ocnn.io
-from ocnn._conventions import HUGE, NORMALS, XYZ, is_las, is_mesh_format, usual_label_field
+from ocnn._conventions import (
+    HUGE,
+    NORMALS,
+    RGB,
+    XYZ,
+    canonical,
+    is_las,
+    is_mesh_format,
+    takes_columns,
+    usual_label_field,
+)
 from ocnn.octree import Points
-from ocnn.train._config import Config
-from ocnn.train._data.columns import columns_for
-from ocnn.train._data.kinds import Kinds, combinations, distinct
-from ocnn.train._data.labels import NO_LABEL
-from ocnn.train._data.scales import Scales, convert_fields, scales_of
-from ocnn.train._data.units import check_convertible, declared, factors
+from ocnn.train._config import Config, DataConfig
+from ocnn.train._data.labels import NO_LABEL, Kinds, combinations, distinct
+from ocnn.train._data.scales import (
+    Scales,
+    check_convertible,
+    convert_fields,
+    declared,
+    factors,
+    scales_of,
+)
 
 _BATCH_ROWS, _CACHED_ROWS = 500_000, 2**16
 
 Batch = dict[str, np.ndarray]
 Labels = Literal["none", "required", "any"]
+
+_NEVER_LABELS = {*XYZ, *RGB, *NORMALS, "intensity"}
 
 
 class Area(NamedTuple):
@@ -80,7 +96,7 @@ class Rows(NamedTuple):
         return records
 
 
-class Scan:
+class FileReader:
     """An opened file, and which of its fields the model reads.
 
     With `labels="any"`, a file that has none is read without them. With `sample` and
@@ -295,20 +311,20 @@ class Whole(NamedTuple):
         return self.cloud[~is_noise] if is_noise.any() and not is_noise.all() else self.cloud
 
 
-def read_whole(scan: Scan) -> Whole:
-    tally, parts, kinds, is_single = Tally(scan.path), [], [], True
-    for batch in scan.batches():
-        tally.add(rows := scan.rows(batch))
+def read_whole(reader: FileReader) -> Whole:
+    tally, parts, kinds, is_single = Tally(reader.path), [], [], True
+    for batch in reader.batches():
+        tally.add(rows := reader.rows(batch))
         parts.append(rows.records(kept := rows.where(rows.kinds.kept)))
         kinds.append(rows.kinds.take(torch.from_numpy(rows.kind[kept].astype(np.int64))))
         is_single &= np.result_type(np.float32, *(batch[axis] for axis in XYZ)) == np.float32
     tally.check()
     records, of_rows = np.concatenate(parts), Kinds.joined(kinds)
-    own = scan.own_scales(records)
-    cloud = as_points(scan.convert(records, own), of_rows.labels)
-    if is_single and scan.factors == (1, 1, 1):
+    own = reader.own_scales(records)
+    cloud = as_points(reader.convert(records, own), of_rows.labels)
+    if is_single and reader.factors == (1, 1, 1):
         cloud.points = cloud.points.float()
-    return Whole(cloud, of_rows.noise(scan.config), tally, own)
+    return Whole(cloud, of_rows.noise(reader.config), tally, own)
 
 
 def as_points(
@@ -326,3 +342,53 @@ def as_points(
         column(name) if name in names else None for name in ("normals", "features")
     )
     return Points(column("xyz"), normals, features, None if labels is None else labels[:, None])
+
+
+def columns_for(path: Path, data: DataConfig) -> list[str] | None:
+    """The value of `columns=` for a file. None leaves the naming to the file.
+
+    A table that is one column short of `data.columns` is taken to lack its labels.
+    """
+    if not data.columns or not takes_columns(path):
+        return None
+    label, names = canonical(data.label_field or "label"), list(map(canonical, data.columns))
+    unlabelled = [name for name in data.columns if canonical(name) != label]
+    suffix = path.suffix.lower()
+    if suffix == ".bin":
+        return unlabelled if label in names and _lacks_labels(path, names, label) else data.columns
+    width, header = ocnn.io.read_header(path)
+    if header and not any(name.startswith("column_") for name in header):
+        if _renames(header, names, label):
+            return data.columns
+        if len(header) == len(names):
+            warnings.warn(
+                f"{path} is read by its header, {header}, which contradicts data.columns. "
+                "If the header is wrong, correct or delete it.",
+                stacklevel=2,
+            )
+        return None
+    if width in (None, len(names)):
+        return data.columns
+    if width == len(unlabelled):
+        return unlabelled
+    # Named arrays need no columns, and a plain one starts with x, y and z either way.
+    return None if suffix in (".npy", ".npz") and names[:3] == [*XYZ] else data.columns
+
+
+def _lacks_labels(path: Path, names: list[str], label: str) -> bool:
+    """A `.bin` scan does not store its width, which shows in its size and in whole labels."""
+    values = path.stat().st_size / 4
+    if not values or values % (len(names) - 1):
+        return False
+    if values % len(names):
+        return True
+    labels = np.memmap(path, "<f4", "r")[names.index(label) :: len(names)]
+    return not np.array_equal(labels, labels.round(), equal_nan=True)
+
+
+def _renames(header: list[str], names: list[str], label: str) -> bool:
+    """Whether `names` are the header's own columns, in place, though some under other names."""
+    return len(header) == len(names) and all(
+        old == new or not (old in names or new in header or (new == label and old in _NEVER_LABELS))
+        for old, new in zip(header, names, strict=True)
+    )

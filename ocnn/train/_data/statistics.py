@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ocnn.octree import Points
 from ocnn.train._config import Config
-from ocnn.train._data.kinds import Kinds
-from ocnn.train._data.labels import IGNORED, UnlistedLabelsError, class_indices
+from ocnn.train._data.labels import IGNORED, Kinds, UnlistedLabelsError, class_indices
 
 SAMPLED_FILES = 64
 

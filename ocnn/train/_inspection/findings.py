@@ -1,16 +1,15 @@
-"""What is suspicious in a data set, as sentences that say what to do about it."""
+"""What is suspicious in a data set, in sentences with a remedy, and which fields can be trusted."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ocnn._conventions import usual_label_field
+from ocnn._conventions import RGB, are_one_scale, usual_label_field
 from ocnn.train._data import UNCLASSIFIED
 from ocnn.train._inspection.classes import labels_of, lacks_las_ground
 from ocnn.train._inspection.dataset import Dataset
-from ocnn.train._inspection.inputs import choose_fields
-from ocnn.train._inspection.summary import Summary, is_named_like_labels
+from ocnn.train._inspection.summary import MEASUREMENTS, Summary, is_named_like_labels, joint_range
 
 # Feet and metres differ by 3.3, and a survey's own tiles by far less.
 _OTHER_UNITS = 2.5
@@ -19,6 +18,12 @@ _NAMED = 3
 PROJECT = "Project such files onto a map. If they are on one already, give --file-unit."
 # In a forest where only the ground was classified, that may be a twentieth of the points.
 _LEAST_LABELLED = 0.04
+
+_NORMALS = ("nx", "ny", "nz")
+# A point without a value in an input is left out of training, and gets no label.
+_MOST_MISSING = 0.01
+# 8-bit and 16-bit values differ by 257, and the brightest points of two scans by far less.
+_OTHER_SCALE = 100
 
 
 def find_suspicious(data: Dataset) -> list[str]:
@@ -199,3 +204,61 @@ def _leaks(data: Dataset) -> Iterator[str]:
             covered.append(file)
     if covered:
         yield f"{_naming(data, covered)}: overlaps a training file, so scores may be too high."
+
+
+def choose_fields(files: Sequence[Summary], whole_scenes: bool) -> tuple[list[str], dict[str, str]]:
+    """The fields to use, and why each other measurement that varies is left out.
+
+    Only what a sensor measures is chosen. Any other field may have been derived from the labels, as
+    an instance number is, or may tell the files apart, as the time does.
+
+    In a whole scene every measurement varies, which it need not do in a single object.
+    """
+    present = [name for name in MEASUREMENTS if any(name in file.fields for file in files)]
+    varying = [n for n in present if (found := joint_range(files, n)).low < found.high]
+    faults = {name: fault for name in varying if (fault := _fault(files, name, whole_scenes))}
+    if any(labels.shown_by_colour for file in files for labels in file.labels.values()):
+        faults |= {name: "the colours show the labels" for name in RGB if name in varying}
+    return [name for name in varying if name not in faults], faults
+
+
+def have_normals(files: Sequence[Summary]) -> bool:
+    """Whether every file has normals, and not just columns of zeros in their place."""
+    return all(not _gap(files, name) for name in _NORMALS) and all(
+        any(file.fields[name].low or file.fields[name].high for name in _NORMALS) for file in files
+    )
+
+
+def _gap(files: Sequence[Summary], name: str) -> str | None:
+    if lacking := [file for file in files if name not in file.fields]:
+        return f"{lacking[0].path.name} lacks it"
+    for file in files:
+        if (missing := file.fields[name].missing) > _MOST_MISSING * file.points:
+            return f"{missing:,} points of {file.path.name} have no value"
+    return None
+
+
+def _fault(files: Sequence[Summary], name: str, whole_scenes: bool) -> str | None:
+    if gap := _gap(files, name):
+        return gap
+    if name == "intensity":
+        for file in files:
+            if not are_one_scale(file.metadata.intensity_limits):
+                return f"the scans of {file.path.name} have it on different scales"
+    if not whole_scenes:
+        return None
+    peaks = [max(-file.fields[name].low, file.fields[name].high) for file in files]
+    faint, bright = files[peaks.index(min(peaks))], files[peaks.index(max(peaks))]
+    if not min(peaks):
+        return f"it is 0 throughout {faint.path.name}"
+    # Training brings colours to one range, and intensities too where the formats state theirs.
+    scales = [file.intensity_scale for file in files if file.intensity_scale]
+    is_converted = name in RGB or (
+        name == "intensity" and len(scales) == len(files) and len({*scales}) > 1
+    )
+    if max(peaks) > _OTHER_SCALE * min(peaks) and not is_converted:
+        return (
+            f"it reaches {max(peaks):g} in {bright.path.name}, "
+            f"and only {min(peaks):g} in {faint.path.name}"
+        )
+    return None

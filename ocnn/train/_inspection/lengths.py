@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from ocnn.train._config import DataConfig, TilesConfig
-from ocnn.train._inspection.cloud import Cloud
-from ocnn.train._inspection.geometry import crops, height_of_things, spread
+from ocnn.train._inspection.cloud import Cloud, crops, height_of_things, spread
 from ocnn.train._inspection.summary import Summary
 
 _MEASURED_FILES = 6

@@ -1,24 +1,36 @@
-"""The rules that turn what was measured into settings."""
+"""The rules that turn what was measured into settings, and those as the text of a YAML file."""
 
+import itertools
 import math
+import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
+import yaml
 
 import ocnn.io
 from ocnn._conventions import RGB, is_mesh_format
-from ocnn.train._config import CONFIG_VERSION
+from ocnn._support import printable
+from ocnn.train._config import CONFIG_VERSION, DataConfig
+from ocnn.train._data import find_files
 from ocnn.train._inspection.classes import choose_classes
-from ocnn.train._inspection.config_text import Setting
+from ocnn.train._inspection.cloud import spread
 from ocnn.train._inspection.dataset import Dataset
-from ocnn.train._inspection.findings import PROJECT, by_unfit_coordinates, some
-from ocnn.train._inspection.geometry import spread
-from ocnn.train._inspection.holdout import VAL_SHARE, Holdout, hold_out
-from ocnn.train._inspection.inputs import choose_fields, have_normals
+from ocnn.train._inspection.findings import (
+    PROJECT,
+    by_unfit_coordinates,
+    choose_fields,
+    have_normals,
+    some,
+)
 from ocnn.train._inspection.lengths import Lengths, choose_lengths, rounded
 from ocnn.train._inspection.summary import MOST_LABELS, Summary
+
+_WIDTH = 100
 
 _EPOCHS, _SHORT_EPOCHS = 20, 4
 # An epoch goes over the data once. Little data is repeated until it makes the usual number of
@@ -31,6 +43,68 @@ _BATCH_POINTS = 1_000_000
 # From here on, an object has enough points to fill the surfaces of an octree of depth 6.
 _DENSE_OBJECT = 4000
 _MESH_SAMPLES = 8000
+
+VAL_SHARE = 0.2
+_FEWEST_POINTS_TO_DIVIDE = 100
+_SEMANTIC_KITTI_VAL = "08"
+
+
+class Setting(NamedTuple):
+    """A key such as "data.root", its value, and a comment to put above it."""
+
+    key: str
+    value: Any
+    reason: str = ""
+
+
+def config_text(heading: str, settings: Sequence[Setting]) -> str:
+    """The settings of one section must follow each other."""
+    lines = list(_comment(heading, ""))
+    for section, group in itertools.groupby(settings, lambda item: item.key.rpartition(".")[0]):
+        lines += ["", f"{section}:"] if section else []
+        indent = "  " if section else ""
+        for key, value, reason in group:
+            lines += _comment(reason, indent)
+            lines += _entry(key.rpartition(".")[2], value, indent)
+    return "\n".join(lines) + "\n"
+
+
+def _comment(text: str, indent: str) -> list[str]:
+    # A line break in a file's name would otherwise end the comment and start a key.
+    return [f"{indent}# {line}" for line in textwrap.wrap(printable(text), _WIDTH - 4)]
+
+
+def _entry(key: str, value: Any, indent: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield f"{indent}{key}:"
+        for name, item in value.items():
+            yield f"{indent}  {_inline(name)}: {_inline(item)}"
+    elif len(line := f"{indent}{key}: {_inline(value)}") > _WIDTH and isinstance(value, list):
+        yield f"{indent}{key}:"
+        yield from (f"{indent}  - {_inline(item)}" for item in value)
+    else:
+        yield line
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    # Only double quotes keep a line break on one line. In a list, YAML also quotes "," and "]".
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    text = yaml.safe_dump(
+        [value], default_style=style, default_flow_style=True, allow_unicode=True, width=math.inf
+    )
+    return text.strip()[1:-1]
+
+
+class Holdout(NamedTuple):
+    """The files of both splits, and whether `data.val_share` is what tells them apart."""
+
+    train: list[Summary]
+    val: list[Summary]
+    is_share: bool = False
 
 
 def propose(data: Dataset) -> list[Setting]:
@@ -266,3 +340,39 @@ def _size_tells_class(sizes: np.ndarray, classes: list[str]) -> bool:
     logs, index = np.log(sizes), np.unique(classes, return_inverse=True)[1]
     means = np.bincount(index, logs) / np.bincount(index)
     return bool(logs.std() > 0.1 and means[index].var() > logs.var() / 2)
+
+
+def hold_out(data: Dataset, files: Sequence[Summary]) -> Holdout:
+    """Divides the files of a segmentation data set. Training divides a lone file by area."""
+    if len(files) < 2:
+        return Holdout(list(files), [], is_share=files[0].points >= _FEWEST_POINTS_TO_DIVIDE)
+    drives = sorted({file.path.parent for file in files})
+    is_share = len(drives) < 2 or any(file.path.suffix.lower() != ".bin" for file in files)
+    if is_share:
+        entries = data.layout.entries([file.path for file in files])
+        config = DataConfig(str(data.layout.root), entries, [], val_share=VAL_SHARE)
+        held = set(find_files(config, "val"))
+    else:
+        # Successive sweeps of a vehicle show the same things, so whole drives are held out.
+        usual = [drive for drive in drives if drive.parent.name == _SEMANTIC_KITTI_VAL]
+        chosen = usual or drives[:: -round(1 / VAL_SHARE)]
+        held = {file.path for file in files if file.path.parent in chosen}
+    train, val = _divided(files, held)
+    classes, _ = choose_classes(data.counts(files), Counter(), data.convention)
+
+    def has_every_class(counts: Counter[int]) -> bool:
+        return all(any(counts[label] for label in labels) for labels in classes.values())
+
+    if has_every_class(data.counts(train)):
+        return Holdout(train, val, is_share)
+    # A class would never be learnt, so only files are held out that the others can stand in for.
+    counts, spared = data.counts(files), set[Path]()
+    for file in reversed(files):
+        if len(spared) < len(held) and has_every_class(rest := counts - data.counts([file])):
+            counts = rest
+            spared.add(file.path)
+    return Holdout(*_divided(files, spared))
+
+
+def _divided(files: Sequence[Summary], val: set[Path]) -> tuple[list[Summary], list[Summary]]:
+    return [f for f in files if f.path not in val], [f for f in files if f.path in val]

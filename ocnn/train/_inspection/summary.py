@@ -28,9 +28,11 @@ from ocnn.train._inspection.cloud import (
     choose_squares,
     has_value,
     joined,
+    lowest_rows,
+    spacing_of,
     take,
+    thinned,
 )
-from ocnn.train._inspection.geometry import lowest_rows, spacing_of, thinned
 
 MOST_LABELS, MOST_GUESSED_LABELS = 256, 64
 MEASUREMENTS = (

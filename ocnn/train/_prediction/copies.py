@@ -1,10 +1,11 @@
-"""The labelled copy of a segmented file, and its picture."""
+"""The copy of a segmented file, with the network's label where the network knows better."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +15,75 @@ import ocnn.io
 from ocnn._conventions import canonical, is_las, snake_case, usual_label_field
 from ocnn._support import read_ahead
 from ocnn.train._config import DataConfig
-from ocnn.train._data import IGNORED, Kinds, Scan, add_up
-from ocnn.train._prediction.keeping import Delivery, deliver
-from ocnn.train._prediction.labelled import Labelled
+from ocnn.train._data import (
+    IGNORED,
+    NO_LABEL,
+    UNCLASSIFIED,
+    FileReader,
+    Kinds,
+    add_up,
+    to_indices,
+    to_labels,
+)
+from ocnn.train._prediction.batch import Outcome
 from ocnn.train._prediction.labeller import Labeller
-from ocnn.train._prediction.outcome import Outcome
+from ocnn.train._prediction.scenes import Labelled
 from ocnn.train._reports import save_preview
+
+_LAS_CODES = 256
 
 _LAS_CLASS = "classification"
 _LONGEST_FIELD = 32
+
+
+class Delivery(NamedTuple):
+    """The labels of all rows, and the masks of those that do not have the network's."""
+
+    labels: Tensor
+    kept: Tensor
+    unlabelled: Tensor
+
+
+def deliver(
+    predicted: Tensor,
+    had: Tensor | None,
+    data: DataConfig,
+    *,
+    protects: bool,
+    is_las_class: bool,
+    only_from: Sequence[int] = (),
+    only_to: Sequence[int] = (),
+) -> Delivery:
+    """Merges the network's classes with the labels that the rows had.
+
+    Args:
+        predicted: The class index of each row, or IGNORED if the network did not see it.
+        had: The label of each row in the source, or NO_LABEL.
+        data: Has the classes.
+        protects: Whether `had` are LAS classes, which stay unless the model has them.
+        is_las_class: Whether the labels go to the field `classification` of a LAS file.
+        only_from: The labels in `had` that may change, even protected ones; by default all.
+        only_to: The class indices that may be given; by default all.
+    """
+    if only_to:
+        predicted = predicted.where(torch.isin(predicted, predicted.new_tensor(only_to)), IGNORED)
+    if only_from and had is not None:
+        predicted = predicted.where(torch.isin(had, had.new_tensor(only_from)), IGNORED)
+    labels, unchosen = to_labels(predicted, data), predicted == IGNORED
+    if is_las_class:
+        labels[unchosen] = UNCLASSIFIED[0]
+    if had is None:
+        return Delivery(labels, torch.zeros_like(unchosen), unchosen)
+    is_label = (had >= 0) & (had < _LAS_CODES) if is_las_class else had != NO_LABEL
+    kept = unchosen & is_label
+    if protects:
+        is_classified = is_label & ~torch.isin(had, had.new_tensor(UNCLASSIFIED))
+        indices = to_indices(had, data)
+        if not only_from:
+            kept |= is_classified & (indices == IGNORED)
+        # Of a class with several labels, the file's is the more exact: 5, and not "3, 4 or 5".
+        labels = had.where(is_classified & (indices == predicted), labels)
+    return Delivery(had.where(kept, labels), kept, unchosen & ~kept)
 
 
 def preview_path(destination: Path) -> Path:
@@ -64,22 +125,22 @@ class Copier:
         data, has_all = self.labeller.config.data, self.labeller.probabilities
         return ["confidence"] * self.confidence + (probability_fields(data) if has_all else [])
 
-    def adapt(self, scan: Scan, destination: Path) -> None:
+    def adapt(self, reader: FileReader, destination: Path) -> None:
         """Has a file read with the labels that its copy may have to keep."""
-        field = self._field(scan, destination)
-        if is_las(destination) and canonical(field) == _LAS_CLASS and not is_las(scan.path):
-            scan.code_field = scan.labels_in(_LAS_CLASS)
-        if scan.label_field is None and canonical(field) != self._learnt(scan):
+        field = self._field(reader, destination)
+        if is_las(destination) and canonical(field) == _LAS_CLASS and not is_las(reader.path):
+            reader.code_field = reader.labels_in(_LAS_CLASS)
+        if reader.label_field is None and canonical(field) != self._learnt(reader):
             # They may be in the field that is about to be replaced.
-            scan.label_field = scan.labels_in(field)
+            reader.label_field = reader.labels_in(field)
 
     def write(self, labelled: Labelled, tiles_done: Iterator[int], destination: Path) -> Outcome:
-        scan, outcome = labelled.file.scan, labelled.outcome
+        reader, outcome = labelled.file.reader, labelled.outcome
         kept, sample_kept = Counter[int](), list[np.ndarray]()
 
         def batches() -> Iterator[np.ndarray | tuple[np.ndarray, ...]]:
             for groups in labelled.batches(tiles_done):
-                delivery = self._deliver(scan, destination, groups.kinds, groups.predicted)
+                delivery = self._deliver(reader, destination, groups.kinds, groups.predicted)
                 counts = groups.kinds.counts
                 kept.update(add_up(delivery.labels[delivery.kept], counts[delivery.kept]))
                 outcome.unlabelled += int(counts[delivery.unlabelled].sum())
@@ -94,10 +155,10 @@ class Copier:
                 yield (labels, *floats) if floats else labels
 
         ocnn.io.write_label_batches(
-            scan.file,
+            reader.file,
             destination,
             read_ahead(batches()),
-            self._field(scan, destination),
+            self._field(reader, destination),
             possible=self._possible(labelled, destination),
             floats=self.float_fields,
             drop_nonfinite=True,
@@ -112,15 +173,17 @@ class Copier:
             outcome.has_picture = True
         return outcome
 
-    def _deliver(self, scan: Scan, destination: Path, kinds: Kinds, predicted: Tensor) -> Delivery:
-        field = canonical(self._field(scan, destination))
+    def _deliver(
+        self, reader: FileReader, destination: Path, kinds: Kinds, predicted: Tensor
+    ) -> Delivery:
+        field = canonical(self._field(reader, destination))
         is_las_class = is_las(destination) and field == _LAS_CLASS
-        has_codes = kinds.codes is not None and (is_las_class or self._learnt(scan) == _LAS_CLASS)
+        has_codes = kinds.codes is not None and (is_las_class or self._learnt(reader) == _LAS_CLASS)
         had = kinds.codes if has_codes else kinds.labels
         if had is not None and kinds.labels is not None:
             had = kinds.labels.where(self.labeller.keeps_label(kinds), had)
         protects = has_codes and not self.labeller.relabel_all
-        self._check_limits(scan, kinds, had, protects)
+        self._check_limits(reader, kinds, had, protects)
         return deliver(
             predicted,
             had,
@@ -131,20 +194,22 @@ class Copier:
             only_to=self.labeller.only_to,
         )
 
-    def _check_limits(self, scan: Scan, kinds: Kinds, had: Tensor | None, protects: bool) -> None:
+    def _check_limits(
+        self, reader: FileReader, kinds: Kinds, had: Tensor | None, protects: bool
+    ) -> None:
         """Refuses a file in which `only_from` or `only_to` cannot do what they say."""
         labeller = self.labeller
         if had is None and (labeller.only_from or labeller.only_to):
             raise ValueError(
-                f"{scan.path} has no labels in {self._learnt(scan)!r} for the points that may not "
-                "change. Name their field with --label-field, or leave out --only-from and "
+                f"{reader.path} has no labels in {self._learnt(reader)!r} for the points that may "
+                "not change. Name their field with --label-field, or leave out --only-from and "
                 "--only-to."
             )
         if had is not None and protects and labeller.only_from:
             noise = had[kinds.kept & kinds.noise(labeller.config)].tolist()
             if named := set(noise) & set(labeller.only_from):
                 raise ValueError(
-                    f"{scan.path}: --only-from has {min(named)}, which is noise in LAS and is not "
+                    f"{reader.path}: --only-from has {min(named)}, which is noise in LAS and is not "
                     "given to the network. Add --relabel-all to label it."
                 )
 
@@ -154,16 +219,20 @@ class Copier:
         kinds = Kinds.joined(file.tally.kinds)
         seen = file.sees(kinds)
         guesses = (torch.where(seen, i, IGNORED) for i in range(len(self.labeller.names)))
-        found = (self._deliver(file.scan, destination, kinds, guess).labels for guess in guesses)
+        found = (self._deliver(file.reader, destination, kinds, guess).labels for guess in guesses)
         return torch.cat([labels.unique() for labels in found])
 
-    def _learnt(self, scan: Scan) -> str:
-        return canonical(self.labeller.config.data.label_field or usual_label_field(scan.path))
+    def _learnt(self, reader: FileReader) -> str:
+        return canonical(self.labeller.config.data.label_field or usual_label_field(reader.path))
 
-    def _field(self, scan: Scan, destination: Path) -> str:
+    def _field(self, reader: FileReader, destination: Path) -> str:
         """The field of training, except that programs look for the classes of LAS in one place."""
         if self.label_field:
             return self.label_field
-        if self.has_format and is_las(destination) and not (scan.has_truth and is_las(scan.path)):
+        if (
+            self.has_format
+            and is_las(destination)
+            and not (reader.has_truth and is_las(reader.path))
+        ):
             return _LAS_CLASS
         return self.labeller.config.data.label_field or usual_label_field(destination)

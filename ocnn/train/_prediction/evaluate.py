@@ -14,7 +14,7 @@ from ocnn._support import check_replaceable, sparing_others, writing
 from ocnn.train._config import Config
 from ocnn.train._data import (
     Area,
-    Scan,
+    FileReader,
     data_root,
     describe_unlisted,
     find_files,
@@ -23,11 +23,9 @@ from ocnn.train._data import (
     identity,
     name_in_root,
 )
-from ocnn.train._prediction.batch import Work, merged, work_through
+from ocnn.train._prediction.batch import Outcome, Progress, Work, merged, work_through
 from ocnn.train._prediction.labeller import Keep, Labeller
-from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import Places, as_paths, find_sources
-from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.scenes import Segmenter
 from ocnn.train._prediction.team import joined
 from ocnn.train._reports import Evaluation, report_files, save_error_map, save_evaluation, summarise
@@ -166,8 +164,8 @@ def _score_object(labeller: Labeller, progress: Progress, source: Path) -> Work:
     return labeller.classify(source, progress)
 
 
-def _score_within(area: Area | None, scan: Scan) -> None:
-    scan.scored = area
+def _score_within(area: Area | None, reader: FileReader) -> None:
+    reader.scored = area
 
 
 def _score_scene(
@@ -178,10 +176,10 @@ def _score_scene(
     source: Path,
 ) -> Work:
     labelled, steps = segmenter.begin(source)
-    scan, classes = labelled.file.scan, labelled.file.scan.config.data.classes
+    reader, classes = labelled.file.reader, labelled.file.reader.config.data.classes
     if error := segmenter.bad_labels.get(source):
         raise error
-    scan.require_labels("--label-field ")
+    reader.require_labels("--label-field ")
     if not labelled.is_scored:
         raise ValueError(f"{source} has only the classes 0 and 1, so it was never classified.")
     if notice := labelled.file.tally.notice:
@@ -195,7 +193,7 @@ def _score_scene(
                 f"{source} has no point with a label of the model's classes, {classes}."
             )
         if picture := pictures.get(source):
-            title, xyz = names[source].as_posix(), xyz / xyz.new_tensor(scan.factors)
+            title, xyz = names[source].as_posix(), xyz / xyz.new_tensor(reader.factors)
             try:
                 with sparing_others(overwrite):
                     save_error_map(picture, title, xyz, truth, predicted, [*classes], outcome.pairs)

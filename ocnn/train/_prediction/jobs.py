@@ -1,13 +1,16 @@
 """What `predict` makes of its inputs: a copy of each, or one table.
 
 Both kinds of job have the same members. `refused` gives the inputs that cannot succeed, with the
-reason, and `record_name` is the name of an input's record in the journal. `reader` gives the
+reason, and `record_name` is the name of an input's record in the journal. `starter` gives the
 function that begins the work on each of this process's inputs.
 """
 
+import csv
+import io
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,24 +18,23 @@ import numpy as np
 
 import ocnn.io
 from ocnn._conventions import XYZ, label_places, labelled_path
-from ocnn._support import check_replaceable, is_replaceable, source_of, sparing_others
+from ocnn._support import check_replaceable, is_replaceable, replacing, source_of, sparing_others
 from ocnn.train._data import columns_for
-from ocnn.train._prediction.batch import Work
+from ocnn.train._prediction.batch import Outcome, Progress, Work
 from ocnn.train._prediction.copies import Copier, preview_path
 from ocnn.train._prediction.journal import Record
 from ocnn.train._prediction.labeller import Labeller
-from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import copy_name, refused_copies
-from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.scenes import Segmenter
-from ocnn.train._prediction.table import PredictionTable
 from ocnn.train._survey import Neighbours
 
 # A conversion may round coordinates, by less than this share of the cloud's extent.
 _ROUNDING = 1e-4
 
-Reader = Callable[[Path, Callable[[], str]], Work]
+Starter = Callable[[Path, Callable[[], str]], Work]
 """Reads an input, given a function for the digest of its content."""
+
+_HEADER = ["file", "class", "probability"]
 
 
 class Segmenting:
@@ -59,13 +61,13 @@ class Segmenting:
                     "as with --format ply."
                 )
 
-    def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
+    def starter(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Starter:
         segmenter = Segmenter(
             self.labeller,
             own,
             neighbours,
             progress,
-            lambda scan: self._copier.adapt(scan, self._destinations[scan.path]),
+            lambda reader: self._copier.adapt(reader, self._destinations[reader.path]),
         )
         return partial(self._read, segmenter)
 
@@ -153,7 +155,7 @@ class Classifying:
         self.labeller, self._table = labeller, PredictionTable(folder, names, classes)
         self.refused: dict[Path, str] = {}
 
-    def reader(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Reader:
+    def starter(self, own: list[Path], neighbours: Neighbours, progress: Progress) -> Starter:
         """It refuses no input, since a table that is in the way is kept under another name."""
         return lambda source, content: self.labeller.classify(source, progress)
 
@@ -177,3 +179,53 @@ class Classifying:
 
 
 Job = Segmenting | Classifying
+
+
+class PredictionTable:
+    """Collects a row for each file, and writes all of them in one atomic step.
+
+    Each of `classes` gets a column for its probability.
+    """
+
+    def __init__(self, folder: Path, sources: Iterable[Path], classes: Iterable[str]) -> None:
+        self.path = folder / "predictions.csv"
+        if os.path.realpath(self.path) in map(os.path.realpath, sources):
+            raise ValueError(
+                f"{self.path} is an input, and is never overwritten. Choose another folder."
+            )
+        self._header = [*_HEADER, *(_as_text(f"probability_{name}") for name in classes)]
+        self._rows: list[list[str]] = []
+
+    def add(self, source: Path, name: str, probabilities: Iterable[float]) -> None:
+        numbers = (f"{probability:.4f}" for probability in probabilities)
+        self._rows.append([_as_text(str(source)), _as_text(name), *numbers])
+
+    def write(self) -> None:
+        """Replaces our own table of the same files. Any other is kept under another name."""
+        if self.path.is_file():
+            if not self._rows:
+                return
+            if not (is_replaceable(self.path) and self._covers(self.path.read_bytes())):
+                self._set_aside()
+        text = io.StringIO()
+        csv.writer(text).writerows([self._header, *self._rows])
+        with sparing_others(overwrite=True), replacing(self.path) as stream:
+            stream.write(text.getvalue().encode())
+
+    def _covers(self, old: bytes) -> bool:
+        rows = list(csv.reader(io.StringIO(old.decode(), newline="")))
+        return {row[0] for row in rows[1:]} <= {row[0] for row in self._rows}
+
+    def _set_aside(self) -> None:
+        names = (self.path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+        kept = next(path for path in names if not os.path.lexists(path))
+        with replacing(kept) as stream:
+            stream.write(self.path.read_bytes())
+        warnings.warn(f"{self.path} held other results, which are now in {kept}.", stacklevel=2)
+
+
+def _as_text(cell: str) -> str:
+    # A file's name may hold bytes that are not UTF-8.
+    cell = cell.encode(errors="backslashreplace").decode()
+    # The apostrophe keeps a spreadsheet from running a name as a formula.
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

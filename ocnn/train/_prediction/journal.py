@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ocnn._conventions import label_places
 from ocnn._support import digest_of, replacing, writing
-from ocnn.train._prediction.outcome import Outcome
+from ocnn.train._prediction.batch import Outcome
 
 _VERSION = 2
 _OPTIONS_OF_VERSION_1 = ("votes", "label_field", "confidence", "keep", "format")

@@ -13,10 +13,8 @@ from ocnn._conventions import is_same_length, parse_unit, parse_units, unit_name
 from ocnn._support import suggest
 from ocnn.octree import Points
 from ocnn.train._config import DataConfig
-from ocnn.train._data import Kinds, Scales, Scan, UnsuitableError, read_whole
-from ocnn.train._prediction.batch import Work
-from ocnn.train._prediction.outcome import Outcome
-from ocnn.train._prediction.progress import Progress
+from ocnn.train._data import FileReader, Kinds, Scales, UnsuitableError, read_whole
+from ocnn.train._prediction.batch import Outcome, Progress, Work
 from ocnn.train._prediction.team import Team, size_of
 from ocnn.train._survey import Neighbours
 from ocnn.train._tasks import (
@@ -117,7 +115,7 @@ class Labeller:
         return Neighbours(sources, self.config, self.task.scales.unit, lends, self._team.map)
 
     def classify(self, source: Path, progress: Progress) -> Work:
-        whole = read_whole(Scan(source, self.config, "none", self.task.scales))
+        whole = read_whole(FileReader(source, self.config, "none", self.task.scales))
         progress.expect(source, whole.tally.rows)
         progress.read(source, whole.tally.rows)
         if whole.tally.notice:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ocnn._conventions import WRITABLE_SUFFIXES, labelled_path, without_copc
 from ocnn.io import SUFFIXES
 from ocnn.train._data import e57_among_others, point_files
-from ocnn.train._prediction.outcome import reason
+from ocnn.train._prediction.batch import reason
 
 Places = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
 

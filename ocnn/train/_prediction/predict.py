@@ -12,19 +12,17 @@ from typing import Any
 import torch
 
 from ocnn._support import writing
-from ocnn.train._prediction.batch import Work, merged, work_through
+from ocnn.train._prediction.batch import Outcome, Progress, Work, merged, work_through
 from ocnn.train._prediction.copies import Copier
 from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
 from ocnn.train._prediction.journal import Journal
 from ocnn.train._prediction.labeller import Keep, Labeller
-from ocnn.train._prediction.outcome import Outcome
 from ocnn.train._prediction.places import (
     Places,
     as_paths,
     find_sources,
     writable_suffix,
 )
-from ocnn.train._prediction.progress import Progress
 from ocnn.train._prediction.team import Team, joined
 from ocnn.train._reports import confusion_matrix, summary_scores
 from ocnn.train._survey import Neighbours
@@ -241,7 +239,7 @@ def _run(
     """Labels the `sources` that are not among the `earlier`, and returns the outcomes of all."""
     own = team.share(neighbours.runs([s for s in sources if s not in earlier], team.size))
     progress = Progress(own, team)
-    read = job.reader(own, neighbours, progress)
+    read = job.starter(own, neighbours, progress)
 
     def read_and_record(source: Path) -> Work:
         name, work = job.record_name(source), read(source, partial(journal.content_of, source))

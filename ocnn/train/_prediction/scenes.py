@@ -1,9 +1,14 @@
-"""Segmenting the files of a job tile by tile, in the same way for prediction and for evaluation."""
+"""Segmenting the files of a job, in the same way for prediction and for evaluation.
+
+A file's labels come tile by tile, and leave in the file's order.
+"""
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +17,112 @@ from torch import Tensor
 from ocnn._conventions import is_mesh_format, usual_label_field
 from ocnn._support import map_ahead, read_ahead
 from ocnn.octree import Points
-from ocnn.train._data import BadLabelsError, Grid, Kinds, Scan, as_points, is_unclassified
-from ocnn.train._prediction.labelled import Labelled
+from ocnn.train._data import (
+    IGNORED,
+    BadLabelsError,
+    FileReader,
+    Grid,
+    Kinds,
+    as_points,
+    combinations,
+    is_unclassified,
+    to_indices,
+    unlisted_labels,
+)
+from ocnn.train._prediction.batch import Outcome, Progress
 from ocnn.train._prediction.labeller import Labeller
-from ocnn.train._prediction.progress import Progress
-from ocnn.train._survey import Factors, Neighbours, Site, Survey, Tiled, Window
+from ocnn.train._reports import count_pairs
+from ocnn.train._survey import Buckets, Factors, Neighbours, Site, Survey, Tiled, Window
 
 # Small files share each tile with many others, so its results are kept for them.
 _REMEMBERED_BYTES = 160_000_000
+
+
+class Groups(NamedTuple):
+    """The rows of one batch, in groups that are of one kind and have got the same class."""
+
+    of_row: np.ndarray
+    kinds: Kinds
+    predicted: Tensor
+    """Each group's class index, or IGNORED if the network did not see it."""
+    probabilities: np.ndarray
+    """For each row, that of its class or those of all. They are NaN if it was not seen."""
+    of_sample: np.ndarray
+    """The groups of those of `Labelled.sample` that lie in this batch."""
+
+
+class Labelled:
+    """Holds the results until their batch is complete, and scores them.
+
+    Args:
+        all_classes: Whether a row has the probability of every class, and not only of its own.
+
+    Attributes:
+        is_scored: Whether the file's labels are compared with the network's.
+        sample: Records from all over the file, for its pictures.
+        outcome: Has the scores once all `batches` have been taken.
+    """
+
+    def __init__(self, file: Tiled, is_scored: bool, all_classes: bool) -> None:
+        self.file, self.is_scored, self.outcome = file, is_scored, Outcome()
+        self._starts = np.array([*(start for start, _ in file.batches), file.tally.rows])
+        self._results = Buckets()
+        shape = (len(file.reader.config.data.classes),) if all_classes else ()
+        self._dtype = np.dtype([("row", "i4"), ("class", "i4"), ("probabilities", "f4", shape)])
+        sample = file.sample()
+        self.sample = sample[sample["row"] >= 0]
+        self._sample_predicted: list[np.ndarray] = []
+
+    def add(self, rows: np.ndarray, classes: np.ndarray, probabilities: np.ndarray) -> None:
+        """Takes the results of some rows of the file, which must ascend."""
+        counts = np.diff(rows.searchsorted(self._starts))
+        results = np.empty(len(rows), self._dtype)
+        results["row"] = rows - self._starts[:-1].repeat(counts)
+        results["class"], results["probabilities"] = classes, probabilities
+        self._results.assign(self._results.store(results), range(len(counts)), counts.tolist())
+
+    def batches(self, tiles_done: Iterator[int]) -> Iterator[Groups]:
+        """Yields each batch as soon as `tiles_done` has reached the last tile that it needs."""
+        data, classes = self.file.reader.config.data, len(self.file.reader.config.data.classes)
+        done, pairs, unlisted = 0, Counter[tuple[int, int]](), Counter[int]()
+        for number, (_, needed) in enumerate(self.file.batches):
+            while done < needed:
+                done = next(tiles_done, needed)
+            groups = self._groups(number, classes)
+            self._sample_predicted.append(groups.predicted.numpy().take(groups.of_sample))
+            is_seen = groups.predicted != IGNORED
+            counts, _, labels, _ = groups.kinds.take(is_seen)
+            if self.is_scored and labels is not None:
+                unlisted.update(unlisted_labels(labels, counts, data))
+                pairs.update(
+                    count_pairs(groups.predicted[is_seen], to_indices(labels, data), counts)
+                )
+            yield groups
+        self.outcome.pairs = [(*pair, count) for pair, count in sorted(pairs.items())]
+        self.outcome.unlisted = sorted(unlisted.items())
+
+    def sampled(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The coordinates of `sample`, its true classes if any are scored, and the network's."""
+        truth = torch.from_numpy(self.sample["class"].astype(np.int64))
+        xyz = torch.from_numpy(self.sample["xyz"].copy())
+        predicted = torch.from_numpy(np.concatenate(self._sample_predicted))
+        return xyz, truth if self.outcome.pairs else None, predicted
+
+    def _groups(self, number: int, classes: int) -> Groups:
+        kind, kinds = self.file.kind(number), self.file.tally.kinds[number]
+        results = self._results.read(number, self._dtype)
+        rows = results["row"].astype(np.intp)
+        predicted = np.zeros(len(kind), np.int32)
+        probabilities = np.full((len(kind), *self._dtype["probabilities"].shape), np.nan, "f4")
+        predicted[rows], probabilities[rows] = results["class"] - IGNORED, results["probabilities"]
+        columns = [(kind, len(kinds.counts)), (predicted, classes + 1)]
+        (which, shifted), of_row, counts = combinations(columns)
+        grouped = kinds.take(which)._replace(counts=counts)
+        if not torch.equal(shifted > 0, self.file.sees(grouped)):
+            raise RuntimeError("some points were left without a label, which is a fault in ocnn.")
+        first, last = self.sample["row"].searchsorted(self._starts[number : number + 2])
+        of_sample = of_row[self.sample["row"][first:last] - self._starts[number]]
+        return Groups(of_row, grouped, shifted + IGNORED, probabilities, of_sample)
 
 
 class Segmenter:
@@ -35,7 +138,7 @@ class Segmenter:
         sources: Sequence[Path],
         neighbours: Neighbours,
         progress: Progress,
-        adapt: Callable[[Scan], None],
+        adapt: Callable[[FileReader], None],
     ) -> None:
         self._labeller, self._progress, self._adapt = labeller, progress, adapt
         self._survey = Survey(sources, neighbours, self._read)
@@ -49,12 +152,12 @@ class Segmenter:
             site = self._survey.site(source)
         finally:
             self.skip(source)
-        scan, keep, config = site.own.scan, self._labeller.keep, self._labeller.config
-        if keep and scan.label_field is None:
+        reader, keep, config = site.own.reader, self._labeller.keep, self._labeller.config
+        if keep and reader.label_field is None:
             field = config.data.label_field or usual_label_field(source)
             warnings.warn(f"{source} has no labels in {field!r}, so none are kept.", stacklevel=2)
         labels = site.own.tally.kept.labels
-        if is_scored := scan.has_truth and labels is not None:
+        if is_scored := reader.has_truth and labels is not None:
             others = labels[~torch.isin(labels, labels.new_tensor(keep))]
             is_scored = not (len(others) and is_unclassified(source, others, config))
         labelled = Labelled(site.own, is_scored, self._labeller.probabilities)
@@ -66,28 +169,28 @@ class Segmenter:
 
     def _read(self, path: Path, factors: Factors | None) -> Tiled:
         labeller, config = self._labeller, self._labeller.config
-        scan = Scan(path, config, "any", labeller.task.scales, sample=False)
-        scan.factors = factors or scan.factors
-        self._adapt(scan)
-        self._progress.expect(path, scan.file.stated_count)
+        reader = FileReader(path, config, "any", labeller.task.scales, sample=False)
+        reader.factors = factors or reader.factors
+        self._adapt(reader)
+        self._progress.expect(path, reader.file.stated_count)
         surface = None
         if config.data.mesh_samples and is_mesh_format(path):
             # The network has learnt surfaces, so the vertices are labelled among points on them.
-            surface = Scan(path, config, "none", labeller.task.scales)
-            surface.factors = scan.factors
+            surface = FileReader(path, config, "none", labeller.task.scales)
+            surface.factors = reader.factors
         context = surface if surface and surface.is_sampled else None
         on_rows = functools.partial(self._progress.read, path)
         while True:
             try:
-                file = Tiled(scan, Grid.of(config), self._sees, context, on_rows)
+                file = Tiled(reader, Grid.of(config), self._sees, context, on_rows)
                 break
             except BadLabelsError as error:
-                if error.field == scan.code_field:
-                    scan.code_field = None
-                if error.field == scan.label_field:
-                    if scan.has_truth:
+                if error.field == reader.code_field:
+                    reader.code_field = None
+                if error.field == reader.label_field:
+                    if reader.has_truth:
                         self.bad_labels[path] = error.with_traceback(None)
-                    scan.label_field, scan.has_truth = None, False
+                    reader.label_field, reader.has_truth = None, False
         if file.tiles:
             _, sample, patch, _ = file.specimen()
             labeller.check_likeness(path, sample, file.scales, patch)
@@ -109,7 +212,7 @@ class Segmenter:
             window, results = item
             own = np.flatnonzero(window.own)
             labelled.add(window.records["row"].take(own), *(part.take(own, 0) for part in results))
-            self._progress.label(site.own.scan.path, len(own))
+            self._progress.label(site.own.reader.path, len(own))
             return window.tiles_done
 
         windows = map_ahead(prepared, read_ahead(site.windows()), 2)

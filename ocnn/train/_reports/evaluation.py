@@ -10,7 +10,7 @@ import torch
 
 from ocnn._support import replacing, table
 from ocnn.train._config import path_hider
-from ocnn.train._reports.confusion import save_confusion
+from ocnn.train._reports.charts import save_confusion
 from ocnn.train._reports.scores import Pairs, class_scores, confusion_matrix, summary_scores
 
 _REPORT_VERSION = 1

@@ -1,4 +1,3 @@
 """A training run: the loop, and the folder that it writes to."""
 
-from ocnn.train._run.loop import main, train
-from ocnn.train._run.trial import trial_steps
+from ocnn.train._run.loop import main, train, trial_steps

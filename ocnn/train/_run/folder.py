@@ -1,13 +1,18 @@
-"""What a run finds in its folder and whether that is its own, and the config.yaml it writes."""
+"""A run's folder: whether what it holds is the run's own, its lock, and its config.yaml."""
 
+import contextlib
 import dataclasses
+import errno
 import itertools
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ocnn._support import override, replacing, writing
+import filelock
+
+from ocnn._support import override, printable, replacing, writing
 from ocnn.train._config import Config, config_to_yaml, is_stored_form, with_paths_restored
 from ocnn.train._tasks import BEST_NAME, read_checkpoint
 
@@ -18,6 +23,10 @@ _KEYS_THAT_MAY_CHANGE = {
     *("train.precision", "train.sync_batchnorm", "train.deterministic", "train.cuda_graphs"),
     "data.trust_unclassified",
 }
+
+# Lustre, NFS and FUSE file systems that have no flock each say so in their own way.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+_LEASE_SECONDS = 20.0
 
 
 class Best(NamedTuple):
@@ -138,3 +147,43 @@ def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
     return flat
+
+
+@contextlib.contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other runs out of it. A killed process leaves it free."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = _acquire(folder)
+    if lock is None:
+        raise OSError(f"Another run is writing to {folder}. Choose another: output=FOLDER")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(folder: Path) -> filelock.BaseFileLock | None:
+    """Returns the held lock, or None if another run holds it."""
+    # The library's own fallback is a marker file, which outlives a job killed on another host.
+    lock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
+    try:
+        return lock if _obtain(lock, 0) else None
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    # A lease is renewed by its holder, so it expires soon after the holder has died.
+    lease = filelock.SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS)
+    if _obtain(lease, 0):
+        return lease
+    wait = 1.5 * _LEASE_SECONDS
+    print(f"Waiting up to {wait:g} s to see whether another run still uses {printable(folder)}")
+    return lease if _obtain(lease, wait) else None
+
+
+def _obtain(lock: filelock.BaseFileLock, seconds: float) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        return False
+    return True

@@ -1,16 +1,18 @@
-"""The training loop, and the command line of a script that runs it."""
+"""The training loop, the command line of a script that runs it, and a trial of its steps."""
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import signal
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -32,19 +34,24 @@ from ocnn.train._data import Area, Scales, train_loader, val_loader
 from ocnn.train._reports import format_scores
 from ocnn.train._run.averaging import AverageWeights
 from ocnn.train._run.checkpoints import AtomicCheckpointIO, SaveCheckpoints
-from ocnn.train._run.curves import DrawCurves
 from ocnn.train._run.folder import (
     Best,
     check_same_run,
+    lock_folder,
     set_best_aside,
     stored_best,
     stored_run,
     with_open_settings_filled,
     write_config,
 )
-from ocnn.train._run.lock import lock_folder
-from ocnn.train._run.logs import Board, MetricsTable, WriteMetrics
-from ocnn.train._run.progress import ProgressBar, progress_display
+from ocnn.train._run.logs import (
+    Board,
+    DrawCurves,
+    MetricsTable,
+    ProgressBar,
+    WriteMetrics,
+    progress_display,
+)
 from ocnn.train._tasks import (
     BEST_NAME,
     LAST_NAME,
@@ -318,3 +325,26 @@ def _quiet_lightning() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def trial_steps(config: Config, device: torch.device) -> Iterator[Callable[[], None]]:
+    """Yields a function that runs the network in training and in evaluation. Nothing is saved."""
+    task, (train_set, _), _ = set_up(find_task(None, config.task), config, None)
+    settings = task.config.train
+    processes = dataclasses.replace(find_processes(settings), workers=0)
+    batch = move_data_to_device(next(iter(train_loader(train_set, settings, processes, 0))), device)
+    clouds = batch[0] if isinstance(batch, tuple) else batch  # A classifier's has labels too.
+    task.to(device)
+    is_mixed = settings.precision != "float32" and device.type == "cuda"
+    dtype = getattr(torch, settings.precision) if is_mixed else None
+
+    def steps() -> None:
+        with torch.autocast(device.type, dtype, is_mixed):
+            loss = task.train().loss(batch)
+        loss.backward()
+        with torch.autocast(device.type, dtype, is_mixed), torch.no_grad():
+            task.eval()(clouds)
+
+    with graphed_network(task, settings.cuda_graphs, settings.deterministic):
+        yield steps

@@ -17,9 +17,9 @@ from ocnn.train._data import (
     IGNORED,
     Area,
     Census,
+    FileReader,
     Grid,
     Scales,
-    Scan,
     Specimen,
     as_points,
     check_labels_are_not_input,
@@ -31,8 +31,7 @@ from ocnn.train._data import (
     warn_of_lacking_rows,
 )
 from ocnn.train._survey.buckets import Buckets, concatenated
-from ocnn.train._survey.specimens import Specimens
-from ocnn.train._survey.tiled import Tiled
+from ocnn.train._survey.tiled import Specimens, Tiled
 
 # A file is first sorted into squares of this many crops a side. Sorted into crops at once, a
 # shuffled file would leave a few rows of every batch in each.
@@ -67,16 +66,18 @@ class LabelledCrops(Dataset[Points]):
         self._census, self._specimens = Census.empty(config), Specimens()
 
         def read(path: Path) -> Tiled:
-            scan = Scan(path, config, "required", scales)
-            scan.left_out = left_out
-            return Tiled(scan, Grid(_CROPS_IN_A_SQUARE * self._grid.size), lambda kinds: kinds.kept)
+            reader = FileReader(path, config, "required", scales)
+            reader.left_out = left_out
+            return Tiled(
+                reader, Grid(_CROPS_IN_A_SQUARE * self._grid.size), lambda kinds: kinds.kept
+            )
 
         cells: dict[Cell, np.ndarray] = {}
         sampled, notices = set(sample_indices(files)), list[str]()
         is_hidden = None if config.train.progress_bar else True
         paths = tqdm(files, "Reading", unit=" files", leave=False, disable=is_hidden)
         for number, file in enumerate(read_ahead(map(read, paths))):
-            self._census.add(file.scan.path, file.tally.kept, config)
+            self._census.add(file.reader.path, file.tally.kept, config)
             self._bounds.append(file.bounds)
             self._sort_into_cells(number, file, cells)
             notices += filter(None, [file.tally.notice])

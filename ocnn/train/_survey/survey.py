@@ -53,14 +53,14 @@ class Site(NamedTuple):
         self, tile: Tile | None, parts: list[tuple[Tiled, Tile]], before: int, after: int
     ) -> Iterator[Window]:
         files = list(dict.fromkeys(file for file, _ in parts))
-        name = tile, self.own.scan.factors, *(file.scan.path for file in files)
+        name = tile, self.own.reader.factors, *(file.reader.path for file in files)
         is_shared = sum(tile is None or tile in file.tiles for file in files) > 1
         pieces = (
             (file, piece if tile else piece[piece["row"] != MARGIN])
             for file, key in parts
             for piece in file.pieces(key, _WINDOW_ROWS)
         )
-        most = max(_WINDOW_ROWS, self.own.scan.config.tiles.max_points)
+        most = max(_WINDOW_ROWS, self.own.reader.config.tiles.max_points)
         if tile:
             rows = sum(file.count(tile) for file in files)
         else:
@@ -157,11 +157,11 @@ class Survey:
 
     def _is_as_stated(self, file: Tiled) -> bool:
         """A file that is not where its header says may lie on top of its supposed neighbours."""
-        box = self._neighbours.outlines[file.scan.path].box * file.scan.factors[:2]
+        box = self._neighbours.outlines[file.reader.path].box * file.reader.factors[:2]
         beyond = np.maximum(box[0] - file.bounds[0, :2], file.bounds[1, :2] - box[1]).max()
         if beyond > file.grid.margin:
             warnings.warn(
-                f"{file.scan.path} has points far outside the bounds in its header, so it is "
+                f"{file.reader.path} has points far outside the bounds in its header, so it is "
                 "labelled without its neighbours. Export it again to correct the header.",
                 stacklevel=2,
             )

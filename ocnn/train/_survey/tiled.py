@@ -1,20 +1,25 @@
-"""One pass over a file of any size and order, after which each tile can be read by itself."""
+"""One pass over a file of any size and order, after which each tile can be read by itself.
+
+What training measures of a file is kept as a specimen, without the file.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ocnn._support import map_ahead, read_ahead, return_free_memory
 from ocnn.train._data import (
     IGNORED,
+    FileReader,
     Grid,
     Kinds,
     Rows,
-    Scan,
     Specimen,
     Tally,
     Tile,
@@ -32,6 +37,8 @@ _MOST_TILES = 200_000
 _THREADS = 8
 
 Sees = Callable[[Kinds], Tensor]
+
+_MOST_ROWS = 200_000
 
 
 class _Batch(NamedTuple):
@@ -59,20 +66,20 @@ class Tiled:
 
     def __init__(
         self,
-        scan: Scan,
+        reader: FileReader,
         grid: Grid,
         sees: Sees,
-        context: Scan | None = None,
+        context: FileReader | None = None,
         on_rows: Callable[[int], object] = lambda count: None,
     ) -> None:
-        self.scan, self.grid, self.sees, self.tally = scan, grid, sees, Tally(scan.path)
+        self.reader, self.grid, self.sees, self.tally = reader, grid, sees, Tally(reader.path)
         self.tiles: dict[Tile, None] = {}
         self.batches: list[tuple[int, int]] = []
         self.bounds = np.array([[np.inf] * 3, [-np.inf] * 3])
         self._buckets = Buckets()
         for batch in self._spilled(context) if context else ():
             self._add(batch)
-        for batch in self._spilled(scan):
+        for batch in self._spilled(reader):
             self._add(batch)
             self._buckets.add(("kind", len(self.batches)), batch.rows.kind)
             self.batches.append((self.tally.rows, len(self.tiles)))
@@ -81,7 +88,7 @@ class Tiled:
         if self.batches[1:]:
             return_free_memory()
         self.tally.check()
-        self.scales = scan.own_scales(self._buckets.read("sample", self.dtype))
+        self.scales = reader.own_scales(self._buckets.read("sample", self.dtype))
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +104,7 @@ class Tiled:
 
     def pieces(self, tile: Tile, most: float = np.inf) -> Iterator[np.ndarray]:
         """The records of a tile and its margin, on the model's scales."""
-        return (self.scan.convert(part, self.scales) for part in self._buckets.pieces(tile, most))
+        return (self.reader.convert(part, self.scales) for part in self._buckets.pieces(tile, most))
 
     def kind(self, batch: int) -> np.ndarray:
         """Each row's position among the batch's `tally.kinds`."""
@@ -105,7 +112,7 @@ class Tiled:
 
     def sample(self) -> np.ndarray:
         """Records from all over the file, in its order. Those of a small one are all there."""
-        return self.scan.convert(self._buckets.read("sample", self.dtype), self.scales)
+        return self.reader.convert(self._buckets.read("sample", self.dtype), self.scales)
 
     def specimen(self) -> Specimen:
         sample = as_points(self.sample())
@@ -117,25 +124,25 @@ class Tiled:
             patch = as_points(
                 next(self.pieces(tiles[ends.searchsorted(ends[-1] / 2)], _PATCH_ROWS))
             ).points
-        return Specimen(self.scan.path, sample, patch, count)
+        return Specimen(self.reader.path, sample, patch, count)
 
-    def _spilled(self, scan: Scan) -> Iterator[_Batch]:
+    def _spilled(self, reader: FileReader) -> Iterator[_Batch]:
         def numbered() -> Iterator[tuple[int, dict[str, np.ndarray]]]:
             start = 0
-            for batch in scan.batches():
+            for batch in reader.batches():
                 yield start, batch
                 start += len(batch["x"])
 
         def spill(item: tuple[int, dict[str, np.ndarray]]) -> _Batch:
-            return self._spill(scan, item[0], scan.rows(item[1]))
+            return self._spill(reader, item[0], reader.rows(item[1]))
 
         return map_ahead(spill, read_ahead(numbered()), _THREADS)
 
-    def _spill(self, scan: Scan, start: int, rows: Rows) -> _Batch:
+    def _spill(self, reader: FileReader, start: int, rows: Rows) -> _Batch:
         numbers, classes = np.arange(start, start + len(rows.kind)), np.full(1, IGNORED, np.int32)
-        if rows.kinds.labels is not None and scan.has_truth:
-            classes = to_indices(rows.kinds.labels, scan.config.data).int().numpy()
-        if scan is not self.scan:
+        if rows.kinds.labels is not None and reader.has_truth:
+            classes = to_indices(rows.kinds.labels, reader.config.data).int().numpy()
+        if reader is not self.reader:
             numbers[:] = CONTEXT
         integers: dict[str, np.ndarray] = {
             "row": numbers,
@@ -149,7 +156,7 @@ class Tiled:
         firsts = np.cumsum([0, *split.counts])[:-1]
         records["row"][np.flatnonzero(~split.is_core)] = MARGIN
         self.dtype = records.dtype
-        if (share := _SAMPLED_ROWS / max(scan.file.stated_count, 1)) < 1:
+        if (share := _SAMPLED_ROWS / max(reader.file.stated_count, 1)) < 1:
             random = np.random.default_rng(start)
             seen = np.sort(random.choice(seen, int(np.ceil(share * len(seen))), replace=False))
         return _Batch(
@@ -166,7 +173,7 @@ class Tiled:
         self.tiles |= dict.fromkeys(batch.tiles)
         if len(self.tiles) > _MOST_TILES:
             raise UnsuitableError(
-                f"{self.scan.path} is unlike the training files: its points lie in more than "
+                f"{self.reader.path} is unlike the training files: its points lie in more than "
                 f"{_MOST_TILES:,} tiles that are {self.grid.size:g} wide. Name its units with "
                 "--file-unit, or if it is that large, cut it into several files."
             )
@@ -178,3 +185,21 @@ class Tiled:
                 np.maximum(self.bounds[1], batch.bounds[1]),
             ]
         )
+
+
+class Specimens:
+    def __init__(self) -> None:
+        self._buckets, self._files = Buckets(64 * 2**20), list[tuple[Path, int]]()
+
+    def add(self, file: Tiled) -> None:
+        specimen, sample = file.specimen(), file.sample()
+        if len(sample):
+            rows = np.random.default_rng(0).permutation(len(sample))[:_MOST_ROWS]
+            self._buckets.add(("sample", len(self._files)), sample.take(np.sort(rows)))
+            self._buckets.add(("patch", len(self._files)), specimen.patch.numpy().ravel())
+            self._files.append((specimen.path, specimen.points))
+
+    def __iter__(self) -> Iterator[Specimen]:
+        for number, (path, count) in enumerate(self._files):
+            patch = torch.from_numpy(self._buckets.read(("patch", number))).view(-1, 3)
+            yield Specimen(path, as_points(self._buckets.read(("sample", number))), patch, count)

@@ -15,10 +15,10 @@ from ocnn.train._data import (
     Area,
     Census,
     Clouds,
+    FileReader,
     Grid,
     SampledFiles,
     Scales,
-    Scan,
     Specimen,
     as_points,
     sample_indices,
@@ -26,11 +26,9 @@ from ocnn.train._data import (
     warn_of_lacking_rows,
 )
 from ocnn.train._survey.buckets import Buckets
-from ocnn.train._survey.neighbours import Neighbours
-from ocnn.train._survey.outlines import outline_of
-from ocnn.train._survey.specimens import Specimens
+from ocnn.train._survey.neighbours import Neighbours, outline_of
 from ocnn.train._survey.survey import Factors, Survey
-from ocnn.train._survey.tiled import Tiled
+from ocnn.train._survey.tiled import Specimens, Tiled
 
 _WHOLE_ROWS = 2_000_000
 _SAMPLED_ROWS = 1_000_000
@@ -57,9 +55,9 @@ class Scenes(Dataset[Points]):
             return found is not None and found.rows > _WHOLE_ROWS
 
         def read(path: Path, factors: Factors | None) -> Tiled:
-            scan = Scan(path, config, "required", scales)
-            scan.scored, scan.factors = scored, factors or scan.factors
-            return Tiled(scan, Grid.of(config), lambda kinds: kinds.kept & ~kinds.noise(config))
+            reader = FileReader(path, config, "required", scales)
+            reader.scored, reader.factors = scored, factors or reader.factors
+            return Tiled(reader, Grid.of(config), lambda kinds: kinds.kept & ~kinds.noise(config))
 
         is_large = {path: is_tiled(path) for path in files}
         whole = [path for path in files if not is_large[path]]
@@ -106,9 +104,9 @@ def choose_area(path: Path, config: Config, scales: Scales) -> Area:
     Of the four sides, it takes that whose strip comes nearest to that share of every class. One
     that would leave a class out of training comes last.
     """
-    scan, share = Scan(path, config, "required", scales), config.data.val_share
-    step, places, labels = scan.file.stated_count // _SAMPLED_ROWS + 1, [], []
-    for rows in map(scan.rows, scan.batches()):
+    reader, share = FileReader(path, config, "required", scales), config.data.val_share
+    step, places, labels = reader.file.stated_count // _SAMPLED_ROWS + 1, [], []
+    for rows in map(reader.rows, reader.batches()):
         assert rows.kinds.labels is not None
         indices = to_indices(rows.kinds.labels, config.data).where(rows.kinds.kept, IGNORED).numpy()
         chosen = np.flatnonzero(indices[rows.kind] != IGNORED)[::step]

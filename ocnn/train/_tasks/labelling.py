@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.train._config import Config
 from ocnn.train._data import (
+    IGNORED,
     Area,
+    FileReader,
     Scales,
-    Scan,
     Specimen,
     TrainingFiles,
     UnsuitableError,
@@ -29,11 +32,16 @@ from ocnn.train._data import (
     to_cube,
 )
 from ocnn.train._reports import Confusion
-from ocnn.train._tasks.divergence import check_scores
-from ocnn.train._tasks.field_ranges import FieldRange, FieldRanges, measure_ranges
-from ocnn.train._tasks.losses import cross_entropy, lovasz_softmax
-from ocnn.train._tasks.migration import upgrade
-from ocnn.train._tasks.spacing import Spacing, measure_spacing, spacing_fault
+from ocnn.train._tasks.checkpoint import upgrade
+from ocnn.train._tasks.likeness import (
+    FieldRange,
+    FieldRanges,
+    Spacing,
+    measure_ranges,
+    measure_spacing,
+    spacing_fault,
+)
+from ocnn.train._tasks.optimizer import check_scores
 from ocnn.train._tasks.task import Task
 
 
@@ -89,7 +97,7 @@ class LabellingTask(Task):
         """
         # What the run said of its own files does not hold for others.
         config = replace(self.config, data=replace(self.config.data, file_unit=""))
-        return read_whole(Scan(Path(path), config, "none", self.scales)).cloud
+        return read_whole(FileReader(Path(path), config, "none", self.scales)).cloud
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning's hook: also stores the scales and the ranges of the training files."""
@@ -263,3 +271,37 @@ class LabellingTask(Task):
             with torch.autocast(kind, getattr(torch, precision) if mixed else None, mixed):
                 logits = self(merge_points([view]))
             yield check_scores(logits.float()).softmax(1), inside
+
+
+# Neither loss waits for the GPU, and in both some class indices may be IGNORED.
+
+
+def cross_entropy(logits: Tensor, truth: Tensor, weights: Tensor, smoothing: float) -> Tensor:
+    """The mean over the rows that are not ignored, each weighted by its class."""
+    losses = F.cross_entropy(
+        logits, truth, weights, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing
+    )
+    # The built-in mean would be NaN for a batch whose points are all ignored.
+    return losses.sum() / (truth != IGNORED).sum().clamp(min=1)
+
+
+def lovasz_softmax(logits: Tensor, truth: Tensor) -> Tensor:
+    """A differentiable stand-in for 1 - IoU, averaged over the classes that occur in `truth`.
+
+    This is the loss of Berman, Triki and Blaschko (2018). For each class, the rows are taken from
+    the greatest error to the least, and each error is weighted by the IoU that is lost if that row
+    is wrong as well as all before it.
+    """
+    rows, classes = logits.shape
+    members = truth == torch.arange(classes, device=truth.device)[:, None]
+    # Ignored rows get the error 0 and so come last, since dropping them would wait for the GPU.
+    errors = (logits.softmax(1).T - members.float()).abs() * (truth != IGNORED)
+    errors, order = errors.contiguous().sort(dim=1, descending=True, stable=True)
+    members = members.gather(1, order)
+    sizes = members.sum(1, keepdim=True)
+    intersection = sizes - members.cumsum(1)
+    union = (intersection + torch.arange(1, rows + 1, device=truth.device)).float()
+    # These are the differences between successive IoUs. Subtracting those in float32 would leave
+    # mostly rounding error in a large batch. They are all 0 for a class that does not occur.
+    lost = torch.where(members, 1, intersection / (union - 1).clamp(min=1)) / union
+    return (errors * lost).sum() / sizes.count_nonzero().clamp(min=1)

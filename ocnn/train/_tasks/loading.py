@@ -18,11 +18,10 @@ from ocnn.train._config import (
     last_name,
     with_paths_restored,
 )
-from ocnn.train._tasks.checkpoint import find_checkpoint, read_checkpoint
+from ocnn.train._tasks.checkpoint import check_class, find_checkpoint, read_checkpoint
 from ocnn.train._tasks.classification import Classification
-from ocnn.train._tasks.divergence import NotFiniteError, has_finite_weights
-from ocnn.train._tasks.identity import check_class
 from ocnn.train._tasks.labelling import LabellingTask
+from ocnn.train._tasks.optimizer import NotFiniteError, has_finite_weights
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
 

@@ -1,12 +1,20 @@
-"""The optimiser and its schedule."""
+"""Optimising a network: the optimiser and its schedule, frozen parts, and noticing divergence."""
 
 import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from ocnn._support import suggest
 from ocnn.train._config import Config
+
+# Parts are named as in the user's own network, whatever the task has wrapped around it.
+_WRAPPERS = re.compile(r"^model\.(body\.)?")
 
 
 def build_optimizer(model: torch.nn.Module, config: Config) -> torch.optim.Optimizer:
@@ -66,3 +74,58 @@ def build_schedule(optimizer: torch.optim.Optimizer, config: Config, steps: int)
         }[settings.schedule]
 
     return LambdaLR(optimizer, factor)
+
+
+def freeze(task: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """Stops the training of what the patterns name. Returns the modules among that."""
+    named = [*task.named_modules(), *task.named_parameters()][1:]
+    frozen: list[nn.Module] = []
+    for pattern in patterns:
+        parts = [part for name, part in named if _matches(name, pattern)]
+        if not parts:
+            names = (_WRAPPERS.sub("", name) for name, _ in task.named_parameters())
+            outermost = dict.fromkeys(name.partition(".")[0] for name in names)
+            raise ValueError(
+                f"train.freeze: the network has no part {pattern!r}. {suggest(pattern, outermost)}"
+            )
+        for part in parts:
+            part.requires_grad_(False)
+        frozen += (part for part in parts if isinstance(part, nn.Module))
+    if patterns and not any(parameter.requires_grad for parameter in task.parameters()):
+        raise ValueError("train.freeze leaves nothing to train. Name fewer parts.")
+    return frozen
+
+
+def _matches(name: str, pattern: str) -> bool:
+    forms = name, name.removeprefix("model."), _WRAPPERS.sub("", name)
+    return any(fnmatchcase(form, pattern) for form in forms)
+
+
+class NotFiniteError(FloatingPointError, ValueError):
+    """Weights or scores are NaN or infinite: divergence in training, a bad model in prediction."""
+
+
+def diverged(symptom: str, epoch: int) -> NotFiniteError:
+    """The error that ends a run in `epoch`, which counts from 0."""
+    return NotFiniteError(
+        f"{symptom} in epoch {epoch + 1}: training diverged, and this epoch was not saved. "
+        "Set train.precision=float32, or start a run with a lower optimizer.lr in a new output."
+    )
+
+
+def has_finite_weights(network: nn.Module) -> bool:
+    """Checks the parameters and the running statistics. Other buffers may be masks of -inf."""
+    tensors: list[torch.Tensor] = list(network.parameters())
+    tensors += [b for name, b in network.named_buffers() if name.endswith(("_mean", "_var"))]
+    return not tensors or bool(torch.stack([t.isfinite().all() for t in tensors]).all())
+
+
+def check_scores(scores: torch.Tensor) -> torch.Tensor:
+    """Returns `scores` if all are finite. The argmax of NaN would be the first class."""
+    if not scores.isfinite().all():
+        raise NotFiniteError(
+            "The network's scores are not finite, so they give no result. If its training "
+            "diverged, train again with a lower optimizer.lr. If float16 overflowed, use the CPU "
+            "or train.precision=float32."
+        )
+    return scores

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ocnn.train._config import Config
 from ocnn.train._data import TrainingFiles, sample_indices
-from ocnn.train._tasks.spacing import point_spacing
+from ocnn.train._tasks.likeness import point_spacing
 
 _MEASURED_FILES = 5
 # Voxels are too coarse if they merge this many spacings, and a cloud or a crop spans so few.

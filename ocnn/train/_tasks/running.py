@@ -1,17 +1,20 @@
-"""Trying a model on an invented cloud, where its training files are not at hand."""
+"""Running a task's network: as CUDA graphs, and on an invented cloud if no file is at hand."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import torch
 
+from ocnn._graphs import graphed, is_graphed
 from ocnn.octree import Points
 from ocnn.train._config import choose_device, describe_failure, is_import_path, is_launched
 from ocnn.train._data import input_channels
 from ocnn.train._tasks.classification import Classification
-from ocnn.train._tasks.divergence import NotFiniteError
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import in_eval_mode
 from ocnn.train._tasks.network import ContractError
+from ocnn.train._tasks.optimizer import NotFiniteError
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
 
@@ -20,6 +23,26 @@ _POINTS = 4000
 _LEAVES = 40
 _MAP_ORIGIN = (500_000.0, 5_000_000.0, 100.0)
 _NO_DATA = -1e20
+
+
+@contextlib.contextmanager
+def graphed_network(task: Task, enabled: bool, deterministic: bool) -> Iterator[None]:
+    """Graphs `task.model` within the block, and then gives the graphs' memory back.
+
+    Other tasks, and networks whose `forward` was already replaced, are left as they are. So is any
+    network if the run is `deterministic`: a graph's sizes, and so its rounding, depend on the
+    batches that came before, which a resumed run has not seen.
+    """
+    is_wanted = enabled and not deterministic and isinstance(task, Classification | Segmentation)
+    model = task.get_submodule("model") if is_wanted else None
+    if model is None or is_graphed(model) or "forward" in vars(model):
+        yield
+        return
+    graphed(model)
+    try:
+        yield
+    finally:
+        del model.forward
 
 
 def check_network(task: Task) -> None:

@@ -1,18 +1,22 @@
-"""A picture of a run's loss and validation scores over the epochs."""
+"""Pictures of scores: a run's curves over the epochs, and a confusion matrix."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ocnn._support import printable
-from ocnn.train._reports.colours import class_colours
-from ocnn.train._reports.drawing import picture, shortened
+from ocnn.train._reports.drawing import class_colours, picture, shortened
 
 Curve = Mapping[int, float]
 
 _TITLES = {"accuracy": "accuracy", "mean_accuracy": "mean recall", "miou": "mIoU"}
 _CLASS_PREFIX = "val/iou/"
 _PANEL_INCHES, _MOST_CLASSES = 4.4, 20
+
+# With more classes, a cell has no room for its count, and then none for its share.
+_MOST_WITH_COUNTS, _MOST_WITH_SHARES, _MOST_WITH_NAMES = 12, 45, 150
 
 
 def save_curves(
@@ -66,3 +70,29 @@ def save_curves(
 def _plot(axes: Any, curve: Curve, colour: Any) -> Any:
     marker = "." if len(curve) <= 40 else None
     return axes.plot(list(curve), list(curve.values()), color=colour, marker=marker)[0]
+
+
+def save_confusion(path: Path, counts: np.ndarray, names: Sequence[str]) -> None:
+    """Draws (truth, prediction) `counts` as shares of each row, so that rare classes show too."""
+    size = len(names)
+    shares = 100 * counts / counts.sum(1, keepdims=True).clip(min=1)
+    inches = min(max(3.5, (0.8 if size <= _MOST_WITH_COUNTS else 0.33) * size), 20)
+    with picture(path, 1.2 * inches, inches) as figure:
+        axes = figure.subplots()
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
+        figure.colorbar(image, label="% of the true class", fraction=0.04, pad=0.03)
+        axes.set(xlabel="prediction", ylabel="truth")
+        if size <= _MOST_WITH_NAMES:
+            labels = list(map(shortened, names))
+            font = 10 if size <= _MOST_WITH_SHARES else 6
+            slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+            axes.set_xticks(range(size), labels, fontsize=font, **slant)
+            axes.set_yticks(range(size), labels, fontsize=font)
+        for row, column in np.argwhere(counts) if size <= _MOST_WITH_SHARES else ():
+            share = shares[row, column]
+            if size <= _MOST_WITH_COUNTS:
+                text = f"{share:.1f} %\n{counts[row, column]:,}"
+            else:
+                text = f"{share:.0f}" if share >= 0.5 else "·"
+            colour = "white" if share > 55 else "black"
+            axes.text(column, row, text, ha="center", va="center", fontsize=7.5, color=colour)

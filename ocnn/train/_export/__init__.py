@@ -1,3 +1,0 @@
-"""A checkpoint as one ONNX file."""
-
-from ocnn.train._export.checkpoint import export
