@@ -1,7 +1,10 @@
-"""The usual name of each field of a point file."""
+"""The fields of a point file: the usual name of each, and the scales of intensities."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
 
 XYZ = ("x", "y", "z")
 NORMALS = ("nx", "ny", "nz")
@@ -24,6 +27,12 @@ _ALIASES = {
 }
 _CANONICAL = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
 
+Limits = tuple[float, float]
+
+LAS_INTENSITY: Limits = (0.0, 65535.0)
+# Many programs state each scan's own extremes as its limits, which differ by less than this.
+_OTHER_SCALE = 8
+
 
 def snake_case(name: str) -> str:
     """`name` in lower case, with underscores between its words."""
@@ -35,3 +44,25 @@ def canonical(name: str) -> str:
     plain = snake_case(re.sub(r"[(\[][^(\[]*[)\]]\s*$", "", name)).removeprefix("scalar_")
     plain = re.sub(r"^([xyz])_(m|cm|mm|ft)$", r"\1", plain)
     return _CANONICAL.get(plain, plain)
+
+
+def are_one_scale(stated: Sequence[Limits]) -> bool:
+    """Whether the scans of a file, which state these limits, can be of the same sensor."""
+    widths = [high - low for low, high in stated]
+    return not widths or max(widths) <= _OTHER_SCALE * min(widths)
+
+
+def intensity_scale(values: np.ndarray, stated: Sequence[Limits]) -> Limits:
+    """The values that mean what 0 and 65535 mean in LAS.
+
+    Whole numbers that LAS could hold are a sensor's counts, which programs pass on unchanged.
+    """
+    values = values[np.isfinite(values)]
+    ends = np.ravel(stated) if stated else values
+    low, high = (float(ends.min()), float(ends.max())) if len(ends) else LAS_INTENSITY
+    is_whole = bool((values == values.round()).all())
+    if low >= 0 and high <= 1 and (stated or not is_whole):
+        return 0.0, 1.0
+    if low == high or (is_whole and low >= 0 and high <= LAS_INTENSITY[1]):
+        return LAS_INTENSITY
+    return low, high

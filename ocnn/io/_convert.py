@@ -1,4 +1,4 @@
-"""A labelled copy in another format than its source."""
+"""A labelled copy in another format than its source, with colours and intensities in its ranges."""
 
 import dataclasses
 import functools
@@ -7,22 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ocnn._conventions import LAS_INTENSITY, XYZ, Limits, are_one_scale, intensity_scale
-from ocnn.io._core import (
-    BATCH_POINTS,
-    Fields,
-    LabelStream,
-    NewLabels,
-    Table,
-    colour_range,
-    is_same_file,
-    joined,
-    named_fields,
-    rescale_colours,
-    warn,
+from ocnn._conventions import (
+    LAS_INTENSITY,
+    RGB,
+    XYZ,
+    FileType,
+    Limits,
+    are_one_scale,
+    file_type,
+    intensity_scale,
 )
+from ocnn.io._errors import is_same_file, warn
+from ocnn.io._fields import Fields, named_fields
 from ocnn.io._file import PointFile
-from ocnn.io._formats import FORMATS, Format
+from ocnn.io._formats import Format
+from ocnn.io._tables import BATCH_POINTS, LabelStream, NewLabels, Table, joined
 
 _GRID_DIGITS = range(2, 10)
 
@@ -34,8 +33,10 @@ def convert(
     assert target.write is not None
     if is_same_file(file.path, destination.parent):
         raise ValueError(f"{destination} would become part of the input. Write somewhere else.")
-    is_las = target is FORMATS[".las"]
-    converted = functools.partial(_converted, target, file.metadata.intensity_limits)
+    is_las = file_type(destination).format == "las"
+    converted = functools.partial(
+        _converted, file_type(destination), file.metadata.intensity_limits
+    )
 
     def points_of(batch: Fields) -> np.ndarray:
         is_dropping = is_las and drop_nonfinite
@@ -63,15 +64,15 @@ def convert(
 
 
 def _converted(
-    target: Format, stated: Sequence[Limits], fields: Fields, new: NewLabels
+    target: FileType, stated: Sequence[Limits], fields: Fields, new: NewLabels
 ) -> tuple[Fields, str]:
     """The fields of the copy, and the name of that with the labels."""
     if target.colour_range and (old_range := colour_range(fields)):
-        fields = rescale_colours(fields, old_range, target.colour_range)
+        fields = _rescale_colours(fields, old_range, target.colour_range)
     position = new.position(list(fields))
     fields = named_fields(new.set_in(fields).items())
     name = list(fields)[position]
-    if target is FORMATS[".las"] and name != "intensity" and "source_intensity" not in fields:
+    if target.format == "las" and name != "intensity" and "source_intensity" not in fields:
         fields |= _intensity_for_las(fields, stated)
     return fields, name
 
@@ -153,3 +154,36 @@ def _intensity_for_las(fields: Fields, stated: Sequence[Limits]) -> Fields:
         share = np.nan_to_num((values[rows].astype(np.float64) - low) / (high - low)).clip(0, 1)
         scaled[rows] = (share * LAS_INTENSITY[1]).round()
     return {} if (scaled == values).all() else {"intensity": scaled, "source_intensity": values}
+
+
+def colour_range(fields: Fields) -> int | None:
+    """The value that stands for full brightness, judged from the colours themselves.
+
+    The format cannot tell, since many LAS files hold 8-bit colours and PLY allows any type. The
+    result is None if there are no colours, if all are black, or if they are in no usual range.
+    """
+    if not all(name in fields and fields[name].dtype.kind in "fiu" for name in RGB):
+        return None
+    values = np.concatenate([fields[name] for name in RGB])
+    values = values[np.isfinite(values)]
+    if not values.any() or values.min() < 0:
+        return None
+    ranges = (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535)
+    return next((top for top in ranges if values.max() <= top), None)
+
+
+def _rescale_colours(fields: Fields, old_range: int, new_range: int) -> Fields:
+    """`fields` with the colours in `new_range`: fractions if that is 1, else whole numbers."""
+    if old_range == new_range == 1:
+        return fields
+    scaled = {}
+    for name in (*RGB, "alpha"):
+        values = fields.get(name)
+        # Alpha is often stored in another range than the colours, and then stays as it is.
+        if values is None or values.dtype.kind not in "fiu" or (values > old_range).any():
+            continue
+        if name == "alpha" and old_range > 255 and not (values > 255).any():
+            continue
+        values = values.astype(np.float64) * new_range / old_range
+        scaled[name] = values if new_range == 1 else values.round()
+    return fields | scaled

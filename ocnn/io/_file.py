@@ -8,28 +8,22 @@ from typing import Self
 
 import numpy as np
 
-from ocnn._conventions import Extent, takes_columns
-from ocnn.io._core import (
+from ocnn._conventions import XYZ, Extent, canonical, takes_columns
+from ocnn.io._errors import PathLike, naming_errors
+from ocnn.io._fields import Fields, find_field, match_field
+from ocnn.io._formats import ARRAY_FOLDER, Format, format_of, is_point_source
+from ocnn.io._metadata import Metadata
+from ocnn.io._surface import sample_surface, vertex_normals
+from ocnn.io._tables import (
     BATCH_POINTS,
-    XYZ,
-    Fields,
     Header,
-    Metadata,
-    PathLike,
     Request,
     Selection,
     Stream,
     Table,
-    canonical,
-    find_field,
     joined,
-    match_field,
-    naming_errors,
-    sample_surface,
     stream_of,
-    vertex_normals,
 )
-from ocnn.io._formats import ARRAY_FOLDER, Format, format_of, is_point_source
 
 
 class PointFile:

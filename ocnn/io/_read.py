@@ -6,17 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ocnn.io._core import (
-    NORMALS,
-    XYZ,
-    Fields,
-    Metadata,
-    PathLike,
-    Request,
-    fits,
-    naming_errors,
-)
+from ocnn._conventions import NORMALS, XYZ
+from ocnn.io._errors import PathLike, naming_errors
+from ocnn.io._fields import Fields, fits
 from ocnn.io._file import name_list, open_points, optional_names, source_format
+from ocnn.io._metadata import Metadata
+from ocnn.io._tables import Request
 from ocnn.octree import Points
 
 

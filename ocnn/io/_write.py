@@ -9,33 +9,23 @@ import numpy as np
 import torch
 
 from ocnn._conventions import (
+    NORMALS,
     WRITABLE_SUFFIXES,
+    XYZ,
+    canonical,
+    file_type,
     is_mesh_format,
+    is_point_suffix,
     labelled_path,
     usual_label_field,
     without_copc,
 )
-from ocnn.io._convert import convert
-from ocnn.io._core import (
-    NORMALS,
-    XYZ,
-    Fields,
-    LabelStream,
-    NewLabels,
-    PathLike,
-    Request,
-    Table,
-    canonical,
-    check_distinct,
-    check_writable,
-    colour_range,
-    fits,
-    label_column,
-    naming_errors,
-    warn,
-)
+from ocnn.io._convert import colour_range, convert
+from ocnn.io._errors import PathLike, check_distinct, naming_errors, warn
+from ocnn.io._fields import Fields, check_new_name, fits, label_column
 from ocnn.io._file import PointFile, name_list, optional_names, source_format
-from ocnn.io._formats import ARRAY_FOLDER, FORMATS, format_of
+from ocnn.io._formats import ARRAY_FOLDER, format_of
+from ocnn.io._tables import LabelStream, NewLabels, Request, Table
 from ocnn.octree import Points
 
 Values = torch.Tensor | np.ndarray | Sequence[float]
@@ -73,14 +63,14 @@ def write_points(
     path = Path(path)
     with naming_errors(path):
         file_format = format_of(path)
-        if file_format.write is None:
+        if file_format.write is None or not file_type(path).is_writable:
             writable = ", ".join(WRITABLE_SUFFIXES)
             raise ValueError(f"this format is only read. Write one of {writable}.")
         if without_copc(path) != path:
             raise ValueError(f"COPC is only read. Write {without_copc(path).name}.")
         fields = _fields_of(points, features, labels or usual_label_field(path))
         file_format.write(path, Table(fields))
-    expected, found = file_format.colour_range, colour_range(fields)
+    expected, found = file_type(path).colour_range, colour_range(fields)
     if expected and found and found != expected:
         warn(
             path,
@@ -213,13 +203,11 @@ def _copy(
     columns: Sequence[str] | None,
     drop_nonfinite: bool,
 ) -> Path:
-    source, destination = (
-        file.path if isinstance(file, PointFile) else Path(file),
-        Path(destination),
-    )
+    source = file.path if isinstance(file, PointFile) else Path(file)
+    destination = Path(destination)
     with naming_errors(source):
         origin = source_format(source, columns)
-    if origin is ARRAY_FOLDER and destination.suffix.lower() not in FORMATS:
+    if origin is ARRAY_FOLDER and not is_point_suffix(destination):
         target = ARRAY_FOLDER
     elif destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Name the file to write in it.")
@@ -251,14 +239,16 @@ def _copy(
     return destination
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu()
+def _array(values: Values) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
     # Most of the formats have no 16-bit floats.
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).numpy()
 
 
 def _whole_numbers(labels: Values) -> np.ndarray:
-    values = _array(labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    values = _array(labels)
     if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
         raise ValueError(f"labels must have shape (N,) or (N, 1), not {values.shape}.")
     is_whole = np.can_cast(values.dtype, np.int64)
@@ -272,7 +262,7 @@ def _batch(labels: Values, floats: Iterable[tuple[str, Values]]) -> NewLabels:
     numbers = _whole_numbers(labels)
     fields: Fields = {}
     for name, given in floats:
-        values = _array(given) if isinstance(given, torch.Tensor) else np.asarray(given)
+        values = _array(given)
         if values.shape not in (numbers.shape, (*numbers.shape, 1)):
             raise ValueError(
                 f"{name} must have one number for each of the {len(numbers):,} labels, not the "
@@ -304,7 +294,7 @@ def _fields_of(points: Points, features: Sequence[str] | None, labels: str) -> F
 
     fields: Fields = {}
     for name, values in columns:
-        check_writable(name)
+        check_new_name(name)
         if canonical(name) in fields:
             raise ValueError(f"two fields would be named {canonical(name)!r}. Rename one.")
         fields[canonical(name)] = values

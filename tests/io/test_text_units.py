@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from ocnn.io._formats.text.units import stated_units
+from ocnn.io._formats.text.reading import stated_units
 
 NONE = [None, None, None]
 

@@ -1,26 +1,19 @@
-"""The file formats, and which of them each suffix stands for."""
+"""The functions of each file format. `ocnn._conventions` says which format a suffix stands for."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ocnn.io._core import Header, LabelStream, Metadata, PathLike, Request, Stream, Table, stream_of
-from ocnn.io._formats import array_folder, e57, kitti, las, npy, npz, obj, off, pcd, ply, stl, text
-
-__all__ = [
-    "ARRAY_FOLDER",
-    "FORMATS",
-    "SUFFIXES",
-    "Format",
-    "format_of",
-    "is_point_source",
-]
+from ocnn._conventions import FILE_TYPES, file_type, is_point_suffix
+from ocnn.io._errors import PathLike
+from ocnn.io._formats import e57, kitti, las, meshes, named_arrays, npy, pcd, ply, text
+from ocnn.io._metadata import Metadata
+from ocnn.io._tables import Header, LabelStream, Request, Stream, Table, stream_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """The functions of one file format. `ocnn._conventions` has what callers need to know."""
+    """The functions of one file format."""
 
     open: Callable[[Path, Request], Stream]
     write: Callable[[Path, Table], None] | None = None
@@ -30,8 +23,6 @@ class Format:
     """Whether such a copy suits the destination's suffix. If not, the file is converted."""
     writes_batches: bool = False
     """Whether `write` takes a table that has `batches`."""
-    colour_range: int | None = None
-    """The value that other programs take for full brightness, if the format has one."""
     metadata: Callable[[Path, Request], Metadata] = lambda path, request: Metadata()
     header: Callable[[Path], Header] = lambda path: Header()
 
@@ -40,32 +31,38 @@ def _whole(read: Callable[[Path, Request], Table]) -> Callable[[Path, Request], 
     return lambda path, request: stream_of(read(path, request))
 
 
-_STREAMED = functools.partial(Format, writes_batches=True)
-_LAS = _STREAMED(las.stream, las.write, las.relabel, colour_range=65535, metadata=las.metadata)
-_ONLY_READ_TEXT = Format(_whole(text.read), metadata=text.metadata, header=text.header)
-_TEXT = dataclasses.replace(
-    _ONLY_READ_TEXT, write=text.write, relabel=text.relabel, can_relabel=text.can_relabel
-)
-
-FORMATS = {
-    ".las": _LAS,
-    ".laz": _LAS,
-    ".ply": _STREAMED(ply.stream, ply.write, ply.relabel, colour_range=255, metadata=ply.metadata),
-    ".pcd": Format(_whole(pcd.read), pcd.write, pcd.relabel, colour_range=255),
-    ".npy": Format(_whole(npy.read), npy.write, npy.relabel, header=npy.header),
-    ".npz": Format(_whole(npz.read), npz.write, npz.relabel, header=npz.header),
-    ".bin": Format(_whole(kitti.read), kitti.write, kitti.relabel),
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".asc", ".xyz", ".xyzn"), _TEXT),
-    ".xyzrgb": dataclasses.replace(_TEXT, colour_range=1),
-    ".e57": Format(e57.stream, metadata=e57.metadata),
-    ".pts": _ONLY_READ_TEXT,
-    ".off": Format(_whole(off.read)),
-    ".obj": Format(_whole(obj.read)),
-    ".stl": Format(_whole(stl.read)),
+_FORMATS = {
+    "las": Format(
+        las.open_stream, las.write, las.relabel, writes_batches=True, metadata=las.read_metadata
+    ),
+    "ply": Format(
+        ply.open_stream, ply.write, ply.relabel, writes_batches=True, metadata=ply.read_metadata
+    ),
+    "pcd": Format(_whole(pcd.read), pcd.write, pcd.relabel),
+    "npy": Format(_whole(npy.read), npy.write, npy.relabel, header=npy.read_header),
+    "npz": Format(
+        _whole(named_arrays.read_archive),
+        named_arrays.write_archive,
+        named_arrays.relabel_archive,
+        header=named_arrays.read_archive_header,
+    ),
+    "kitti": Format(_whole(kitti.read), kitti.write, kitti.relabel),
+    "text": Format(
+        _whole(text.read),
+        text.write,
+        text.relabel,
+        text.can_relabel,
+        metadata=text.read_metadata,
+        header=text.read_header,
+    ),
+    "e57": Format(e57.open_stream, metadata=e57.read_metadata),
+    "off": Format(_whole(meshes.read_off)),
+    "obj": Format(_whole(meshes.read_obj)),
+    "stl": Format(_whole(meshes.read_stl)),
 }
-ARRAY_FOLDER = Format(_whole(array_folder.read), relabel=array_folder.relabel)
+ARRAY_FOLDER = Format(_whole(named_arrays.read_folder), relabel=named_arrays.relabel_folder)
 
-SUFFIXES: tuple[str, ...] = tuple(FORMATS)
+SUFFIXES: tuple[str, ...] = tuple(FILE_TYPES)
 """The suffixes that can be read, in lower case and with their dot."""
 
 
@@ -92,19 +89,19 @@ def is_point_source(path: PathLike) -> bool:
     """
     path = Path(path)
     if path.is_dir():
-        return array_folder.is_scene(path)
-    if path.suffix.lower() not in FORMATS or path.name.startswith("."):
+        return named_arrays.is_scene(path)
+    if not is_point_suffix(path) or path.name.startswith("."):
         return False
     if path.suffix == ".npy":
-        return not array_folder.is_scene(path.parent)
+        return not named_arrays.is_scene(path.parent)
     return not text.is_note(path)
 
 
 def format_of(path: Path) -> Format:
     """The format that the suffix of `path` stands for."""
-    if path.suffix.lower() not in FORMATS:
+    if not is_point_suffix(path):
         raise ValueError(
             f"the suffix {path.suffix!r} is not that of a point file. "
             f"Use one of {', '.join(SUFFIXES)}."
         )
-    return FORMATS[path.suffix.lower()]
+    return _FORMATS[file_type(path).format]

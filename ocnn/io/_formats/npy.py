@@ -9,20 +9,12 @@ from typing import IO
 
 import numpy as np
 
+from ocnn._conventions import XYZ
 from ocnn._support import replacing
-from ocnn.io._core import (
-    XYZ,
-    Fields,
-    Header,
-    LabelStream,
-    Request,
-    Table,
-    column_names,
-    damaged,
-    from_records,
-    named_fields,
-    to_records,
-)
+from ocnn.io._errors import damaged
+from ocnn.io._fields import Fields, from_records, named_fields, row_count, to_records
+from ocnn.io._formats.columns import column_names
+from ocnn.io._tables import Header, LabelStream, Request, Table
 
 LOAD_ERRORS = (
     ValueError,
@@ -41,7 +33,7 @@ def read(path: Path, request: Request) -> Table:
     return Table(named_fields(columns.items()))
 
 
-def header(path: Path) -> Header:
+def read_header(path: Path) -> Header:
     return header_of(load(path))
 
 
@@ -61,7 +53,7 @@ def write(path: Path, table: Table) -> None:
 
 def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     columns = columns_of(load(source), labels.sample.columns)
-    records = to_records(labels.whole(len(next(iter(columns.values())))).set_in(columns))
+    records = to_records(labels.whole(row_count(columns)).set_in(columns))
     with replacing(destination) as stream:
         save(stream, records)
 

@@ -1,30 +1,52 @@
-"""Copies a LAS or LAZ file with new labels, keeping its header and records byte for byte."""
+"""Copies a LAS or LAZ file with new labels, keeping its header and records byte for byte.
+
+In a large LAZ file, only the layer of the classes is compressed again if nothing else changes.
+Waveforms in a file of their own are copied too, since programs find them by the point file's name.
+"""
 
 import bisect
+import contextlib
 import copy
+import filecmp
 import io
+import shutil
 import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ocnn._conventions import XYZ
 from ocnn._support import read_ahead, replacing, require
-from ocnn.io._core import BATCH_POINTS, LabelStream, NewLabels, label_column
-from ocnn.io._formats.las import records
-from ocnn.io._formats.las.checks import blocks, unpack
-from ocnn.io._formats.las.codec import finish_wave_packets, wave_checksum
+from ocnn.io._errors import is_same_file
+from ocnn.io._fields import label_column
+from ocnn.io._formats.las import parallel, structure
 from ocnn.io._formats.las.extra_bytes import HAS_NO_DATA, HAS_RANGE, Descriptor, join_descriptors
+from ocnn.io._formats.las.laz import (
+    finish_wave_packets,
+    has_own_layer,
+    layer_count,
+    layers_of,
+    wave_checksum,
+)
+from ocnn.io._formats.las.laz_filter import CHUNK_POINTS
 from ocnn.io._formats.las.reading import Field, Source, dimension_of, examine, set_extra_bytes
-from ocnn.io._formats.las.reclassifying import can_reclassify, reclassify
-from ocnn.io._formats.las.waveforms import copy_waveforms, external_waveforms
 from ocnn.io._formats.las.writing import check_fit, open_writer
+from ocnn.io._tables import BATCH_POINTS, LabelStream, NewLabels
 
 _INTERNAL_WAVEFORMS, _EXTERNAL_WAVEFORMS = 0b010, 0b100
 _FIRST_EXTENDED_FORMAT = 6
 _DESCRIPTION = slice(22, 54)
 _LARGEST_SIZE = 65535  # Of a point, and of the data of a VLR.
 _EVLR_SIZE = 20  # Where the header of an EVLR has the size of its data.
+
+_LAYERED_FORMATS = (6, 7, 8)
+_STATISTICS = ("point_count", "mins", "maxs", "number_of_points_by_return")
+_SINCE_LAS_1_5 = ("min_gps_time", "max_gps_time")
+
+# LAStools compresses a .wdp file to .wdz.
+_WAVEFORM_SUFFIXES = (".wdp", ".WDP", ".wdz", ".WDZ")
+_POINT_SUFFIXES = (".las", ".LAS", ".laz", ".LAZ")
 
 
 def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
@@ -33,25 +55,25 @@ def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     dimensions = [_declare(one, original, header, descriptors) for one in labels.sample.each()]
     vlrs, evlrs = _records(original, descriptors)
     # laspy leaves room for the records, which replace these blanks once it has finished.
-    header.vlrs[:] = [laspy.VLR("", 0, "", vlr[records.VLR_HEADER.size :]) for vlr in vlrs]
+    header.vlrs[:] = [laspy.VLR("", 0, "", vlr[structure.VLR_HEADER.size :]) for vlr in vlrs]
     with replacing(destination) as stream:
-        if can_reclassify(original, destination, dimensions, labels):
-            writer, checksum = reclassify(stream, header, destination, original, labels), 0
+        if _can_reclassify(original, destination, dimensions, labels):
+            writer, checksum = _reclassify(stream, header, destination, original, labels), 0
         else:
             with open_writer(stream, header, destination, original.header.point_count) as writer:
                 checksum = _write_points(writer, original, dimensions, labels)
-        _write_at(stream, records.ORIGIN.start, original.records.head[records.ORIGIN])
-        _write_at(stream, unpack(stream, records.HEADER_SIZE, "<H")[0], b"".join(vlrs))
+        _write_at(stream, structure.ORIGIN.start, original.records.head[structure.ORIGIN])
+        _write_at(stream, structure.unpack(stream, structure.HEADER_SIZE, "<H")[0], b"".join(vlrs))
         _write_legacy_counts(stream, writer.header)
         has_packets = header.point_format.has_waveform_packet
         if has_packets and writer.header.are_points_compressed:
             finish_wave_packets(stream, writer.header, checksum)
         inside = _append_evlrs(stream, original, evlrs, header.version.minor)
-        beside = external_waveforms(source) if has_packets and not inside else []
+        beside = _external_waveforms(source) if has_packets and not inside else []
         if header.version.minor >= 3:
             _point_to_waveforms(stream, inside, bool(beside))
         stream.flush()  # A full disk shows before the waveforms have their name.
-        copy_waveforms(beside, destination)
+        _copy_waveforms(beside, destination)
 
 
 def _write_points(writer: Any, source: Source, dimensions: list[str], labels: LabelStream) -> int:
@@ -134,14 +156,14 @@ def _for_labels(old: Descriptor, header: Any, field: Field, labels: np.ndarray) 
     return old.without(HAS_RANGE | HAS_NO_DATA if is_a_label else HAS_RANGE)
 
 
-def _is_kept(record: records.Record) -> bool:
+def _is_kept(record: structure.Record) -> bool:
     # A COPC index gives byte offsets into the source, and the writer describes its own compression.
-    return record.user != b"copc" and record.kind != records.LASZIP
+    return record.user != b"copc" and record.kind != structure.LASZIP
 
 
 def _records(
     source: Source, descriptors: list[Descriptor]
-) -> tuple[list[bytes], list[records.Record]]:
+) -> tuple[list[bytes], list[structure.Record]]:
     """Each VLR of the copy with its header, and the source's EVLRs that the copy keeps."""
     found = source.records
     vlrs = {r: found.head[r.start : r.end] for r in found.vlrs if _is_kept(r)}
@@ -156,50 +178,122 @@ def _records(
             "it has too many extra bytes to describe them together with the labels. "
             "Put the labels in 'classification' and add no other field, or write the copy as PLY."
         )
-    new = bytearray(records.VLR_HEADER.pack(*records.EXTRA_BYTES, len(data)) + data)
+    new = bytearray(structure.VLR_HEADER.pack(*structure.EXTRA_BYTES, len(data)) + data)
     kinds = [record.kind for record in vlrs]
-    place = [*kinds, records.EXTRA_BYTES].index(records.EXTRA_BYTES)
+    place = [*kinds, structure.EXTRA_BYTES].index(structure.EXTRA_BYTES)
     if place < len(vlrs):
         new[_DESCRIPTION] = [*vlrs.values()][place][_DESCRIPTION]
-    others = [vlr for record, vlr in vlrs.items() if record.kind != records.EXTRA_BYTES]
+    others = [vlr for record, vlr in vlrs.items() if record.kind != structure.EXTRA_BYTES]
     others.insert(place, bytes(new))
-    return others, [record for record in evlrs if record.kind != records.EXTRA_BYTES]
+    return others, [record for record in evlrs if record.kind != structure.EXTRA_BYTES]
 
 
 def _append_evlrs(
-    stream: BinaryIO, source: Source, evlrs: list[records.Record], minor_version: int
+    stream: BinaryIO, source: Source, evlrs: list[structure.Record], minor_version: int
 ) -> int:
     """Copies the records that follow the points, and returns where waveforms start, or else 0."""
     first, waveforms = stream.seek(0, io.SEEK_END), 0
     for record in evlrs:
         start = stream.seek(0, io.SEEK_END)
         with source.path.open("rb") as original:
-            stream.writelines(blocks(original, record.start, record.end))
+            stream.writelines(structure.blocks(original, record.start, record.end))
         if record.is_waveforms:
             waveforms = start
             if minor_version >= 4:  # Its size leads to the next EVLR, and may have been wrong.
                 _write_at(stream, start + _EVLR_SIZE, struct.pack("<Q", record.end - record.body))
     if minor_version >= 4 and evlrs:
-        _write_at(stream, records.EVLR_START, struct.pack("<QI", first, len(evlrs)))
+        _write_at(stream, structure.EVLR_START, struct.pack("<QI", first, len(evlrs)))
     return waveforms
 
 
 def _point_to_waveforms(stream: BinaryIO, start: int, are_external: bool) -> None:
     """Makes the header say where the copy has waveforms, if it has any."""
-    (flags,) = unpack(stream, records.GLOBAL_ENCODING, "<B")
+    (flags,) = structure.unpack(stream, structure.GLOBAL_ENCODING, "<B")
     flags &= ~(_INTERNAL_WAVEFORMS | _EXTERNAL_WAVEFORMS)
     flags |= _INTERNAL_WAVEFORMS if start else _EXTERNAL_WAVEFORMS if are_external else 0
-    _write_at(stream, records.GLOBAL_ENCODING, bytes([flags]))
-    _write_at(stream, records.WAVEFORM_START, struct.pack("<Q", start))
+    _write_at(stream, structure.GLOBAL_ENCODING, bytes([flags]))
+    _write_at(stream, structure.WAVEFORM_START, struct.pack("<Q", start))
 
 
 def _write_legacy_counts(stream: BinaryIO, header: Any) -> None:
     """Fills in the 32-bit counts of older programs, where LAS 1.4 has them. laspy leaves 0."""
     if header.point_count < 2**32 and header.point_format.id < _FIRST_EXTENDED_FORMAT:
         counts = [header.point_count, *header.number_of_points_by_return[:5]]
-        _write_at(stream, records.LEGACY_COUNTS, struct.pack("<6I", *counts))
+        _write_at(stream, structure.LEGACY_COUNTS, struct.pack("<6I", *counts))
 
 
 def _write_at(stream: BinaryIO, offset: int, data: bytes) -> None:
     stream.seek(offset)
     stream.write(data)
+
+
+def _can_reclassify(
+    source: Source, destination: Path, dimensions: list[str], labels: LabelStream
+) -> bool:
+    """The coordinates must have been read before, since damage to them would not show here."""
+    header, chunks = source.header, source.chunks
+    follows = header.offset_to_point_data + 8 + np.cumsum([0, *(c.size or 0 for c in chunks)])
+    return (
+        dimensions == ["classification"]
+        and destination.suffix.lower() == ".laz"
+        and header.point_format.id in _LAYERED_FORMATS
+        and parallel.pays_for(header.point_count)
+        and source.bounds is not None
+        and labels.sound_fields >= {*XYZ}
+        and bool(chunks)
+        and [chunk.offset for chunk in chunks] == follows[:-1].tolist()
+        and all(chunk.points == CHUNK_POINTS for chunk in chunks[:-1])
+        and chunks[-1].points <= CHUNK_POINTS
+    )
+
+
+def _reclassify(
+    stream: BinaryIO, header: Any, destination: Path, source: Source, labels: LabelStream
+) -> Any:
+    """Writes the header and the points, and returns laspy's writer, which is closed."""
+    count, start = source.header.point_count, source.header.offset_to_point_data
+    sound = (source.fields[name].dimension for name in labels.sound_fields)
+    # Layers that nobody has read yet are decoded all the same, so that damage is not passed on.
+    layers = layers_of(None) & ~layers_of(filter(has_own_layer, sound))
+    points = {"path": str(source.path), "start": start, "count": count, "layers": layers}
+    points |= {
+        "layer_count": layer_count(source.description),
+        "old_record": source.description.hex(),
+    }
+    with open_writer(stream, header, destination, count, "reclassify", **points) as writer:
+        for first in range(0, count, BATCH_POINTS):
+            new = labels.take(min(BATCH_POINTS, count - first), count)
+            check_fit(header.point_format, "classification", new.labels, new.field)
+            writer.point_writer.compressor.compress_many(new.labels.astype(np.uint8))
+        labels.finish()
+        for name in (*_STATISTICS, *_SINCE_LAS_1_5 * (header.version.minor >= 5)):
+            setattr(writer.header, name, getattr(source.header, name))
+    return writer
+
+
+def _external_waveforms(path: Path) -> list[Path]:
+    """The files of waveforms that belong to the point file `path`."""
+    found: dict[str, Path] = {}
+    for suffix in _WAVEFORM_SUFFIXES:
+        if path.with_suffix(suffix).is_file():  # Some file systems show it under both spellings.
+            found.setdefault(suffix.lower(), path.with_suffix(suffix))
+    return list(found.values())
+
+
+def _copy_waveforms(files: list[Path], destination: Path) -> None:
+    """Copies `files` to the name of `destination`, which must not have been replaced yet."""
+    namesakes = [file for s in _POINT_SUFFIXES if (file := destination.with_suffix(s)).exists()]
+    is_only_owner = namesakes and all(is_same_file(file, destination) for file in namesakes)
+    with contextlib.ExitStack() as drafts:
+        for file in files:
+            target = destination.with_suffix(file.suffix)
+            if target.exists():
+                if is_same_file(file, target) or filecmp.cmp(file, target, shallow=False):
+                    continue
+                if not is_only_owner:
+                    raise ValueError(
+                        f"the copy of its waveforms would replace {target}, which holds others. "
+                        "Move that file, or give the copy another name."
+                    )
+            with file.open("rb") as stream:
+                shutil.copyfileobj(stream, drafts.enter_context(replacing(target)))

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from ocnn.io._core import damaged
+from ocnn.io._errors import damaged
 
 DESCRIPTOR_BYTES = 192
 HAS_NO_DATA = 0b001

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from ocnn._support import require, writing
 from ocnn.io._formats.las import laz_filter
-from ocnn.io._formats.las.checks import undecodable
+from ocnn.io._formats.las.structure import undecodable
 
 FEWEST_POINTS = 200_000
 """Below this, starting a process takes about as long as it saves."""

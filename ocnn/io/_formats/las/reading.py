@@ -12,29 +12,32 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ocnn._support import read_ahead, require
-from ocnn.io._core import (
-    Fields,
-    Request,
-    Selection,
-    Stream,
-    canonical_names,
-    damaged,
-    exceeds_float64,
-)
+from ocnn.io._errors import damaged
+from ocnn.io._fields import Fields, canonical_names, exceeds_float64
 from ocnn.io._formats.las import parallel
-from ocnn.io._formats.las.checks import check_header, check_points, decoding, undecodable
-from ocnn.io._formats.las.chunks import Chunk, check_chunks, is_intact
-from ocnn.io._formats.las.codec import check_version_4, for_lazrs, layers_of
 from ocnn.io._formats.las.extra_bytes import Descriptor, describe
-from ocnn.io._formats.las.records import (
+from ocnn.io._formats.las.laz import (
+    Chunk,
+    check_chunks,
+    check_version_4,
+    for_lazrs,
+    is_intact,
+    layers_of,
+)
+from ocnn.io._formats.las.structure import (
     COUNTS,
     LASZIP,
     LEGACY_COUNTS,
     ORIGIN,
     POINT_FORMAT,
     Records,
+    check_header,
+    check_points,
+    decoding,
     find_records,
+    undecodable,
 )
+from ocnn.io._tables import Request, Selection, Stream
 
 _COMPRESSED = 0x80
 _CHECKED_STEP = 16
@@ -69,9 +72,8 @@ class Source:
     def bounds(self) -> np.ndarray | None:
         """Those of the header, unless the program that wrote it has left them unset."""
         ends = np.array([self.header.mins, self.header.maxs])
-        return (
-            ends if np.isfinite(ends).all() and ends.any() and (ends[0] <= ends[1]).all() else None
-        )
+        are_set = np.isfinite(ends).all() and ends.any() and (ends[0] <= ends[1]).all()
+        return ends if are_set else None
 
     def batches(self, size: int, dimensions: list[str] | None = None) -> Iterator[Any]:
         """laspy's records, at least one. Only the `dimensions` that are named need be right."""
@@ -143,7 +145,7 @@ class Source:
                 raise undecodable("they leave the bounds of the header", end - chunk.points, end)
 
 
-def stream(path: Path, request: Request) -> Stream:
+def open_stream(path: Path, request: Request) -> Stream:
     source = examine(path)
     count, batches = source.header.point_count, functools.partial(_batches, source)
     return Stream(list(source.fields), count, batches, bounds=source.bounds if count else None)

@@ -8,11 +8,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ocnn._conventions import XYZ
 from ocnn._support import replacing, require
-from ocnn.io._core import BATCH_POINTS, XYZ, Fields, Table, fits, storable, warn
+from ocnn.io._errors import warn
+from ocnn.io._fields import Fields, fits, storable
 from ocnn.io._formats.las import parallel
 from ocnn.io._formats.las.extra_bytes import Descriptor, join_descriptors
-from ocnn.io._formats.las.records import EXTRA_BYTES
+from ocnn.io._formats.las.structure import EXTRA_BYTES
+from ocnn.io._tables import BATCH_POINTS, Table
 
 _NAME_BYTES = 32
 _MOST_EXTRA_FIELDS = 341  # Their descriptors have to fit one VLR.
@@ -34,10 +37,10 @@ def write(path: Path, table: Table) -> None:
         for rows in batches:
             for start in range(0, len(rows["x"]), BATCH_POINTS):
                 columns = (values[start : start + BATCH_POINTS] for values in rows.values())
-                writer.write_points(_records(dict(zip(fields, columns, strict=True)), header))
+                writer.write_points(_points(dict(zip(fields, columns, strict=True)), header))
 
 
-def _records(fields: Fields, header: Any) -> Any:
+def _points(fields: Fields, header: Any) -> Any:
     count = len(fields["x"])
     batch = require("laspy", "io").ScaleAwarePointRecord.zeros(count, header=header)
     batch["return_number"] = batch["number_of_returns"] = np.ones(count, np.uint8)

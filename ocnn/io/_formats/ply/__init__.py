@@ -1,6 +1,3 @@
 """PLY: ASCII, and binary in either byte order."""
 
-from ocnn.io._formats.ply.reading import metadata, stream
-from ocnn.io._formats.ply.writing import relabel, write
-
-__all__ = ["metadata", "relabel", "stream", "write"]
+from ocnn.io._formats.ply.points import open_stream, read_metadata, relabel, write

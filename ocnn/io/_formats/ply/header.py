@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ocnn.io._core import XYZ, ascii_compatible, canonical, damaged, excerpt, parse_count
+from ocnn._conventions import XYZ, canonical
+from ocnn.io._errors import damaged, excerpt
+from ocnn.io._formats.lines import ascii_compatible, parse_count
 
 _TYPE_NAMES = {
     "i1": "char",

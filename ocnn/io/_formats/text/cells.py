@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator
 from pathlib import Path
 
-from ocnn.io._core import WINDOWS_NAN
+from ocnn.io._formats.lines import WINDOWS_NAN
 
 BLANKS = " "
 """As a separator: any run of white space."""

@@ -7,7 +7,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ocnn.io._core import XYZ, canonical, canonical_names, encoding_of, excerpt
+from ocnn._conventions import XYZ, canonical
+from ocnn.io._errors import excerpt
+from ocnn.io._fields import canonical_names
+from ocnn.io._formats.lines import encoding_of
 from ocnn.io._formats.text.cells import (
     BLANKS,
     comment_text,
@@ -45,7 +48,7 @@ class NoRowsError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Header:
+class HeaderLine:
     """The line that names the columns."""
 
     number: int
@@ -69,7 +72,7 @@ class Layout:
     """The columns that mostly hold numbers."""
     first_row: int
     """The number of the first line with a point."""
-    header: Header | None
+    header: HeaderLine | None
     count: int | None
     """The number of points, if a line above them holds a lone whole number."""
     above: list[tuple[int, str]]
@@ -147,19 +150,18 @@ def _empty_table(
     for (number, line), separator in itertools.product(lines[-1:], _SEPARATORS):
         names = _names(comment_text(line) or line, separator)
         if {*map(canonical, names)} >= {*XYZ} and len(sample) < _SAMPLE_LINES:
-            header = Header(number, line, _distinct(number, names), separator)
-            columns = list(range(len(names)))
+            header = HeaderLine(number, line, _distinct(number, names), separator)
             return Layout(
-                encoding,
-                separator,
-                ".",
-                False,
-                len(names),
-                columns,
-                number + 1,
-                header,
-                None,
-                lines,
+                encoding=encoding,
+                separator=separator,
+                decimal=".",
+                grouped=False,
+                width=len(names),
+                numeric=list(range(len(names))),
+                first_row=number + 1,
+                header=header,
+                count=None,
+                above=lines,
             )
     last = f"; line {sample[-1][0]} is {excerpt(sample[-1][1])}" if sample else ""
     words = {canonical(word) for _, line in lines[:1] for word in re.findall(r"\w+", line)}
@@ -294,7 +296,7 @@ def _is_point(row: list[str], numeric: list[int], width: int) -> bool:
     return bool(hits) and all(_is_number(value) for value in row if value) and not is_count(row)
 
 
-def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> Header | None:
+def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> HeaderLine | None:
     """The nearest line that names x, y and z, or else one that has a name for each column."""
     unknown = None
     for (number, line), mark in itertools.product(reversed(above), (separator, *_SEPARATORS)):
@@ -303,7 +305,7 @@ def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> He
         words = {canonical(name) for name in names}
         if words >= {*XYZ}:
             if len(names) == width or (len(names) > width and mark == separator != BLANKS):
-                return Header(number, line, _distinct(number, names), mark)
+                return HeaderLine(number, line, _distinct(number, names), mark)
             if comment is None and (number == above[-1][0] or len(words - {""}) == 3):
                 raise ValueError(
                     f"line {number} names {len(names)} columns, but the rows have {width} values. "
@@ -312,7 +314,7 @@ def _find_header(above: list[tuple[int, str]], separator: str, width: int) -> He
         elif len(names) == width and mark == separator and unknown is None:
             is_delimited = comment is None and separator != BLANKS and all(names[1:])
             if is_delimited or len(words & _COORDINATE_WORDS) >= 2:
-                unknown = Header(number, line, names, mark)
+                unknown = HeaderLine(number, line, names, mark)
     return unknown
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ocnn.io._core import NAME_THE_COLUMNS, exact_integers, exceeds_float64, excerpt, from_records
+from ocnn.io._errors import NAME_THE_COLUMNS, excerpt
+from ocnn.io._fields import exact_integers, exceeds_float64, from_records
 from ocnn.io._formats.text.cells import (
     BLANKS,
     comment_text,
@@ -179,11 +180,11 @@ def _parse_cells(
                 column.append(parsed)
             elif i in coordinates:
                 may_be_id = layout.header is None and layout.width > 3 and i == coordinates[0]
+                advice = f" If that column holds point numbers, {NAME_THE_COLUMNS}."
                 raise ValueError(
                     f"line {number} has {excerpt(value)} in column {i + 1}, where a coordinate "
                     f"such as -12{layout.decimal}5 belongs. Correct it, or delete the line."
-                    + may_be_id
-                    * f" If that column holds point numbers, {NAME_THE_COLUMNS}."
+                    + (advice if may_be_id else "")
                 )
             elif is_missing(value):
                 column.append(math.nan)

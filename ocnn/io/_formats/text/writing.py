@@ -10,26 +10,16 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ocnn._conventions import NORMALS, XYZ, canonical, file_type
 from ocnn._support import replacing
-from ocnn.io._core import (
-    NORMALS,
-    XYZ,
-    Fields,
-    LabelStream,
-    NewLabels,
-    Table,
-    canonical,
-    canonical_names,
-    check_no_old_labels,
-    fits,
-    is_same_file,
-    storable,
-)
-from ocnn.io._formats.text import label_file
+from ocnn.io._errors import is_same_file
+from ocnn.io._fields import Fields, canonical_names, fits, storable
+from ocnn.io._formats import label_files
 from ocnn.io._formats.text.cells import BLANKS, byte_order_mark, numbered_lines, split
 from ocnn.io._formats.text.layout import Layout, detect_layout
-from ocnn.io._formats.text.reading import CONVENTIONS, read_columns
+from ocnn.io._formats.text.reading import IMPLIED_COLUMNS, read_columns
 from ocnn.io._formats.text.rows import is_header, point_cells
+from ocnn.io._tables import LabelStream, NewLabels, Table
 
 _BATCH_ROWS = 20_000
 # The separators that each suffix allows. New files get the first.
@@ -45,7 +35,7 @@ def write(path: Path, table: Table) -> None:
     """Prints enough digits for each value to be read back unchanged."""
     fields = _in_suffix_order(path, table.fields)
     if "label" not in fields:
-        check_no_old_labels(label_file.find(path))
+        label_files.check_none_beside(path)
     separator = _separators(path)[0]
     columns = [_printable(name, values, separator) for name, values in fields.items()]
     with replacing(path) as stream:
@@ -62,7 +52,8 @@ def can_relabel(source: Path, destination: Path) -> bool:
     """Whether the source's lines, kept as they are, suit the destination's suffix."""
     suffix = destination.suffix.lower()
     return suffix == source.suffix.lower() or (
-        (suffix, 6) not in CONVENTIONS
+        file_type(source) == file_type(destination)
+        and (suffix, 6) not in IMPLIED_COLUMNS
         and detect_layout(source).separator in _separators(destination)
     )
 
@@ -74,12 +65,12 @@ def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
     new = labels.whole(len(body.columns[0]))
     side_labels = None
     if "label" not in canonical_names(names):
-        side_file = label_file.find(source)
+        side_file = label_files.find(source)
         is_label = canonical(new.field) == "label"
         if side_file is None and not is_label:
-            check_no_old_labels(label_file.find(destination))
-        elif side_file and not is_same_file(side_file, label_file.path_for(destination)):
-            side_labels = new.labels if is_label else label_file.read(side_file, len(new.labels))
+            label_files.check_none_beside(destination)
+        elif side_file and not is_same_file(side_file, label_files.path_for(destination)):
+            side_labels = new.labels if is_label else label_files.read(side_file, len(new.labels))
     in_table = [one for one in new.each() if one.labels is not side_labels]
     with replacing(destination) as stream:
         if in_table:
@@ -89,7 +80,7 @@ def relabel(source: Path, destination: Path, labels: LabelStream) -> None:
                 shutil.copyfileobj(original, stream)
         if side_labels is not None:
             stream.flush()  # A full disk then stops the copy before either file is replaced.
-            label_file.write(label_file.path_for(destination), side_labels)
+            label_files.write(label_files.path_for(destination), side_labels)
 
 
 def _copy_with_columns(
@@ -122,7 +113,7 @@ def _separators(path: Path) -> tuple[str, ...]:
 
 def _in_suffix_order(path: Path, fields: Fields) -> Fields:
     """Puts x, y and z first, and then the columns that .xyzn and .xyzrgb promise."""
-    promised = CONVENTIONS.get((path.suffix.lower(), 6), ())
+    promised = IMPLIED_COLUMNS.get((path.suffix.lower(), 6), ())
     if missing := [name for name in promised if name not in fields]:
         raise ValueError(
             f"the suffix {path.suffix} promises {', '.join(missing)}, which the points lack. "

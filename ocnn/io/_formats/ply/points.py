@@ -1,24 +1,66 @@
-"""Writes a new PLY file, or a copy of one with labels."""
+"""Reads the points and faces of a PLY file, and writes a new file or a copy with labels."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ocnn._support import replacing
-from ocnn.io._core import (
+from ocnn.io._errors import warn
+from ocnn.io._fields import Fields, canonical_names, label_column, storable, to_records
+from ocnn.io._formats.ply.body import AsciiRows, BinaryRows, split_body
+from ocnn.io._formats.ply.header import (
+    Header,
+    declaration,
+    load,
+    parse_header,
+    stated_system,
+    system_comments,
+)
+from ocnn.io._metadata import Metadata, of_system
+from ocnn.io._surface import triangulate
+from ocnn.io._tables import (
     BATCH_POINTS,
     LabelStream,
     NewLabels,
+    Request,
+    Selection,
+    Stream,
     Table,
-    label_column,
-    storable,
-    to_records,
+    joined,
+    stream_of,
 )
-from ocnn.io._formats.ply.ascii import AsciiRows
-from ocnn.io._formats.ply.binary import BinaryRows
-from ocnn.io._formats.ply.header import Header, declaration, load, parse_header, system_comments
-from ocnn.io._formats.ply.reading import split_body
+
+
+def open_stream(path: Path, request: Request) -> Stream:
+    data, header = load(path)
+    vertices = header.vertices()
+    parts = split_body(data, header, only_points=not request.triangles)
+    rows = next(part for part in parts if part.element is vertices)
+    scalars = {i: item.name for i, item in enumerate(vertices.properties) if not item.is_list}
+    positions = dict(zip(canonical_names(list(scalars.values())), scalars, strict=True))
+
+    def batches(selection: Selection) -> Iterator[Fields]:
+        for block in rows.blocks(path, selection.size):
+            yield {name: np.array(block.scalars(positions[name])) for name in selection.names}
+
+    meshes = [part for part in parts if request.triangles and part.element.corners is not None]
+    if not (header.is_ascii or vertices.has_lists or meshes):
+        return Stream(list(positions), vertices.count, batches)
+    table = Table(joined(batches(Selection(list(positions), max(vertices.count, 1)))))
+    if lists := ", ".join(item.name for item in vertices.properties if item.is_list):
+        message = f"the lists of its points ({lists}) are left out. A copy as PLY keeps them."
+        table.left_out = functools.partial(warn, path, message)
+    for part in meshes:
+        assert part.element.corners is not None
+        table.triangles = triangulate(*part.lists(part.element.corners), vertices.count)
+    return stream_of(table)
+
+
+def read_metadata(path: Path, request: Request) -> Metadata:
+    return of_system(wkt) if (wkt := stated_system(path)) else Metadata()
 
 
 def write(path: Path, table: Table) -> None:

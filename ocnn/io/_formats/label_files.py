@@ -1,4 +1,7 @@
-"""The `.labels` file beside a table, as Semantic3D has it: one whole number on each line."""
+"""Labels in a file of their own, beside the points.
+
+Semantic3D's `.labels` file has one whole number on each line. `kitti` has the binary `.label`.
+"""
 
 import re
 from pathlib import Path
@@ -7,7 +10,9 @@ import numpy as np
 
 from ocnn._conventions import label_places
 from ocnn._support import replacing
-from ocnn.io._core import Lines, encoding_of, excerpt, fits, naming_errors
+from ocnn.io._errors import excerpt, naming_errors
+from ocnn.io._fields import fits
+from ocnn.io._formats.lines import Lines, encoding_of
 
 _BATCH_SIZE = 1 << 20
 _LABEL = re.compile(rb"\s*[-+]?\d{1,18}(\.0*)?\s*")
@@ -17,8 +22,26 @@ def path_for(table: Path) -> Path:
     return table.with_suffix(".labels")
 
 
-def find(table: Path) -> Path | None:
-    return next((place for place in label_places(table) if place.is_file()), None)
+def find(points: Path) -> Path | None:
+    return next((place for place in label_places(points) if place.is_file()), None)
+
+
+def check_none_beside(points: Path) -> None:
+    """Refuses to write unlabelled points where they would be read with an existing label file."""
+    if (label_file := find(points)) is not None:
+        raise ValueError(
+            f"the new points would be read with the old labels in {label_file}. "
+            "Delete or move that file first, or write somewhere else."
+        )
+
+
+def check_count(path: Path, labels: float, points: int) -> None:
+    """Refuses a file without a label for each point. A binary one may end within a label."""
+    if labels != points:
+        raise ValueError(
+            f"it has {points:,} points, but {path} has {labels:,.10g} labels. "
+            "Check that the two files belong together, and that both are whole."
+        )
 
 
 def read(path: Path, count: int) -> np.ndarray:
@@ -31,11 +54,7 @@ def read(path: Path, count: int) -> np.ndarray:
             batches.append(_parse(Lines.split(text.encode(), first_line)))
             first_line += len(lines)
     labels = np.concatenate(batches)
-    if len(labels) != count:
-        raise ValueError(
-            f"it has {count:,} points, but {path} has {len(labels):,} labels. "
-            "Check that the two files belong together, and that both are whole."
-        )
+    check_count(path, len(labels), count)
     return labels
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ocnn._conventions import NORMALS, XYZ
-from ocnn.io._core.errors import damaged
-from ocnn.io._core.table import Fields, Table
+from ocnn.io._errors import damaged
+from ocnn.io._fields import Fields
+from ocnn.io._tables import Table
 
 
 def triangulate(lengths: np.ndarray, corners: np.ndarray, vertices: int) -> np.ndarray:

@@ -73,12 +73,3 @@ def check_distinct(source: Path, destination: Path) -> None:
         raise ValueError(
             f"writing {destination} would replace the input {source.name}. Write somewhere else."
         )
-
-
-def check_no_old_labels(label_file: Path | None) -> None:
-    """Refuses to write unlabelled points where they would be read with an existing label file."""
-    if label_file is not None:
-        raise ValueError(
-            f"the new points would be read with the old labels in {label_file}. "
-            "Delete or move that file first, or write somewhere else."
-        )

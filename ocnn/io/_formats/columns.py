@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ocnn._conventions import NORMALS, RGB, XYZ
-from ocnn.io._core.errors import NAME_THE_COLUMNS
-from ocnn.io._core.table import fits
+from ocnn.io._errors import NAME_THE_COLUMNS
+from ocnn.io._fields import fits
 
 
 def column_names(columns: Sequence[np.ndarray], given: Sequence[str] | None) -> list[str]:

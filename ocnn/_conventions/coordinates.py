@@ -1,14 +1,12 @@
-"""Units of length, and the scales on which files store intensities."""
+"""The coordinates in a point file: their units, their extent, and the rows that are no points."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-Limits = tuple[float, float]
-
-LAS_INTENSITY: Limits = (0.0, 65535.0)
 # The first name of each is the one that is shown. The others are in lower case, without gaps.
 _UNITS = {
     1.0: ("metre", "m", "meter"),
@@ -24,8 +22,11 @@ _UNITS = {
 }
 # The two feet differ by two parts in a million, which no network notices.
 _SAME_LENGTH = 1e-5
-# Many programs state each scan's own extremes as its limits, which differ by less than this.
-_OTHER_SCALE = 8
+
+# Programs that cannot write NaN mark a missing value with the largest float32, 3.4e38.
+HUGE = 1e30
+# A site's own grid may start at one of its corners, but not this far from all of its points.
+_MAP_DISTANCE, _MAP_EXTENTS = 500, 2
 
 
 def _plain(name: str) -> str:
@@ -68,23 +69,36 @@ def is_same_length(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=_SAME_LENGTH)
 
 
-def are_one_scale(stated: Sequence[Limits]) -> bool:
-    """Whether the scans of a file, which state these limits, can be of the same sensor."""
-    widths = [high - low for low, high in stated]
-    return not widths or max(widths) <= _OTHER_SCALE * min(widths)
+class Extent(NamedTuple):
+    """Where the points of a file lie."""
+
+    rows: int
+    bounds: np.ndarray
+    """The (2, 3) least and greatest coordinates, which are NaN without a point."""
+    is_on_a_map: bool
+    """If so, its records of 0, 0, 0 are shots without an echo, and are not within `bounds`."""
+
+    @classmethod
+    def of(cls, batches: Iterable[Mapping[str, np.ndarray]]) -> "Extent":
+        rows, has_zeros, ends = 0, False, []
+        for batch in batches:
+            with np.errstate(over="ignore", invalid="ignore"):
+                xyz = np.stack([batch[axis] for axis in "xyz"], dtype=np.float64)
+            is_zero = ~xyz.any(0)
+            rows, has_zeros = rows + xyz.shape[1], has_zeros or bool(is_zero.any())
+            is_point = (abs(xyz) < HUGE).all(0) & ~is_zero
+            if is_point.any():
+                xyz = xyz if is_point.all() else xyz[:, is_point]
+                ends += [xyz.min(1), xyz.max(1)]
+        is_mapped = is_on_a_map(np.reshape(ends, (-1, 3))[:, :2])
+        ends = ends + [np.zeros(3)] * (has_zeros and not is_mapped) or [np.full(3, np.nan)]
+        return cls(rows, np.array([np.min(ends, 0), np.max(ends, 0)]), is_mapped)
 
 
-def intensity_scale(values: np.ndarray, stated: Sequence[Limits]) -> Limits:
-    """The values that mean what 0 and 65535 mean in LAS.
-
-    Whole numbers that LAS could hold are a sensor's counts, which programs pass on unchanged.
-    """
-    values = values[np.isfinite(values)]
-    ends = np.ravel(stated) if stated else values
-    low, high = (float(ends.min()), float(ends.max())) if len(ends) else LAS_INTENSITY
-    is_whole = bool((values == values.round()).all())
-    if low >= 0 and high <= 1 and (stated or not is_whole):
-        return 0.0, 1.0
-    if low == high or (is_whole and low >= 0 and high <= LAS_INTENSITY[1]):
-        return LAS_INTENSITY
-    return low, high
+def is_on_a_map(plan: np.ndarray) -> bool:
+    """Whether these (N, 2) places lie far from the origin, for their extent."""
+    if not len(plan):
+        return False
+    low, high = plan.min(0), plan.max(0)
+    distance = np.maximum(low, -high).max()
+    return bool(distance > max(_MAP_DISTANCE, _MAP_EXTENTS * (high - low).max()))

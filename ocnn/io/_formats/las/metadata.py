@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ocnn._support import require
-from ocnn.io._core import GEOCENTRIC, IN_DEGREES, Metadata, Request, of_system
-from ocnn.io._formats.las.checks import check_header
-from ocnn.io._formats.las.records import GLOBAL_ENCODING, find_records
+from ocnn.io._formats.las.structure import GLOBAL_ENCODING, check_header, find_records
+from ocnn.io._metadata import GEOCENTRIC, IN_DEGREES, Metadata, of_system
+from ocnn.io._tables import Request
 
 _PROJECTION = b"LASF_Projection"
 _WKT, _KEYS, _DOUBLES = 2112, 34735, 34736
@@ -21,7 +21,7 @@ _VERTICAL_SYSTEM, _VERTICAL_UNIT = 4096, 4099
 _PROJECTED_MODEL, _MODEL_FAULTS = 1, {2: IN_DEGREES, 3: GEOCENTRIC}
 
 
-def metadata(path: Path, request: Request) -> Metadata:
+def read_metadata(path: Path, request: Request) -> Metadata:
     found: dict[int, bytes] = {}
     with path.open("rb") as stream:
         check_header(stream)
