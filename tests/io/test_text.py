@@ -37,7 +37,7 @@ VARIANTS = {
     "CR": CLEAN.replace("\n", "\r"),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "big-endian UTF-16": f"\N{BYTE ORDER MARK}{CLEAN}".encode("utf-16-be"),
     "code page": f"Relevé d'été\n{CLEAN}".encode("cp1252"),
     "another code page": f"点群データ\n{CLEAN}".encode("shift_jis"),
     "code page after a BOM": CLEAN.encode("utf-8-sig") + "# été\n".encode("cp1252"),
@@ -95,9 +95,11 @@ def test_a_table_reads_as_people_save_it_and_takes_labels(file, tmp_path, varian
         ("4\n" + SPACED, "promises 4 points, not 3"),
         ("a,b,c\n", "no rows of three or more numbers"),
         (CLEAN + '"7,8,9\n', "line 5 opens a quote"),
+        (CLEAN.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (CLEAN.encode("utf-16-be"), "UTF-16 without a byte-order mark"),
         ("1 " * 40_000, "line 1 is over"),
     ],
-    ids=lambda value: value[-20:],
+    ids=lambda value: str(value)[-20:],
 )
 def test_an_unclear_table_is_refused(file, content, cause):
     with pytest.raises(ValueError, match=rf"a\.csv: .*{cause}"):
@@ -231,6 +233,11 @@ def test_cells_of_text_are_decoded_and_unquoted(file, encoding):
         'a, "b"',
         "#3",
     ]
+
+
+def test_a_short_table_in_a_code_page_is_not_taken_for_utf_16(file):
+    path = file("a.txt", "6, -2, -8\r\n# m²\n".encode("cp1252"))
+    assert read_points(path).points.tolist() == [[6, -2, -8]]
 
 
 def test_a_name_that_joins_quoted_names_is_quoted(file, tmp_path):

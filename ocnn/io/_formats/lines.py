@@ -13,9 +13,10 @@ from ocnn._conventions import XYZ, canonical
 from ocnn.io._errors import damaged, excerpt
 from ocnn.io._fields import exact_integers, exceeds_float64, fits
 
+# These two need a byte-order mark. Without one, a short table in a code page may pass for them.
+_WIDE = ["utf_16", "utf_32"]
 # Latin-1 accepts any bytes, so the numbers in a file of some other code page can still be read.
-_ASCII_COMPATIBLE = ["ascii", "utf_8", "cp1252", "latin_1"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS = ["ascii", "utf_8", *_WIDE, "cp1252", "latin_1"]
 
 WINDOWS_NAN = re.compile(r"(?i)[-+]?(?:1[.,]#(?:IND|QNAN|SNAN)0*|nan\(\w*\))")
 """How programs built with Microsoft's C library print NaN."""
@@ -27,8 +28,7 @@ def encoding_of(data: bytes) -> str:
     """The name of a codec that decodes all of `data`."""
     match = charset_normalizer.from_bytes(
         data,
-        # A digit in UTF-16 or UTF-32 always has a zero byte.
-        cp_isolation=_ASCII_COMPATIBLE + _WIDE * (b"\0" in data),
+        cp_isolation=_ENCODINGS,
         # A table is mostly digits and punctuation, which the default limit rejects as noise.
         threshold=math.inf,
         preemptive_behaviour=False,
@@ -90,7 +90,7 @@ class Lines:
         """The numbers in one line. A comma is a decimal mark, as some locales print it."""
         text = self.texts[row].replace(b",", b".")
         if b"#" in text or b"(" in text:
-            text = WINDOWS_NAN.sub("nan", text.decode("latin-1")).encode("latin-1")
+            text = re.sub(WINDOWS_NAN.pattern.encode(), b"nan", text)
         try:
             return [float(word) for word in text.split()]
         except ValueError:

@@ -190,9 +190,9 @@ def split_body(
     data: bytes, header: Header, *, only_points: bool = False
 ) -> list[AsciiRows] | list[BinaryRows]:
     """The rows of each element, whose values are decoded only on demand."""
-    return (
-        _split_ascii(data, header) if header.is_ascii else _split_binary(data, header, only_points)
-    )
+    if header.is_ascii:
+        return _split_ascii(data, header)
+    return _split_binary(data, header, only_points)
 
 
 def _split_ascii(data: bytes, header: Header) -> list[AsciiRows]:

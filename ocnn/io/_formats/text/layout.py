@@ -100,7 +100,10 @@ def layout_in(path: Path, encoding: str) -> Layout:
     with path.open(encoding=encoding, errors="replace") as stream:
         start = stream.read(1024)
     if start.rstrip("\0").count("\0") > len(start) / 50:
-        raise ValueError("it is not text. Check its suffix, or save it as CSV.")
+        raise ValueError(
+            "it is not text, or is UTF-16 without a byte-order mark. "
+            "Check its suffix, or save it as CSV in UTF-8."
+        )
     sample, comments = _sample(path, encoding)
     separator, rows = _best_separator(sample, _SEPARATORS)
     if not rows:  # Every row may start with a name such as "#1", and look like a comment.
