@@ -209,8 +209,8 @@ class Copier:
             noise = had[kinds.kept & kinds.noise(labeller.config)].tolist()
             if named := set(noise) & set(labeller.only_from):
                 raise ValueError(
-                    f"{reader.path}: --only-from has {min(named)}, which is noise in LAS and is not "
-                    "given to the network. Add --relabel-all to label it."
+                    f"{reader.path}: --only-from has {min(named)}, which is noise in LAS and is "
+                    "not given to the network. Add --relabel-all to label it."
                 )
 
     def _possible(self, labelled: Labelled, destination: Path) -> Tensor:
