@@ -13,23 +13,3 @@ from ocnn._backends.products import (
 )
 from ocnn._backends.torch_backend import TorchBackend
 from ocnn._backends.triton_backend import TritonBackend
-
-__all__ = [
-    "DEFAULT_MAX_BUFFER",
-    "Backend",
-    "CompositeBackend",
-    "ConvOptions",
-    "GroupedBackend",
-    "LayerBackend",
-    "TorchBackend",
-    "TritonBackend",
-    "backend_of_layer",
-    "choose_backend",
-    "convolve_backward",
-    "input_gradient",
-    "launch_settings",
-    "needs_tap_groups",
-    "tap_groups",
-    "weight_grad_backward",
-    "weight_gradient",
-]

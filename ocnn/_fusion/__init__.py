@@ -15,22 +15,3 @@ from ocnn._fusion.plain import (
     hooks_of,
     plain_state,
 )
-
-__all__ = [
-    "AS_LINEAR",
-    "ChainLayers",
-    "ChainOperands",
-    "Norm",
-    "NotFusable",
-    "StageLayers",
-    "StageOperands",
-    "are_classes_unpatched",
-    "check_no_global_hooks",
-    "fusable",
-    "fuse",
-    "hooks_of",
-    "normalize",
-    "plain_state",
-    "run_chains",
-    "run_head",
-]

@@ -9,7 +9,7 @@ from ocnn._fusion.matching import AS_LINEAR, ChainOperands, StageOperands, log, 
 from ocnn._fusion.norm import Norm
 from ocnn._fusion.plain import NotFusable, check_no_global_hooks, fusable, plain_state
 from ocnn._ops import MappedConv
-from ocnn._runtime import Route, choose_route, unwatched
+from ocnn._runtime import Route, choose_route, private, unwatched
 
 _LINEAR, _BATCH_NORM, _RELU = map(fusable, (nn.Linear, nn.BatchNorm1d, nn.ReLU))
 
@@ -69,7 +69,7 @@ def _branch(stages: list[StageLayers]) -> list[StageOperands]:
 
 
 def _mapped_linear(layer: Any) -> MappedConv:
-    parameters = plain_state(layer, _LINEAR)["_parameters"]
+    parameters = plain_state(layer, _LINEAR)[private.PARAMETERS]
     if parameters.get("bias") is not None:
         raise NotFusable("a linear layer has a bias")
     return MappedConv(parameters.get("weight"), None, None, AS_LINEAR)
@@ -77,7 +77,7 @@ def _mapped_linear(layer: Any) -> MappedConv:
 
 def _norm(layer: Any) -> Norm:
     state = plain_state(layer, _BATCH_NORM)
-    parameter, buffer = state["_parameters"].get, state["_buffers"].get
+    parameter, buffer = state[private.PARAMETERS].get, state[private.BUFFERS].get
     batches, momentum = buffer("num_batches_tracked"), state["momentum"]
     if batches is None or momentum is None or not state["track_running_stats"]:
         raise NotFusable("a norm has no running statistics or no momentum")

@@ -5,7 +5,6 @@ time than the passes over memory that fusing avoids.
 """
 
 import itertools
-import operator
 from typing import Any
 
 import torch
@@ -26,9 +25,8 @@ from ocnn._runtime import (
     is_padding_active,
     join_side_stream,
     on_lead_stream,
+    private,
 )
-
-_version = operator.attrgetter("_version")
 
 
 class FusedOp:
@@ -105,7 +103,7 @@ class FusedOp:
 
 
 def _is_parameter(weights: Tensor) -> bool:
-    return isinstance(weights if weights._base is None else weights._base, torch.nn.Parameter)
+    return isinstance(private.base_of(weights), torch.nn.Parameter)
 
 
 class _Fused(torch.autograd.Function):
@@ -115,7 +113,7 @@ class _Fused(torch.autograd.Function):
         out = op.forward(x, tape)
         ctx.save_for_backward(*itertools.chain.from_iterable(tape.values()))
         # The parts hold their parameters, and saving those only to notice an edit would be slow.
-        ctx.versions = list(map(_version, parameters)) if any(ctx.needs_input_grad) else None
+        ctx.versions = private.versions_of(parameters) if any(ctx.needs_input_grad) else None
         ctx.op, ctx.owners = op, list(tape)
         ctx.ends = list(itertools.accumulate(map(len, tape.values())))
         return out
@@ -124,7 +122,7 @@ class _Fused(torch.autograd.Function):
     @releases_context
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tape, op = _read_tape(ctx), ctx.op
-        if list(map(_version, op.parameters)) != ctx.versions:
+        if private.versions_of(op.parameters) != ctx.versions:
             raise RuntimeError(
                 "A block's parameter has been modified by an inplace operation since its forward "
                 "pass. Step the optimiser after the backward pass."

@@ -8,13 +8,11 @@ import operator
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules import module as torch_module
+
+from ocnn._runtime import private
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in _HOOKS)
-_hooks_in = operator.itemgetter(*_HOOKS)
 _forward_of = operator.attrgetter("forward")
 _original_forwards: dict[type, Any] = {}
 
@@ -40,7 +38,7 @@ def plain_state(module: Any, *classes: type) -> dict[str, Any]:
     state = module.__dict__
     if "forward" in state or cls.forward is not _original_forwards[cls]:
         raise NotFusable(f"the forward method of a {cls.__name__} was replaced")
-    if any(_hooks_in(state)):
+    if any(private.hooks_in(state)):
         raise NotFusable(f"a {cls.__name__} has a hook")
     return state
 
@@ -51,10 +49,10 @@ def are_classes_unpatched() -> bool:
 
 
 def check_no_global_hooks() -> None:
-    if any(_GLOBAL_HOOKS):
+    if any(private.global_hooks):
         raise NotFusable("a hook is registered for all modules")
 
 
 def hooks_of(module: nn.Module | None) -> tuple[dict, ...]:
     """The dicts of the hooks that a call runs. None stands for all modules."""
-    return _GLOBAL_HOOKS if module is None else _hooks_in(module.__dict__)
+    return private.global_hooks if module is None else private.hooks_in(module.__dict__)

@@ -6,5 +6,3 @@ a `Program` of it, and a `Capture` of that, whose `Replay` stands behind autogra
 """
 
 from ocnn._graphs.forward import graphed, is_graphed
-
-__all__ = ["graphed", "is_graphed"]

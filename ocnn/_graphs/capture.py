@@ -18,7 +18,7 @@ from ocnn._graphs.recorder import Recorder
 from ocnn._graphs.residents import Residents
 from ocnn._graphs.steps import Input, Reference, Value, run_each
 from ocnn._graphs.voxel_inputs import VoxelBuffer
-from ocnn._runtime import padded_rows
+from ocnn._runtime import padded_rows, private
 from ocnn._tuner import shared_tuner
 from ocnn._voxels import VoxelSet
 
@@ -269,7 +269,7 @@ class _Gradients:
         found: list[Tensor | None] = [None] * self._count
         if self._fixed:
             # Multiplying is PyTorch's one way to copy tensors into new ones with few launches.
-            copies = torch._foreach_mul(list(self._fixed.values()), 1)
+            copies = private.foreach_mul(list(self._fixed.values()), 1)
             for position, copy in zip(self._fixed, copies, strict=True):
                 found[position] = copy
         for position, grad, extent, is_seen in self._padded:

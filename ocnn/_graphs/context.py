@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ocnn._runtime import join_stream, stream_of
+from ocnn._runtime import join_stream, private, stream_of
 
 
 class Context(NamedTuple):
@@ -73,20 +72,17 @@ def probes_of(device: torch.device) -> tuple[Callable[[], Any], ...]:
         if kind == "cuda"
         else functools.partial(torch.is_autocast_enabled, kind),
         functools.partial(torch.get_autocast_dtype, kind),
-        int if index is None else functools.partial(torch._C._cuda_getCurrentRawStream, index),
-        functools.partial(getattr, forward_ad, "_current_level"),
-        torch._C._are_functorch_transforms_active,
-        torch._C._len_torch_dispatch_stack,
+        int if index is None else functools.partial(private.current_raw_stream, index),
+        private.dual_level,
+        private.are_transforms_active,
+        private.count_dispatch_modes,
         torch.is_anomaly_enabled,
-        functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
+        functools.partial(private.saved_tensors_hooks, True),
     )
 
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-    from torch.utils._python_dispatch import _disable_current_modes
-
     plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with temporarily_clear_interpreter_stack(), _disable_current_modes(), plain_saving:
+    with private.without_transforms(), private.without_dispatch_modes(), plain_saving:
         yield

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._device import DeviceContext
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ocnn._graphs import recorder
 from ocnn._graphs.pool import Graphs
 from ocnn._graphs.trace import Trace, note_sealed_modules
 from ocnn._ops import noted_calls
-from ocnn._runtime import Mode, active_trace, current_mode
+from ocnn._runtime import Mode, active_trace, current_mode, private
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -137,8 +136,8 @@ def _is_watched() -> bool:
     """Whether something has to see the model's own calls: an outer trace, tuning or a mode."""
     if active_trace.get() is not None or noted_calls.get() is not None:
         return True
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return not all(isinstance(mode, DeviceContext) for mode in modes)
+    modes = map(private.function_mode_at, range(private.count_function_modes()))
+    return not all(isinstance(mode, private.DeviceMode) for mode in modes)
 
 
 def _too_small(model: nn.Module) -> str | None:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from ocnn._fusion import Norm, normalize
 from ocnn._graphs.steps import Counter
 from ocnn._ops import gather_rows
-from ocnn._runtime import Op, RowsOfCall, true_row_count
+from ocnn._runtime import Op, RowsOfCall, private, true_row_count
 
 # From the arguments, the operands that have rows and the first result: whether rows stay apart.
 Rule = Callable[[tuple, dict[str, Any], Sequence[Tensor], Tensor], bool]
@@ -139,7 +139,7 @@ METADATA = frozenset(
 )
 # These only read their operands, as all `OPS` do that are not in place.
 _READERS = frozenset(
-    [getattr(Tensor, name).__get__ for name in ("T", "mT", "data", "_version")]
+    [getattr(Tensor, name).__get__ for name in ("T", "mT", "data")]
     + [getattr(Tensor, name) for name in ("t", "view", "reshape", "permute", "expand", "type_as")]
     + [Tensor.contiguous, Tensor.is_contiguous, Tensor.is_inference, Tensor.index_select]
     + [Tensor.__getitem__, Tensor.where, torch.where]
@@ -148,7 +148,8 @@ _READERS = frozenset(
 
 def only_reads(function: Any, kwargs: dict[str, Any]) -> bool:
     op = OPS.get(function)
-    is_known = function in _READERS if op is None else not op.is_in_place
+    is_reader = function in _READERS or function == private.version_getter
+    is_known = is_reader if op is None else not op.is_in_place
     return is_known and not kwargs.get("inplace") and kwargs.get("out") is None
 
 
@@ -219,7 +220,7 @@ def _rows_taken(x: Tensor, index: Tensor, wraps: bool) -> Tensor:
     limit = len(x) if rows is None else rows
     index = index.where(index >= 0, index + limit) if wraps else index
     is_inside = (index >= 0) & (index < limit)
-    torch._assert_async(is_inside.all(), "An index of rows is out of bounds.")
+    private.assert_async(is_inside.all(), "An index of rows is out of bounds.")
     is_true = torch.arange(len(index), device=x.device) < count
     return gather_rows(x, index.where(is_true & is_inside, -1))
 

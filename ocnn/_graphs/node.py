@@ -1,6 +1,5 @@
 """Puts each part of a replayed segment behind an autograd node."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +11,12 @@ from ocnn._graphs.context import Context
 from ocnn._graphs.operands import Operands
 from ocnn._graphs.steps import Input, Reference, Value, run_all
 from ocnn._ops import releases_context
-from ocnn._runtime import is_batched
+from ocnn._runtime import is_batched, private
 
 _EDITED = (
     "A tensor that this backward pass needs has been modified by an inplace operation since the "
     "forward pass. Edit a clone of it, or edit it after the backward pass."
 )
-_edits = operator.attrgetter("_version")
 
 
 class Replay:
@@ -159,11 +157,12 @@ class _Rebound(torch.autograd.Function):
 
 
 # `Function.apply` first looks at every parameter for `torch.func`, under which nothing is graphed.
-_apply = super(torch.autograd.function._SingleLevelFunction, _Graphed).apply
+# This is taken before `spread_nets` can have wrapped it.
+_apply = super(torch.autograd.Function, _Graphed).apply
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
     try:
-        return list(map(_edits, tensors))
+        return private.versions_of(tensors)
     except RuntimeError:  # An inference tensor has no counter.
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [0 if tensor.is_inference() else private.version_of(tensor) for tensor in tensors]

@@ -14,17 +14,19 @@ import torch
 from torch import Tensor
 
 from ocnn._graphs.steps import Value, leaves
-from ocnn._runtime import active_trace
+from ocnn._runtime import active_trace, private
 
 # PyTorch reserves it for tensors that get their values later, and asks it before autograd.
 _DISPATCH_KEY = "DeferredInit"
 _installing = threading.Lock()
+# With this, PyTorch's functions take a subclass for a plain tensor, as they do a parameter.
+_NO_TORCH_FUNCTION: Any = torch.nn.Parameter.__torch_function__
 
 
 class Pending(Tensor):
     """It has a result's shape, dtype and device, and no memory."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _NO_TORCH_FUNCTION
     _value: Value
     _trace: Any
 
@@ -55,14 +57,14 @@ def become(pending: Any, result: Any) -> Tensor:
     """Turns the placeholder into `result`, which must not be used any more. Returns the former."""
     del pending._value, pending._trace
     pending.__class__ = Tensor
-    if pending._use_count() == 1:
-        torch._C._swap_tensor_impl(pending, result)
+    if private.use_count(pending) == 1:
+        private.swap_tensor_impl(pending, result)
         return pending
     # C++ refers to it too, and would be left with the innards that a swap takes out.
-    with torch._C._ExcludeDispatchKeyGuard(_dispatch_keys()):
+    with private.ExcludeDispatchKeys(_dispatch_keys()):
         pending.data = result.data
     if result.requires_grad:
-        with torch.autograd._unsafe_preserve_version_counter(pending):
+        with private.preserving_version(pending):
             _WithHistoryOf.apply(pending, result)
     return pending
 
@@ -88,13 +90,13 @@ def _computed(operand: Any) -> Any:
 
 @functools.cache
 def _dispatch_keys() -> Any:
-    return torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_DISPATCH_KEY))  # type: ignore[arg-type]
+    return private.DispatchKeySet(private.parse_dispatch_key(_DISPATCH_KEY))
 
 
 class _Hollow(Tensor):
     """Only a subclass with this method can be made without memory."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -104,11 +106,11 @@ class _Hollow(Tensor):
 @functools.lru_cache(256)
 def _template(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Taking its `data` is the fastest way to a new tensor."""
-    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch():
-        hollow = Tensor._make_wrapper_subclass(
+    with private.InferenceMode(False), private.DisableTorchDispatch():
+        hollow = private.make_wrapper_subclass(
             _Hollow, shape, dtype=dtype, device=device, _extra_dispatch_keys=_dispatch_keys()
         )
-        torch._C._set_throw_on_mutable_data_ptr(hollow)
+        private.forbid_data_ptr(hollow)
         return hollow.data
 
 
@@ -128,11 +130,11 @@ def _nets() -> torch.library.Library:
     library = torch.library.Library("_", "IMPL")
     library.fallback(dispatch, _DISPATCH_KEY)
     # Programs keep `Function.apply` under names of their own, so its next step is wrapped.
-    base: Any = torch.autograd.function._SingleLevelFunction
+    base = private.FunctionBase
     apply = _never_compiled(lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs))
     base.apply = classmethod(_untraced(apply))
     scripted: Any
-    for scripted in torch._C.ScriptFunction, torch._C.ScriptMethod:
+    for scripted in torch.ScriptFunction, torch.ScriptMethod:
         scripted.__call__ = _untraced(scripted.__call__)
     return library
 
@@ -150,7 +152,6 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """To `torch.compile` it is then as the C++ that it wraps. What it calls is still compiled."""
-    frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    strategy = private.FrameStrategy(private.FrameAction.SKIP, private.FrameAction.DEFAULT)
+    private.set_frame_strategy(function.__code__, strategy)
     return function

@@ -1,12 +1,14 @@
 """The parameters and running statistics of a capture, which its graphs read where they lie."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from ocnn._graphs.history import memory_of
 from ocnn._graphs.operands import Operands
 from ocnn._graphs.program import Program
+from ocnn._runtime import private
 
 
 class Residents:
@@ -29,7 +31,7 @@ class Residents:
         self.written_memory = {memory_of(aliases[index]) for index in program.written}
         self._addresses = list(map(Tensor.data_ptr, aliases.values()))
         self._layouts = list(map(_layout, self.originals.values()))
-        self._guards: TensorGuards | None = None
+        self._guards: Any = None
 
     def are_unchanged(self) -> bool:
         """In all but their values. Call it in the context of the capture, which guards include."""
@@ -39,7 +41,7 @@ class Residents:
         if self._guards is None:
             if list(map(_layout, tensors)) != self._layouts:
                 return False
-            self._guards = TensorGuards(
+            self._guards = private.TensorGuards(
                 *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
         return self._guards.check(*tensors)
@@ -58,11 +60,11 @@ class Copies:
 
     def save(self) -> None:
         for originals, copies in self._groups.values():
-            torch._foreach_copy_(copies, originals)
+            private.foreach_copy_(copies, originals)
 
     def restore(self) -> None:
         for originals, copies in self._groups.values():
-            torch._foreach_copy_(originals, copies)
+            private.foreach_copy_(originals, copies)
 
 
 def _layout(tensor: Tensor) -> tuple:

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ocnn._fusion import NotFusable, fusable, hooks_of, plain_state
+from ocnn._runtime import private
 
 for _class in nn.Identity, nn.ModuleList, nn.Sequential, nn.Flatten, nn.LeakyReLU, nn.GELU, nn.SiLU:
     fusable(_class)
@@ -26,11 +27,12 @@ class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         modules = list(module.modules())
         self._hooks = [hooks for one in (None, *modules) for hooks in hooks_of(one)]
-        holders = [held for one in modules for held in (one._parameters, one._buffers)]
+        kinds = private.PARAMETERS, private.BUFFERS
+        holders = [vars(one)[kind] for one in modules for kind in kinds]
         # Tensors are compared by identity, since `==` would compare their values.
         self._held = [held.values() for held in holders if held]
         self._tensors = list(itertools.chain.from_iterable(self._held))
-        self._state = [part for one in modules for part in (one._modules, *_containers(one))]
+        self._state = [part for one in modules for part in _containers(one)]
         self._copies = [part.copy() for part in self._state]
 
     def holds(self) -> bool:
@@ -60,7 +62,8 @@ def sealed_within(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _containers(module: nn.Module) -> Iterator[Any]:
-    """Its attributes, and what may change within those: a list of sizes, or a kernel generator."""
+    """Its children, its attributes, and what may change within those, such as a list of sizes."""
+    yield private.children_of(module)
     objects = (one for one in vars(module).values() if not isinstance(one, dict | enum.Enum))
     for owner in (
         module,

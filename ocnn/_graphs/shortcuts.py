@@ -17,7 +17,7 @@ from ocnn._graphs.pending import Pending
 from ocnn._graphs.sealed import Snapshot, is_sealed
 from ocnn._graphs.segment import Segment
 from ocnn._graphs.steps import Input, Value
-from ocnn._runtime import active_trace
+from ocnn._runtime import active_trace, private
 from ocnn._voxels import VoxelSet
 
 _UNSEEN: Any = object()
@@ -48,11 +48,11 @@ def call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     trace = None if torch.compiler.is_dynamo_compiling() else active_trace.get()
     segment = None if trace is None or kwargs or not args else trace.segment_with_shortcuts()
     if segment is None:
-        return module._call_impl(*args, **kwargs)
+        return getattr(module, private.USUAL_CALL)(*args, **kwargs)
     x, start, shortcuts, operands = args[0], segment.node, segment.shortcuts, segment.operands
     if (shortcut := shortcuts.get((start, module), _UNSEEN)) is None:
-        return module._call_impl(*args)
-    with torch._C.DisableTorchFunction():
+        return getattr(module, private.USUAL_CALL)(*args)
+    with private.DisableTorchFunction():
         features, voxels = (x, None) if type(x) is Pending else _unpacked(x, module)
         keys = operands.keys_of_plain(args[1:]) if len(args) > 1 else ()
         is_usual = type(features) is Pending and keys is not None and segment.has_same_context()
@@ -69,9 +69,9 @@ def call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             segment.node = shortcut.end
             result = segment.result(shortcut.result, features if shortcut.is_in_place else None)
             return result if x is features else x._packed(module, result)
-    result = module._call_impl(*args)
+    result = getattr(module, private.USUAL_CALL)(*args)
     if given is not None and segment.shortcuts is shortcuts:
-        with torch._C.DisableTorchFunction():
+        with private.DisableTorchFunction():
             out, out_voxels = (
                 (result, None) if type(result) is Pending else _unpacked(result, module)
             )

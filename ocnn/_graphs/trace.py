@@ -20,11 +20,10 @@ from ocnn._graphs.sealed import sealed_within
 from ocnn._graphs.segment import Segment
 from ocnn._graphs.shortcuts import call_sealed
 from ocnn._graphs.steps import leaves
-from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs
+from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs, private
 from ocnn._voxels import Reach, VoxelSet
 
 _MULTIPLYING = ("conv", "chains", "linear", "product")
-_CALL = "_compiled_call_impl"
 _READ_TOO_EARLY = (
     "ocnn.graphed had put off computing a tensor that went straight to compiled code. Pass "
     "tensor.contiguous(), which computes it. Until then, later calls of this model run eagerly."
@@ -53,7 +52,7 @@ class Trace(TorchFunctionMode):
         token = active_trace.set(self)
         try:
             with self:
-                self._modes = torch._C._len_torch_function_stack()
+                self._modes = private.count_function_modes()
                 return forward(*args, **kwargs)
         except RuntimeError as error:
             if self._segment is not None and "data pointer" in str(error):
@@ -62,7 +61,7 @@ class Trace(TorchFunctionMode):
             raise
         finally:
             for state in self._taken or ():
-                state.pop(_CALL, None)
+                state.pop(private.CALL_OVERRIDE, None)
             active_trace.reset(token)
             self.flush(None)
 
@@ -83,7 +82,7 @@ class Trace(TorchFunctionMode):
         segment = self._segment
         if segment is None or segment.shortcuts is None:
             return None
-        return segment if torch._C._len_torch_function_stack() == self._modes else None
+        return segment if private.count_function_modes() == self._modes else None
 
     def reach(self, voxels: VoxelSet, reach: Reach) -> VoxelSet:
         """The way in for a layer that makes voxels."""
@@ -98,9 +97,9 @@ class Trace(TorchFunctionMode):
     def unwatched(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if not self._is_watching:
             return function(*args, **kwargs)
-        mode = torch._C._pop_torch_function_stack()
+        mode = private.pop_function_mode()
         if mode is not self:
-            torch._C._push_on_torch_function_stack(mode)
+            private.push_function_mode(mode)
             self.flush("it watches its own calls of PyTorch")
             return self.untraced(function, args, kwargs)
         self._is_watching = False
@@ -108,7 +107,7 @@ class Trace(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             self._is_watching = True
-            torch._C._push_on_torch_function_stack(self)
+            private.push_function_mode(self)
 
     def untraced(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """Calls a function within which our layers simply run."""
@@ -200,8 +199,8 @@ class Trace(TorchFunctionMode):
     def _open_shortcuts(self) -> None:
         """A module calls this attribute if it has one. It is set for one call, to spare copies."""
         if self._taken is None and self._segment and self._segment.shortcuts is not None:
-            sealed = self._graphs.sealed
-            self._taken = [state for state, call in sealed if state.setdefault(_CALL, call) is call]
+            sealed, key = self._graphs.sealed, private.CALL_OVERRIDE
+            self._taken = [state for state, call in sealed if state.setdefault(key, call) is call]
 
     def _check_settings(self, segment: Segment) -> None:
         """They belong to the process, so they cannot be set back for a call that was deferred."""

@@ -4,20 +4,3 @@ from ocnn._operands.epilogue import NO_ACTIVATION, RELU, Epilogue, InPlaceEpilog
 from ocnn._operands.kernel_map import KernelMap, MapSpec
 from ocnn._operands.problem import BUCKETS, OPS, PRECISION_DTYPES, Job, Problem
 from ocnn._operands.tables import checked_map, map_of_table
-
-__all__ = [
-    "BUCKETS",
-    "NO_ACTIVATION",
-    "OPS",
-    "PRECISION_DTYPES",
-    "RELU",
-    "Epilogue",
-    "InPlaceEpilogue",
-    "Job",
-    "KernelMap",
-    "MapSpec",
-    "NormTape",
-    "Problem",
-    "checked_map",
-    "map_of_table",
-]

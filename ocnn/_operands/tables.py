@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ocnn._operands.kernel_map import KernelMap, MapSpec
-from ocnn._runtime import outside_compiled_graphs
+from ocnn._runtime import outside_compiled_graphs, private
 
 # Checking a table and building its plans cost more than a convolution does, so each table keeps
 # its map for as long as it lives.
@@ -15,7 +15,7 @@ _maps = WeakTensorKeyDictionary()
 def map_of_table(table: Tensor, sources: int, spec: MapSpec | None = None) -> KernelMap:
     """The map of a table. Without a `spec`, the table is checked and its spec is worked out."""
     # An inference tensor has no version counter, so we cannot tell whether it was edited.
-    stamp = None if table.is_inference() else (table._version, sources, spec)
+    stamp = None if table.is_inference() else (private.version_of(table), sources, spec)
     kept_stamp, kernel_map = _maps.get(table, (None, None))
     if stamp is None or stamp != kept_stamp:
         with torch.inference_mode(False):

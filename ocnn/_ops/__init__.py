@@ -22,30 +22,3 @@ from ocnn._ops.rows import (
     suits_row_kernels,
 )
 from ocnn._ops.windows import window_maxima, window_means, window_sums
-
-__all__ = [
-    "ConvCall",
-    "Groups",
-    "MappedConv",
-    "TritonMaxPool",
-    "TritonRunMeans",
-    "blend_repeatably",
-    "blend_rows",
-    "cast_together",
-    "check_operands",
-    "convolve",
-    "convolve_mapped",
-    "dense",
-    "gather_rows",
-    "general_backend",
-    "masked_batch_norm",
-    "noted_calls",
-    "project",
-    "releases_context",
-    "rows_through",
-    "scatter_rows",
-    "suits_row_kernels",
-    "window_maxima",
-    "window_means",
-    "window_sums",
-]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from ocnn._runtime import private
 
 
 def releases_context(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +18,7 @@ def releases_context(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def run_and_release(ctx: Any, *grads: Any) -> Any:
         result = backward(ctx, *grads)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not private.is_graph_kept():
             vars(ctx).clear()
         return result
 

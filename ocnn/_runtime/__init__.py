@@ -3,6 +3,7 @@
 Importing this package does not import Triton.
 """
 
+from ocnn._runtime import private_names as private
 from ocnn._runtime.backlog import Backlog
 from ocnn._runtime.cuda_graph import CudaGraph, private_stream
 from ocnn._runtime.deferral import (
@@ -66,69 +67,3 @@ from ocnn._runtime.switchboard import expose_switch, switches
 from ocnn._runtime.tensor_cache import TensorCache, device_constant
 from ocnn._runtime.tensor_map import TensorMap
 from ocnn._runtime.triton_cache import writable_cache
-
-__all__ = [
-    "TRITON_DISABLED",
-    "Backlog",
-    "CudaGraph",
-    "Gpu",
-    "Kernel",
-    "Level",
-    "Mode",
-    "NotDeferrable",
-    "Op",
-    "Route",
-    "Rows",
-    "RowsOfCall",
-    "TensorCache",
-    "TensorMap",
-    "Types",
-    "Wait",
-    "active_trace",
-    "aligned_cast",
-    "aligned_contiguous",
-    "allocate",
-    "autotune_mode",
-    "cache_path",
-    "candidates_path",
-    "ceil_div",
-    "choose_route",
-    "compute_dtype",
-    "current_lane",
-    "current_mode",
-    "current_settings",
-    "current_trace",
-    "deferrable",
-    "describe",
-    "device_constant",
-    "expose_switch",
-    "flag",
-    "gpu_of",
-    "is_batched",
-    "is_foreign_capture",
-    "is_padding_active",
-    "join_side_stream",
-    "join_stream",
-    "load_all",
-    "needs_grad",
-    "on_lead_stream",
-    "on_side_stream",
-    "one_capture_lane",
-    "outside_compiled_graphs",
-    "outside_inference_mode",
-    "padded_rows",
-    "private_stream",
-    "quiet_waits",
-    "savable",
-    "specialize",
-    "stream_of",
-    "switches",
-    "true_row_count",
-    "unaligned",
-    "unwatched",
-    "using_lead_stream",
-    "using_side_stream",
-    "why_not_triton",
-    "writable_cache",
-    "zeroed_counters",
-]

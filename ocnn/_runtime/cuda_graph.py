@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from ocnn._runtime import private_names as private
+
 # Other threads may go on using CUDA, and the collector may free anything in this one.
 _RELAXED_CAPTURE = 2
 _USE_NODE_PRIORITY = 8
@@ -34,7 +36,7 @@ class CudaGraph:
         self._device = device = torch.cuda.current_device()
         self._executable = executable = ctypes.c_void_p()
         stream, graph = _current_stream(device), ctypes.c_void_p()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+        private.begin_allocating_to_pool(device, pool)
         weakref.finalize(self, _retire, executable, device, pool).atexit = False
         try:
             _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
@@ -46,7 +48,7 @@ class CudaGraph:
             flags = ctypes.c_ulonglong(_USE_NODE_PRIORITY)
             _call("cuGraphInstantiateWithFlags", ctypes.byref(executable), graph, flags)
         finally:
-            torch._C._cuda_endAllocateToPool(device, pool)
+            private.end_allocating_to_pool(device, pool)
             if graph:
                 _driver().cuGraphDestroy(graph)
 
@@ -72,11 +74,11 @@ def _retire(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
             executable, device, pool = _retired.get_nowait()
             if executable:
                 _driver().cuGraphExecDestroy(executable)
-            torch._C._cuda_releasePool(device, pool)
+            private.release_pool(device, pool)
 
 
 def _current_stream(device: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
+    return ctypes.c_void_p(private.current_raw_stream(device))
 
 
 @functools.cache

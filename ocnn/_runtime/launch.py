@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ocnn._runtime import private_names as private
 from ocnn._runtime.cuda_driver import DirectLaunch, Signature, direct_launcher
 from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.settings import flag
@@ -121,26 +122,20 @@ class Kernel:
         return [values[name] for name in self._function.arg_names]
 
     def _source(self) -> Any:
-        if self._function.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
-        else:
-            from triton.compiler import ASTSource
-
+        source = private.GluonSource if self._function.is_gluon() else private.TritonSource
         spelled = (
             kind.triton_type if isinstance(kind, TensorMap) else kind for kind in self.signature
         )
         given = dict(zip(self._parameters, spelled, strict=True))
         types = {name: given.get(name, "constexpr") for name in self._function.arg_names}
         aligned = {position: [["tt.divisibility", 16]] for position in _aligned(self._types)}
-        return ASTSource(self._function, types, self._constants, aligned)
+        return source(self._function, types, self._constants, aligned)
 
 
 def _target(gpu: Gpu) -> Any:
-    from triton.backends.compiler import GPUTarget
-
     if gpu.vendor == "amd":
-        return GPUTarget("hip", gpu.architecture, gpu.warp_size)
-    return GPUTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
+        return private.TritonTarget("hip", gpu.architecture, gpu.warp_size)
+    return private.TritonTarget("cuda", int(gpu.architecture.removeprefix("sm_")), gpu.warp_size)
 
 
 def _direct_launcher(compiled: Any, signature: Signature) -> DirectLaunch | None:

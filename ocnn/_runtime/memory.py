@@ -5,7 +5,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+
+from ocnn._runtime import private_names as private
 
 
 def allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -13,8 +14,8 @@ def allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor
 
     An eager step allocates some 600 times. This skips the dispatcher, as Inductor's code does.
     """
-    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _empty_strided_cuda(shape, _strides(shape), dtype)
+    if like.is_cuda and like.get_device() == private.current_device():
+        return private.empty_strided_cuda(shape, _strides(shape), dtype)
     return like.new_empty(shape, dtype=dtype)
 
 

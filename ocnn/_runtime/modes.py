@@ -7,7 +7,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from ocnn._runtime import private_names as private
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def current_mode() -> Mode:
     """The mode of the calling thread, and of the current CUDA stream."""
     if torch.compiler.is_compiling():
         return Mode.COMPILED
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private.are_transforms_active() or private.dual_level() >= 0:
         return Mode.TRANSFORMED
     if torch.jit.is_tracing():
         return Mode.TRACED
@@ -51,8 +52,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def is_batched(grad: Tensor) -> bool:
     """Whether a backward pass runs under vmap, as with `is_grads_batched`. No kernel can."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(grad) or functorch.is_functorch_wrapped_tensor(grad)
+    return private.is_legacy_batched(grad) or private.is_wrapped_by_transform(grad)
 
 
 def needs_grad(tensor: Tensor) -> bool:
@@ -69,7 +69,7 @@ def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling():
-            return _call_uncompiled(wrapper, *args, **kwargs)
+            return private.call_uncompiled(wrapper, *args, **kwargs)
         if not torch.is_inference_mode_enabled():
             return function(*args, **kwargs)
         # Leaving inference mode turns gradients back on, which the caller did not ask for.
@@ -85,15 +85,10 @@ def outside_compiled_graphs(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling():
-            return _call_uncompiled(function, *args, **kwargs)
+            return private.call_uncompiled(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     return wrapper
-
-
-@torch._disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler.
-def _call_uncompiled(function: Callable[..., T], *args: object, **kwargs: object) -> T:
-    return function(*args, **kwargs)
 
 
 def savable(tensor: Tensor) -> Tensor:

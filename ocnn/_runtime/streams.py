@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
+from ocnn._runtime import private_names as private
 from ocnn._runtime.cuda_driver import capture_id
 
 # Launches of one lane run in order. A lane is the handle of a stream, which is an int, or any
@@ -20,7 +21,7 @@ _counters: dict[tuple, tuple[Tensor, Lane]] = {}
 
 def current_lane(device: int) -> Lane:
     """The lane of GPU `device`. Other devices, which have the index -1, have the one lane 0."""
-    stream = 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+    stream = 0 if device < 0 else private.current_raw_stream(device)
     if not stream:  # The default stream cannot be captured.
         return stream
     with torch.cuda.device(device) if torch.cuda.device_count() > 1 else contextlib.nullcontext():
@@ -54,7 +55,7 @@ def zeroed_counters(like: Tensor, size: int) -> tuple[Tensor, bool]:
     device = like.get_device()
     lane = current_lane(device)
     is_captured = not isinstance(lane, int)
-    stream = torch._C._cuda_getCurrentRawStream(device) if is_captured else lane
+    stream = private.current_raw_stream(device) if is_captured else lane
     key = device, stream, size, is_captured
     entry = _counters.get(key)
     if entry is None or entry[1] != lane:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ocnn._runtime import private_names as private
 from ocnn._runtime.lead_stream import is_on_lead_stream, on_lead_stream
 from ocnn._runtime.modes import Mode, current_mode
 from ocnn._runtime.streams import Lane, current_lane, join_stream
@@ -97,14 +98,14 @@ def _build_plainly(build: Callable[..., T], *args: Any) -> T:
     A table first needed in validation can then be saved for a backward pass, and a trace records
     the same graph whether the table was cached or not.
     """
-    trace = torch._C._get_tracing_state()
+    trace = private.get_tracing_state() if torch.jit.is_tracing() else None
     if trace is None and not torch.is_inference_mode_enabled():
         return build(*args)
     if trace is not None:  # Within a registered operator, PyTorch refuses even to set None.
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        private.set_tracing_state(None)
     try:
         with torch.inference_mode(False):
             return build(*args)
     finally:
         if trace is not None:
-            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+            private.set_tracing_state(trace)

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import filelock
 
+from ocnn._runtime import private_names as private
+
 # A process that holds a kernel's lock for longer than this is taken to be suspended.
 _KERNEL_LOCK_SECONDS = 30
 
@@ -29,13 +31,13 @@ def find_compiled(source: Any, target: Any, options: dict[str, Any]) -> Any:
 
     writable_cache()
     # Triton asks a source for its code only after a miss.
-    source.make_ir = refuse
+    setattr(source, private.MAKE_IR, refuse)
     try:
         return triton.compile(source, target=target, options=options)
     except _NotCached:
         return None
     finally:
-        del source.make_ir
+        delattr(source, private.MAKE_IR)
 
 
 def compile_once(source: Any, target: Any, options: dict[str, Any]) -> Any:

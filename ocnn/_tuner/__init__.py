@@ -10,17 +10,3 @@ from ocnn._tuner.results import Result, user_cache
 from ocnn._tuner.search import candidate_kernels, search_configs
 from ocnn._tuner.shipped import save_presets
 from ocnn._tuner.tuner import shared_tuner
-
-__all__ = [
-    "Devices",
-    "Result",
-    "candidate_kernels",
-    "check_savable",
-    "list_candidates",
-    "parse_cache",
-    "read_cache_file",
-    "save_presets",
-    "search_configs",
-    "shared_tuner",
-    "user_cache",
-]

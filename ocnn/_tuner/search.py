@@ -10,7 +10,7 @@ import torch
 
 from ocnn._designs import PLAIN, Config, Designs, design_named, launcher_for, load_launchers
 from ocnn._operands import Job, KernelMap, Problem
-from ocnn._runtime import Gpu, Kernel, Mode, Wait, current_mode, flag, gpu_of
+from ocnn._runtime import Gpu, Kernel, Mode, Wait, current_mode, flag, gpu_of, private
 from ocnn._tuner.candidates import default_config, list_candidates
 from ocnn._tuner.results import Result
 
@@ -43,7 +43,7 @@ def gpu_ms(
         spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for start, end in spans:
             flush.zero_()
-            torch.cuda._sleep(lead)
+            private.sleep_on_gpu(lead)
             start.record()
             call()
             end.record()

@@ -12,19 +12,3 @@ from ocnn.tuning._search.workloads import (
     tune_model,
     tune_shapes,
 )
-
-__all__ = [
-    "ERROR_LIMITS",
-    "Shape",
-    "Tuned",
-    "calls_of",
-    "calls_of_model",
-    "calls_of_shapes",
-    "check_gpu",
-    "finish_compiling",
-    "format_table",
-    "surface_octree",
-    "tune_calls",
-    "tune_model",
-    "tune_shapes",
-]
