@@ -1,30 +1,44 @@
 PYTHON ?= python3
-BIN := .venv/bin
-OCNN_2X := .venv/ocnn-2.3.3
-SPCONV := .venv/spconv-2.3.8
+# Which versions of the dependencies to use: pinned, oldest or newest. Each has its own environment.
+VERSIONS := pinned
+ifeq ($(VERSIONS),pinned)
+VENV := .venv
+CONSTRAINTS := constraints.txt
+else ifeq ($(VERSIONS),oldest)
+VENV := .venv/oldest
+CONSTRAINTS := constraints-oldest.txt
+else ifeq ($(VERSIONS),newest)
+VENV := .venv/newest
+CONSTRAINTS :=
+else
+$(error VERSIONS must be pinned, oldest or newest, not "$(VERSIONS)")
+endif
+BIN := $(VENV)/bin
+OCNN_2X := $(VENV)/ocnn-2.3.3
+SPCONV := $(VENV)/spconv-2.3.8
 
 .PHONY: demo test lint docs
 
-demo: .venv/.train
+demo: $(VENV)/.train
 	$(BIN)/ocnn demo
 
 # The tests start many processes, which are much quicker with bytecode.
 test: export PYTHONDONTWRITEBYTECODE =
-test: .venv/.test $(OCNN_2X)/ocnn/__init__.py $(SPCONV)/.tried
+test: $(VENV)/.test $(OCNN_2X)/ocnn/__init__.py $(SPCONV)/.tried
 	OCNN_2X_FOLDER=$(OCNN_2X) SPCONV_FOLDER=$(SPCONV) \
 		$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-lint: .venv/.lint
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-docs: .venv/.docs
+docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # The tests compare with ocnn 2.3.3. It has this package's name, so it gets a folder of its own.
 $(OCNN_2X)/ocnn/__init__.py: | $(BIN)/pip
@@ -39,6 +53,6 @@ $(SPCONV)/.tried: | $(BIN)/pip
 	touch $@
 
 # Installs the extra of that name, so that each target fetches only what it needs.
-.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[$*]"
+$(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install $(addprefix -c ,$(CONSTRAINTS)) -e ".[$*]"
 	touch $@

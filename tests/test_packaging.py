@@ -104,6 +104,14 @@ def test_a_missing_extra_gives_the_install_command(code, extra, tmp_path):
     assert done.stderr.endswith(f'pip install ".[{extra}]"\n'), done.stderr
 
 
+def test_the_oldest_versions_that_are_tested_are_the_floors():
+    groups = PROJECT["optional-dependencies"] | {"core": PROJECT["dependencies"]}
+    needs = (need for name in groups.keys() - {"test", "lint", "docs"} for need in groups[name])
+    floors = re.findall(r"^([\w-]+)\S*>=([\d.]+)", "\n".join(needs), re.MULTILINE)
+    lines = (ROOT / "constraints-oldest.txt").read_text(encoding="utf-8").splitlines()
+    assert floors and {f"{name}=={version}.*" for name, version in floors} <= set(lines)
+
+
 def test_every_extra_that_the_code_names_exists_and_is_in_the_manual():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "ocnn").rglob("*.py"))
     named = set(re.findall(r'require\([\w".]+, "(\w+)"\)', source))
