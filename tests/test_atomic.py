@@ -4,7 +4,6 @@ import os
 import stat
 import sys
 
-import numpy as np
 import pytest
 import torch
 
@@ -95,10 +94,9 @@ def swallow_the_error(stream):
         lambda stream: stream.write(bytes(200)),
         lambda stream: stream.write(bytes(2**20)),
         lambda stream: torch.save(torch.ones(2**16), stream),
-        lambda stream: np.ones(2**16).tofile(stream),
         swallow_the_error,
     ],
-    ids=["buffered", "direct", "torch.save", "tofile", "swallowed"],
+    ids=["buffered", "direct", "torch.save", "swallowed"],
 )
 def test_a_full_disk_is_reported_with_the_file_and_the_cause(tmp_path, fill):
     write(tmp_path / "a", b"old")

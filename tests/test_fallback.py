@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from ocnn import _runtime
-from ocnn._backends import TorchBackend, choice
+from ocnn._backends import ConvOptions, TorchBackend, choose_backend
+from ocnn._operands import MapSpec
 from ocnn._runtime import route
 from ocnn.nn import OctreeConv
 from tests.conv.oracle import check_layer, make_octree
@@ -66,7 +67,7 @@ def host(monkeypatch):
     """A mocked host on which the kernels can run."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(route, "_probe_triton", route._probe_triton.__wrapped__)
-    monkeypatch.setattr(choice, "_reported", set())
+    monkeypatch.setattr("ocnn._backends.backend._reported", set())
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A card")
@@ -79,8 +80,8 @@ def assert_falls_back_with_one_warning(reason):
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for _ in range(2):
-            spec = choice.MapSpec(9, 9, 27)
-            backend = choice.choose_backend(route.choose_route(GPU), x, spec, choice.ConvOptions())
+            spec = MapSpec(9, 9, 27)
+            backend = choose_backend(route.choose_route(GPU), x, spec, ConvOptions())
             assert isinstance(backend, TorchBackend)
     assert [reason in str(warning.message) for warning in seen] == [True]
 

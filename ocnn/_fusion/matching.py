@@ -17,9 +17,7 @@ from ocnn._backends import (
     needs_tap_groups,
 )
 from ocnn._fusion.node import FusedOp
-from ocnn._fusion.norm import Norm
-from ocnn._fusion.plain import NotFusable
-from ocnn._fusion.stages import ACTIVATIONS, BatchNorm, Chain, Convolution, Stage
+from ocnn._fusion.stages import ACTIVATIONS, BatchNorm, Chain, Convolution, Norm, Stage
 from ocnn._operands import KernelMap
 from ocnn._ops import ConvCall, MappedConv, noted_calls, rows_through
 from ocnn._runtime import Route, RowsOfCall, choose_route, compute_dtype, deferrable
@@ -30,6 +28,10 @@ AS_LINEAR = ConvOptions(transposed=True)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 log = logging.getLogger("ocnn.fusion")
+
+
+class NotFusable(Exception):
+    """The layers have to be called one by one. The message says why."""
 
 
 class StageOperands(NamedTuple):

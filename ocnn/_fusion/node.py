@@ -4,22 +4,18 @@ A training step is bound by the host, so having one node for a run of residual b
 time than the passes over memory that fusing avoids.
 """
 
+import functools
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ocnn._fusion.stages import (
-    BatchNorm,
-    ByPart,
-    Chain,
-    Convolution,
-    Gradient,
-    Stage,
-)
-from ocnn._ops import cast_together, releases_context
+from ocnn._fusion.stages import BatchNorm, ByPart, Chain, Convolution, Gradient, Stage
+from ocnn._ops import releases_context
 from ocnn._runtime import (
+    aligned_cast,
     aligned_contiguous,
     is_batched,
     is_padding_active,
@@ -144,3 +140,26 @@ _apply = super(torch.autograd.Function, _Fused).apply
 def _read_tape(ctx: Any) -> ByPart:
     saved, spans = ctx.saved_tensors, zip(ctx.owners, [0, *ctx.ends], ctx.ends, strict=False)
     return {owner: saved[start:end] for owner, start, end in spans}
+
+
+def cast_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """`aligned_cast` of each tensor, with few launches and allocations, and without gradients.
+
+    They must be on the Triton route.
+    """
+    narrows = tensors[0].dtype is torch.float32 and dtype is not torch.float32
+    if narrows and len(tensors) > 1 and _can_concatenate(tensors):
+        return _concatenation(*(tensor.shape for tensor in tensors))(tensors, dtype)
+    return [aligned_cast(tensor, dtype) for tensor in tensors]
+
+
+def _can_concatenate(tensors: Sequence[Tensor]) -> bool:
+    kind = tensors[0].dtype, tensors[0].device, torch.strided
+    return all((t.dtype, t.device, t.layout) == kind and t.is_contiguous() for t in tensors)
+
+
+@functools.lru_cache(256)
+def _concatenation(*shapes: torch.Size) -> Callable[[Sequence[Tensor], torch.dtype], list[Tensor]]:
+    from ocnn import _kernels
+
+    return _kernels.Concatenation(shapes)

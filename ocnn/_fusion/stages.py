@@ -15,16 +15,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import batch_norm
 
-from ocnn._backends import (
-    GroupedBackend,
-    LayerBackend,
-    input_gradient,
-    weight_gradient,
-)
+from ocnn._backends import GroupedBackend, LayerBackend, input_gradient, weight_gradient
 from ocnn._operands import NO_ACTIVATION, RELU, Epilogue, InPlaceEpilogue, KernelMap, NormTape
-from ocnn._ops import general_backend, masked_batch_norm
+from ocnn._ops import differentiable_backend, suits_row_kernels
 from ocnn._runtime import aligned_contiguous, on_side_stream, true_row_count
+from ocnn._support import widened
 
 # Tensors by the part that they belong to: its saved tensors, its parameters, or their gradients.
 ByPart = dict[object, tuple[Any, ...]]
@@ -116,7 +113,7 @@ class Convolution:
     def reference(self, x: Tensor, parameters: ByPart, grad: Tensor) -> Tensor:
         """`grad` is the gradient that will be passed back, which may be batched."""
         own = self.backend
-        backend = general_backend(own.plain if isinstance(own, LayerBackend) else own, grad)
+        backend = differentiable_backend(own.plain if isinstance(own, LayerBackend) else own, grad)
         weights, bias, *_ = *parameters[self], None
         return backend.convolve(x, weights, bias, self.kernel_map, self.transposed)
 
@@ -216,8 +213,8 @@ class BatchNorm:
         gamma, beta = parameters[self]
         if self.repeats:
             ((weights, *_),) = self.repeats
-            return masked_batch_norm(y, weights, (None, None), (gamma, beta), 0.0, self.eps)
-        return torch.nn.functional.batch_norm(y, None, None, gamma, beta, True, eps=self.eps)
+            return _masked_batch_norm(y, weights, (None, None), (gamma, beta), 0.0, self.eps)
+        return batch_norm(y, None, None, gamma, beta, True, eps=self.eps)
 
 
 @functools.cache
@@ -311,3 +308,90 @@ def _backward(
         del grad_y, of_residual  # The next norm can reuse this memory.
         in_place = True  # From here on, the gradient is a tensor of our own.
     return grad, grad_residual
+
+
+# A batch norm's operands, and how it runs by itself on a matrix that may end in padding
+
+
+class Norm(NamedTuple):
+    """Each tensor may be None. In training, the running statistics and `batches` are updated."""
+
+    gamma: Any
+    beta: Any
+    running_mean: Any
+    running_var: Any
+    batches: Any
+    momentum: float
+    eps: float
+    training: bool
+
+    def part(self) -> BatchNorm:
+        return BatchNorm(*self)
+
+
+def normalize(x: Tensor, norm: Norm, has_relu: bool = False) -> Tensor:
+    """`functional.batch_norm` over the true rows, for a norm that has no `batches`."""
+    vectors, affine, running = norm[:4], norm[:2], norm[2:4]
+    count = true_row_count(x.shape[0]) if norm.training else None
+    if count is None:
+        out = batch_norm(x, *running, *affine, norm.training, norm.momentum, norm.eps)
+    elif suits_row_kernels(x) and all(_suits_kernel(one, norm.gamma) for one in vectors):
+        return _Normalize.apply(norm.part(), ACTIVATIONS[has_relu], aligned_contiguous(x), *affine)
+    else:
+        is_true = torch.arange(x.shape[0], device=x.device) < count
+        out = _masked_batch_norm(x, is_true, running, affine, norm.momentum, norm.eps)
+    return out.relu() if has_relu else out
+
+
+def _suits_kernel(vector: Tensor | None, first: Tensor) -> bool:
+    return (
+        vector is not None
+        and vector.dtype == first.dtype != torch.float64
+        and vector.is_contiguous()
+    )
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, norm: BatchNorm, activation: Activation, x: Tensor, *_: Tensor) -> Tensor:
+        tape: ByPart = {}
+        out = norm.forward(x, None, None, activation, tape)
+        ctx.save_for_backward(*tape[norm])
+        ctx.parts = norm, activation
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (norm, activation), grads = ctx.parts, ByPart()
+        tape: ByPart = {norm: ctx.saved_tensors}
+        grad_x, _ = norm.backward(Gradient(grad), False, activation, False, tape, grads)
+        return None, None, grad_x, *grads[norm]
+
+
+def _masked_batch_norm(
+    x: Tensor,
+    counts: Tensor,
+    running: tuple[Any, Any],
+    affine: tuple[Any, Any],
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` as if row i came `counts[i]` times, in operators that autograd can follow.
+
+    Args:
+        counts: Integers or booleans. A row whose count is 0 gives zeros.
+        running: The running mean and variance, which are updated. Each may be None.
+        affine: The weight and the bias. Each may be None.
+    """
+    is_true, count = counts[:, None] > 0, counts.sum()
+    wide = widened(x).where(is_true, 0)
+    mean = (wide * counts[:, None]).sum(0) / count
+    centred = (wide - mean).where(is_true, 0)
+    squares = (centred.square() * counts[:, None]).sum(0)
+    for statistic, value in zip(running, (mean, squares / (count - 1)), strict=True):
+        if statistic is not None:
+            statistic.lerp_(value.detach().to(statistic.dtype), momentum)
+    (weight, bias), out = affine, centred * torch.rsqrt(squares / count + eps)
+    out = out if weight is None else out * weight
+    out = out if bias is None else out + bias
+    return out.where(is_true, 0).to(x.dtype)

@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn._graphs.capacity import Extent
+from ocnn._graphs.buffers import Buffer, Residents, VoxelBuffer, buffer_for
 from ocnn._graphs.context import Context
-from ocnn._graphs.inputs import Buffer, buffer_for
 from ocnn._graphs.operands import Operands, Voxels
 from ocnn._graphs.program import Part, Program
 from ocnn._graphs.recorder import Recorder
-from ocnn._graphs.residents import Residents
-from ocnn._graphs.steps import Input, Reference, Value, run_each
-from ocnn._graphs.voxel_inputs import VoxelBuffer
+from ocnn._graphs.steps import Extent, Input, Reference, Value, run_each
 from ocnn._runtime import padded_rows, private
 from ocnn._tuner import shared_tuner
 from ocnn._voxels import VoxelSet

@@ -11,7 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ocnn._graphs import recorder
 from ocnn._graphs.pool import Graphs
-from ocnn._graphs.trace import Trace, note_sealed_modules
+from ocnn._graphs.shortcuts import sealed_calls
+from ocnn._graphs.trace import Trace
 from ocnn._ops import noted_calls
 from ocnn._runtime import Mode, active_trace, current_mode, private
 
@@ -118,7 +119,7 @@ def _call(model: nn.Module, eager: Callable[..., Any], /, *args: Any, **kwargs: 
         trace, lessons = Trace(graphs), graphs.lessons
         result = trace.run(eager, args, kwargs)
         if has_learnt := graphs.lessons > lessons:
-            note_sealed_modules(model, graphs)
+            graphs.sealed = sealed_calls(model)
         if graphs.lasting_refusal:
             graphs.drop_captures()
         if refusal := graphs.lasting_refusal or graphs.refusal:

@@ -6,10 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from ocnn._fusion import ChainOperands, Norm
-from ocnn._graphs.capacity import Extent
 from ocnn._graphs.functions import TorchOp, elementwise
 from ocnn._graphs.operands import Operands
-from ocnn._graphs.steps import Counter, Input, Step, Value, has_singular_constant, leaves, mapped
+from ocnn._graphs.steps import (
+    Counter,
+    Extent,
+    Input,
+    Step,
+    Value,
+    has_singular_constant,
+    leaves,
+    mapped,
+)
 from ocnn._runtime import NotDeferrable, Op
 
 _MAX_BRANCHES = 32

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from ocnn._backends import ConvOptions
 from ocnn._fusion import ChainOperands, Norm, StageOperands
-from ocnn._graphs.capacity import Extent
 from ocnn._graphs.functions import TorchOp, elementwise
 from ocnn._graphs.pending import Pending
-from ocnn._graphs.steps import Counter, Input, Value, leaves
+from ocnn._graphs.steps import Counter, Extent, Input, Value, leaves
 from ocnn._ops import MappedConv
 from ocnn._runtime import Level, NotDeferrable, Op, Rows
 from ocnn._voxels import Reach, VoxelMap, VoxelSet

@@ -1,24 +1,23 @@
-"""Which graphs a model keeps, and when it captures others."""
+"""Which graphs a model keeps, how large they are, and when it captures others or gives up."""
 
 import functools
 import logging
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from ocnn._graphs import recorder
-from ocnn._graphs.capacity import Room
 from ocnn._graphs.capture import Capture, Patterns
 from ocnn._graphs.context import Context
 from ocnn._graphs.history import Node
-from ocnn._graphs.node import Replay
-from ocnn._graphs.operands import Operands
+from ocnn._graphs.operands import TOO_FEW_ROWS, Operands
 from ocnn._graphs.program import Program
+from ocnn._graphs.replay import Replay
 from ocnn._graphs.steps import Value
-from ocnn._graphs.verdict import Verdict
 from ocnn._runtime import join_stream
 from ocnn._tuner import shared_tuner
 
@@ -105,7 +104,7 @@ class Track:
     """
 
     def __init__(self, end: Node, exposed: frozenset[Value]) -> None:
-        self.end, self.exposed, self.room = end, exposed, Room()
+        self.end, self.exposed, self.sizer = end, exposed, Sizer()
         self.capture: Capture | None = None
         self.refusal: str | None = None
         self.patterns: Patterns | None = None
@@ -176,7 +175,7 @@ class Pool:
         first = end.first
         self._likely[first] = track, self._likely.get(first, (track,))[0] is track
         has_keys = track.capture is None or track.capture.has_room_for_keys(operands.inputs)
-        track.has_room = track.room.suits(operands.counts) and has_keys
+        track.has_room = track.sizer.suits(operands.counts) and has_keys
         track.replays += 1
         return track
 
@@ -215,9 +214,9 @@ class Pool:
             self.drop_captures()
         program = Program(track.end, track.exposed, operands)
         if not track.has_room:
-            track.room.resize(program.fixed_rows)
+            track.sizer.resize(program.fixed_rows)
             track.has_room = True
-        steps, capacities = len(track.end.steps()), track.room.capacities
+        steps, capacities = len(track.end.steps()), track.sizer.capacities
         _log.info("Capturing %d calls of %s, for %s rows.", steps, graphs.name, capacities)
         patterns = list(track.patterns or [(True,) * len(part.outputs) for part in program.parts])
         try:
@@ -233,7 +232,7 @@ class Pool:
             if isinstance(error, torch.OutOfMemoryError):
                 graphs.refusal = "its graphs did not fit in the GPU's memory"
                 graphs.drop_captures()
-                track.room = Room()
+                track.sizer = Sizer()
             else:
                 first_line = str(error).partition("\n")[0].rstrip(".")
                 graphs.refusal = track.refusal = f"it cannot be captured: {first_line}"
@@ -258,3 +257,102 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     """A cycle would keep the graphs' memory until the collector runs."""
     reference = weakref.WeakMethod(method)
     return lambda *args: (reference() or (lambda *_: None))(*args)
+
+
+# How much room a graph has for each count of rows, and when that room has to change
+
+# Of the first capture and of each later one. Batches of one size waste little, and growing ones
+# need few captures.
+_HEADROOM = (1.04, 1.2, 1.3)
+# Small levels vary most, and rows cost next to nothing there.
+_SPARE_ROWS = 256
+# Graphs shrink when this many calls in a row use less than half of their room. The number doubles
+# each time, so that sizes that come and go stop causing captures.
+_FIRST_PATIENCE = 50
+
+
+class Sizer:
+    """Follows the counts of one segment, and chooses capacities for them."""
+
+    def __init__(self) -> None:
+        self.capacities: list[int] = []
+        self._largest: list[int] = []
+        self._growths = 0
+        self._small_calls: list[list[int]] = []
+        self._patience = _FIRST_PATIENCE
+
+    def suits(self, counts: list[int]) -> bool:
+        """Notes a call, and tells whether the present capacities are to serve it."""
+        self._largest = list(map(max, self._largest or counts, counts))
+        if not self._holds(counts):
+            return False
+        if 2 * (sum(counts) + _SPARE_ROWS * len(counts)) > sum(self.capacities):
+            self._small_calls.clear()
+            return True
+        self._small_calls.append(counts)
+        if len(self._small_calls) < self._patience:
+            return True
+        self._largest = [max(column) for column in zip(*self._small_calls, strict=True)]
+        self._patience *= 2
+        return False
+
+    def resize(self, fixed_rows: Iterable[int]) -> None:
+        """Chooses capacities for the calls that were noted.
+
+        They are odd, and no two extents or `fixed_rows` come out equal. So the length of a tensor
+        tells which count applies to it.
+        """
+        headroom = _HEADROOM[min(self._growths, len(_HEADROOM) - 1)]
+        taken, self.capacities = set(fixed_rows), []
+        for count in self._largest:
+            rows = int(count * headroom) + _SPARE_ROWS | 1
+            while rows in taken or 8 * rows in taken:
+                rows += 2
+            taken.add(rows)
+            self.capacities.append(rows)
+        self._growths += 1
+        self._small_calls.clear()
+
+    def _holds(self, counts: list[int]) -> bool:
+        return bool(self.capacities) and all(map(int.__lt__, counts, self.capacities))
+
+
+# What comes of the calls in which nothing is replayed: a warning, and a rest from tracing
+
+# A model that makes new calls for so long will hardly settle.
+_MAX_LEARNING_CALLS = 12
+# Tracing costs time. So after some calls in vain, twice as many are left out after each.
+_CALLS_BEFORE_REST = 4
+_LONGEST_REST = 64
+
+
+class Verdict:
+    """For the calls of one model in one pair of training mode and gradient mode."""
+
+    def __init__(self, name: str, reported: set[str]) -> None:
+        self._name, self._reported = name, reported
+        self._eager_calls = self._rest = 0
+
+    def is_resting(self) -> bool:
+        """Whether this call is to run without a trace."""
+        self._rest -= 1
+        return self._rest >= 0
+
+    def note_replay(self) -> None:
+        self._eager_calls = 0
+
+    def note_eager_call(self, reason: str | None, has_learnt: bool) -> None:
+        """With no reason, or one that lies in the batch, it is not held against the model."""
+        if reason is None or reason == TOO_FEW_ROWS:
+            return
+        self._eager_calls += 1
+        if has_learnt and self._eager_calls <= _MAX_LEARNING_CALLS:
+            return
+        self._rest = min(int(2 ** min(self._eager_calls - _CALLS_BEFORE_REST, 30)), _LONGEST_REST)
+        self.report("it keeps making new calls" if has_learnt else reason)
+
+    def report(self, reason: str) -> None:
+        if reason not in self._reported:
+            self._reported.add(reason)
+            message = f"{self._name} runs eagerly and not as a CUDA graph, because {reason}."
+            warnings.warn(message, stacklevel=2)

@@ -11,7 +11,7 @@ import torch
 
 from ocnn._runtime import (
     CudaGraph,
-    one_capture_lane,
+    one_capture_queue,
     private_stream,
     using_lead_stream,
     using_side_stream,
@@ -78,5 +78,5 @@ class Recorder:
 
         with _capturing, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             torch.cuda.empty_cache()
-            with one_capture_lane():
+            with one_capture_queue():
                 return [graph_of(function).replay for function in functions]

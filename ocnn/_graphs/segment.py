@@ -13,10 +13,10 @@ from ocnn._fusion import are_classes_unpatched
 from ocnn._graphs.capture import Capture
 from ocnn._graphs.context import Context, probes_of
 from ocnn._graphs.history import Lesson, Node, memory_of
-from ocnn._graphs.node import Replay
 from ocnn._graphs.operands import TOO_FEW_ROWS, Operands
 from ocnn._graphs.pending import become, placeholder
 from ocnn._graphs.pool import Pool
+from ocnn._graphs.replay import Replay
 from ocnn._graphs.steps import Input, Reference, Value, leaves, run_each
 from ocnn._runtime import NotDeferrable, Op
 from ocnn._voxels import Reach, VoxelSet

@@ -1,5 +1,8 @@
 """Takes a segment past a sealed module without running that module's Python.
 
+A module is *sealed* if it and all within it are of `fusable` classes, by exact type, with no hook.
+What it does then follows from its attributes and its arguments.
+
 Once a call has been seen to lead from one node of a program to another, the next such call goes
 straight there. Most of a model's Python is within such calls.
 
@@ -7,14 +10,19 @@ A sparse tensor takes part through two methods. `_unpacked(layer)` gives its fea
 set, or None if the layer has to look closer. `_packed(layer, features)` gives the layer's result.
 """
 
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ocnn._fusion import NotFusable, fusable, hooks_of, plain_state
 from ocnn._graphs.history import Node
 from ocnn._graphs.pending import Pending
-from ocnn._graphs.sealed import Snapshot, is_sealed
 from ocnn._graphs.segment import Segment
 from ocnn._graphs.steps import Input, Value
 from ocnn._runtime import active_trace, private
@@ -36,14 +44,20 @@ class _Shortcut(NamedTuple):
     given: tuple[Value, tuple]
     voxels: int | None
     slots: set[int]
-    snapshot: Snapshot
+    snapshot: "_Snapshot"
     residents: tuple[list[Tensor], dict[int, int]]
     end: Node
     result: Value
     is_in_place: bool
 
 
-def call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def sealed_calls(model: nn.Module) -> list[tuple[dict[str, Any], Callable[..., Any]]]:
+    """The attributes of each module that may have shortcuts, and what calls it by those."""
+    modules = dict.fromkeys(_sealed_within(model))
+    return [(vars(one), functools.partial(_call_sealed, one)) for one in modules]
+
+
+def _call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`module(x, *others)`, by a shortcut if the graph that runs ahead has one."""
     trace = None if torch.compiler.is_dynamo_compiling() else active_trace.get()
     segment = None if trace is None or kwargs or not args else trace.segment_with_shortcuts()
@@ -75,7 +89,7 @@ def call_sealed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             out, out_voxels = (
                 (result, None) if type(result) is Pending else _unpacked(result, module)
             )
-            is_like = type(out) is Pending and out_voxels is voxels and is_sealed(module)
+            is_like = type(out) is Pending and out_voxels is voxels and _is_sealed(module)
             call = start, given, features, voxels, out
             shortcuts[start, module] = _shortcut(segment, module, *call) if is_like else None
     return result
@@ -105,7 +119,7 @@ def _shortcut(
         return None
     slots = {value.extent.slot for value in results if value.extent}
     residents = [inputs[index] for index in added], {id(inputs[index]): index for index in added}
-    snapshot = Snapshot(module)
+    snapshot = _Snapshot(module)
     return _Shortcut(
         given, min(sets, default=None), slots, snapshot, residents, end, out._value, out is features
     )
@@ -114,3 +128,63 @@ def _shortcut(
 def _unpacked(x: Any, module: nn.Module) -> tuple[Any, object]:
     # A subclass may do more with a result than `_packed` does.
     return ("_unpacked" in vars(type(x)) and x._unpacked(module)) or (None, None)
+
+
+# Which modules are sealed, and how to tell that one is as it was
+
+for _class in nn.Identity, nn.ModuleList, nn.Sequential, nn.Flatten, nn.LeakyReLU, nn.GELU, nn.SiLU:
+    fusable(_class)
+
+
+class _Snapshot:
+    """The state of a sealed module, laid out for comparisons that run inside the interpreter."""
+
+    __slots__ = ("_copies", "_held", "_hooks", "_state", "_tensors")
+
+    def __init__(self, module: nn.Module) -> None:
+        modules = list(module.modules())
+        self._hooks = [hooks for one in (None, *modules) for hooks in hooks_of(one)]
+        kinds = private.PARAMETERS, private.BUFFERS
+        holders = [vars(one)[kind] for one in modules for kind in kinds]
+        # Tensors are compared by identity, since `==` would compare their values.
+        self._held = [held.values() for held in holders if held]
+        self._tensors = list(itertools.chain.from_iterable(self._held))
+        self._state = [part for one in modules for part in _containers(one)]
+        self._copies = [part.copy() for part in self._state]
+
+    def holds(self) -> bool:
+        try:
+            if self._state != self._copies or any(self._hooks):
+                return False
+        except (RuntimeError, ValueError):  # An array has taken the place of another.
+            return False
+        return not self._held or all(map(operator.is_, itertools.chain(*self._held), self._tensors))
+
+
+def _is_sealed(module: nn.Module) -> bool:
+    try:
+        states = [plain_state(one, type(one)) for one in module.modules()]
+    except (NotFusable, KeyError):
+        return False
+    return not any(isinstance(value, Tensor) for state in states for value in state.values())
+
+
+def _sealed_within(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones but for containers, in which one layer that makes voxels spoils all."""
+    for child in () if isinstance(module, nn.DataParallel) else module.children():
+        if _is_sealed(child) and not isinstance(child, nn.ModuleList | nn.Sequential):
+            yield child
+        else:
+            yield from _sealed_within(child)
+
+
+def _containers(module: nn.Module) -> Iterator[Any]:
+    """Its children, its attributes, and what may change within those, such as a list of sizes."""
+    yield private.children_of(module)
+    objects = (one for one in vars(module).values() if not isinstance(one, dict | enum.Enum))
+    for owner in (
+        module,
+        *(one for one in objects if hasattr(one, "__dict__") and not callable(one)),
+    ):
+        yield vars(owner)
+        yield from (value for value in vars(owner).values() if isinstance(value, list))

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ocnn._graphs.capacity import Extent
 from ocnn._runtime import Op, true_row_count
+
+
+class Extent(NamedTuple):
+    """A number of rows: `factor` times one of a segment's counts, or times the capacity for it."""
+
+    slot: int
+    factor: int = 1
+
+    def rows(self, counts: Sequence[int]) -> int:
+        return self.factor * counts[self.slot]
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
@@ -16,9 +16,7 @@ from ocnn._graphs.context import Context
 from ocnn._graphs.functions import COUNT, DROPPED, METADATA, call_of, only_reads
 from ocnn._graphs.pending import spread_nets
 from ocnn._graphs.pool import Graphs
-from ocnn._graphs.sealed import sealed_within
 from ocnn._graphs.segment import Segment
-from ocnn._graphs.shortcuts import call_sealed
 from ocnn._graphs.steps import leaves
 from ocnn._runtime import NotDeferrable, Op, active_trace, outside_compiled_graphs, private
 from ocnn._voxels import Reach, VoxelSet
@@ -209,11 +207,6 @@ class Trace(TorchFunctionMode):
 
 
 _CUT: Any = object()
-
-
-def note_sealed_modules(model: nn.Module, graphs: Graphs) -> None:
-    modules = dict.fromkeys(sealed_within(model))
-    graphs.sealed = [(vars(one), functools.partial(call_sealed, one)) for one in modules]
 
 
 @outside_compiled_graphs

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ocnn._runtime import TensorCache
+from ocnn._runtime import TensorCache, outside_compiled_graphs, private
 
 Plan = TypeVar("Plan")
 
@@ -69,3 +71,72 @@ class KernelMap:
         """As `Tensor.record_stream`, for the table. The plans see to this themselves."""
         if self.table is not None:
             self.table.record_stream(stream)
+
+
+# Maps for bare neighbour tables, which come from a caller or from a recorded graph
+
+# Checking a table and building its plans cost more than a convolution does, so each table keeps
+# its map for as long as it lives.
+_maps = WeakTensorKeyDictionary()
+
+
+def map_of_table(table: Tensor, sources: int, spec: MapSpec | None = None) -> KernelMap:
+    """The map of a table. Without a `spec`, the table is checked and its spec is worked out."""
+    # An inference tensor has no version counter, so we cannot tell whether it was edited.
+    stamp = None if table.is_inference() else (private.version_of(table), sources, spec)
+    kept_stamp, kernel_map = _maps.get(table, (None, None))
+    if stamp is None or stamp != kept_stamp:
+        with torch.inference_mode(False):
+            # Detached, because a value that refers to its own weak key is never freed.
+            alias = table.detach()
+            kernel_map = KernelMap(alias.contiguous(), spec) if spec else _inspect(alias, sources)
+        _maps[table] = stamp, kernel_map
+    return kernel_map
+
+
+@outside_compiled_graphs
+def checked_map(input: Tensor, weight: Tensor, bias: Tensor | None, neighbor: Tensor) -> KernelMap:
+    """The map of `neighbor`. Refuses any operand that would make a kernel read out of bounds."""
+    given = {"input": input, "weight": weight, "neighbor": neighbor}
+    for name, tensor in (given if bias is None else given | {"bias": bias}).items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if tensor.device != input.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; move it to the input's {input.device}."
+            )
+        is_index = tensor.dtype in (torch.int32, torch.int64)
+        if not (is_index if name == "neighbor" else tensor.is_floating_point()):
+            wanted = "int32 or int64" if name == "neighbor" else "a floating-point type"
+            raise TypeError(f"{name} is {tensor.dtype}; cast it to {wanted}.")
+    if (
+        (input.dim(), weight.dim(), neighbor.dim()) != (2, 3, 2)
+        or weight.shape[1:] != (neighbor.shape[1], input.shape[1])
+        or not weight.numel()
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        raise ValueError(
+            "The shapes must be input (rows, in), weight (out, taps, in), bias (out,) and neighbor "
+            f"(output rows, taps), but are {tuple(input.shape)}, {tuple(weight.shape)}, "
+            f"{None if bias is None else tuple(bias.shape)} and {tuple(neighbor.shape)}."
+        )
+
+    if torch.compiler.is_exporting():  # The table has no values yet, so nothing is assumed of it.
+        spec = MapSpec(input.shape[0], neighbor.shape[0], neighbor.shape[1], one_to_one=False)
+        return KernelMap(neighbor.clamp(min=-1).int().contiguous(), spec)
+    return map_of_table(neighbor, int(input.shape[0]))
+
+
+def _inspect(neighbor: Tensor, rows: int) -> KernelMap:
+    if neighbor.numel() and (last := int(neighbor.max())) >= rows:
+        raise ValueError(
+            f"neighbor names row {last}, but input has {rows} rows. Use the table of the same "
+            "depth and nempty mode as the input."
+        )
+    table = neighbor.clamp(min=-1).to(torch.int32).contiguous()
+    targets, taps = (table >= 0).nonzero().unbind(1)
+    sources = table[targets, taps].long()
+    one_to_one = len((sources * table.shape[1] + taps).unique()) == len(sources)
+    symmetric = len(table) == rows and bool((table[sources, -1 - taps] == targets).all())
+    height, width = map(int, table.shape)  # Under torch.jit.trace, sizes are tensors.
+    return KernelMap(table, MapSpec(rows, height, width, symmetric, one_to_one))

@@ -2,18 +2,18 @@
 
 from ocnn._ops.conv import (
     ConvCall,
+    MappedConv,
     check_operands,
     convolve,
-    general_backend,
+    convolve_mapped,
+    differentiable_backend,
     noted_calls,
     project,
+    releases_context,
+    rows_through,
 )
-from ocnn._ops.copies import cast_together
 from ocnn._ops.groups import Groups, blend_repeatably
-from ocnn._ops.mapped import MappedConv, convolve_mapped, rows_through
-from ocnn._ops.masked_norm import masked_batch_norm
-from ocnn._ops.pool import TritonMaxPool, TritonRunMeans
-from ocnn._ops.release import releases_context
+from ocnn._ops.pool import TritonMaxPool, TritonRunMeans, window_maxima, window_means, window_sums
 from ocnn._ops.rows import (
     blend_rows,
     dense,
@@ -21,4 +21,3 @@ from ocnn._ops.rows import (
     scatter_rows,
     suits_row_kernels,
 )
-from ocnn._ops.windows import window_maxima, window_means, window_sums

@@ -1,10 +1,13 @@
 """The one convolution that every layer runs: autocast, the route, and autograd."""
 
 import contextvars
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ocnn._backends import (
     Backend,
@@ -18,10 +21,21 @@ from ocnn._backends import (
 )
 from ocnn._operands import KernelMap
 from ocnn._ops import registered
-from ocnn._ops.release import releases_context
-from ocnn._runtime import Route, aligned_cast, choose_route, compute_dtype, is_batched, needs_grad
+from ocnn._runtime import (
+    NotDeferrable,
+    Route,
+    RowsOfCall,
+    aligned_cast,
+    choose_route,
+    compute_dtype,
+    deferrable,
+    is_batched,
+    needs_grad,
+    private,
+)
 from ocnn._support import ShapeError, cast_to
-from ocnn.octree._core import MapRecipe
+from ocnn._voxels import VoxelMap
+from ocnn.octree._core import LevelMap, MapRecipe
 
 
 class ConvCall(NamedTuple):
@@ -101,12 +115,30 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _Convolve.apply(x, weight, bias, rows, True, TritonBackend(depthwise=False))
 
 
-def general_backend(backend: Any, grad: Tensor) -> Backend[KernelMap]:
+def differentiable_backend(backend: Any, grad: Tensor) -> Backend[KernelMap]:
     """`backend` for a backward pass that is itself differentiated, or is batched by vmap.
 
     It takes weights of any dtype.
     """
     return CompositeBackend(backend.depthwise) if is_batched(grad) else _Differentiable(backend)
+
+
+def releases_context(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a `backward` whose context holds a kernel map, which autograd cannot save or free.
+
+    Without it, each table and its plans live as long as the loss does. The backward pass builds
+    more plans, so those of all levels would add up at its end. `backward` has to read
+    `ctx.saved_tensors` first, so that a second pass gets PyTorch's error about `retain_graph`.
+    """
+
+    @functools.wraps(backward)
+    def run_and_release(ctx: Any, *grads: Any) -> Any:
+        result = backward(ctx, *grads)
+        if not private.is_graph_kept():
+            vars(ctx).clear()
+        return result
+
+    return run_and_release
 
 
 class _Differentiable(NamedTuple):
@@ -158,7 +190,7 @@ class _Convolve(torch.autograd.Function):
         x, weights, cast = ctx.saved_tensors
         # An autograd node costs as much as a launch, so only a higher derivative gets them.
         if torch.is_grad_enabled() or is_batched(grad):
-            backend = general_backend(ctx.backend, grad)
+            backend = differentiable_backend(ctx.backend, grad)
         else:
             backend, weights = ctx.backend, cast
         operands = grad.contiguous(), x, weights, ctx.needs_input_grad
@@ -184,5 +216,56 @@ class _WeightGrad(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         at_sources, at_targets = ctx.saved_tensors
         operands = grad, at_sources, at_targets, ctx.needs_input_grad
-        grads = weight_grad_backward(general_backend(ctx.backend, grad), ctx.kernel_map, *operands)
-        return *grads, None, None
+        backend = differentiable_backend(ctx.backend, grad)
+        return *weight_grad_backward(backend, ctx.kernel_map, *operands), None, None
+
+
+# A convolution as every layer hands it over, to be run at once, fused or deferred
+
+
+class MappedConv(NamedTuple):
+    """A layer's own parameters, and which rows meet.
+
+    Attributes:
+        rows: None if each row meets only itself. The weights are then a matrix.
+        arrange: From the weights and `options` to a view of them in the kernels' layout. It is
+            applied late, so that a graph reads a parameter where it lies.
+    """
+
+    weights: Tensor
+    bias: Tensor | None
+    rows: LevelMap | VoxelMap | None
+    options: ConvOptions
+    arrange: Callable[[Tensor, ConvOptions], Tensor] | None = None
+
+    def operands(self) -> tuple[Tensor, Tensor | None, Any]:
+        """The weights, the bias and the kernel map, as `convolve` takes them."""
+        weights, bias, rows, options, arrange = self
+        return (
+            weights if arrange is None else arrange(weights, options),
+            bias if bias is None or bias.dim() == 1 else bias.view(-1),
+            None if rows is None else rows.built(),
+        )
+
+
+def rows_through(x: Tensor, convs: Sequence[MappedConv]) -> RowsOfCall:
+    """The rows that some convolutions read and write, one after another."""
+    ends: list[Any] = []
+    for _, _, rows, options, _ in convs:
+        if rows is None:
+            continue
+        route = choose_route(x.device, compute_dtype(x), options.use_triton)
+        if x.is_cuda and route is not Route.TRITON:
+            raise NotDeferrable("a convolution runs on PyTorch, which waits for the GPU")
+        ends += rows.ends()[:: -1 if options.transposed else 1]
+    return ([(x, ends[0])], ends[-1:]) if ends else ([], [x])
+
+
+@deferrable(lambda x, conv: rows_through(x, [conv]), role="conv")
+def convolve_mapped(x: Tensor, conv: MappedConv) -> Tensor:
+    """Convolves `x`, whose shape the caller has checked."""
+    weights, bias, kernel_map = conv.operands()
+    if kernel_map is not None:
+        return convolve(x, weights, bias, kernel_map, conv.options)
+    weights = cast_to(weights if conv.options.transposed else weights.t(), x.dtype)
+    return linear(x, weights, None if bias is None else cast_to(bias, x.dtype))

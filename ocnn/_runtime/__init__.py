@@ -4,7 +4,8 @@ Importing this package does not import Triton.
 """
 
 from ocnn._runtime import private_names as private
-from ocnn._runtime.backlog import Backlog
+from ocnn._runtime.compiling import Backlog, Wait, load_all, quiet_waits
+from ocnn._runtime.cuda_driver import TensorMap
 from ocnn._runtime.cuda_graph import CudaGraph, private_stream
 from ocnn._runtime.deferral import (
     Level,
@@ -15,19 +16,23 @@ from ocnn._runtime.deferral import (
     active_trace,
     current_trace,
     deferrable,
+    is_padding_active,
+    padded_rows,
+    true_row_count,
     unwatched,
 )
-from ocnn._runtime.device import Gpu, gpu_of
 from ocnn._runtime.launch import (
+    Gpu,
     Kernel,
     Types,
+    aligned_cast,
+    aligned_contiguous,
+    allocate,
     ceil_div,
+    gpu_of,
     specialize,
     unaligned,
 )
-from ocnn._runtime.lead_stream import on_lead_stream, using_lead_stream
-from ocnn._runtime.loading import load_all
-from ocnn._runtime.memory import aligned_cast, aligned_contiguous, allocate
 from ocnn._runtime.modes import (
     Mode,
     compute_dtype,
@@ -38,8 +43,6 @@ from ocnn._runtime.modes import (
     outside_inference_mode,
     savable,
 )
-from ocnn._runtime.padding import is_padding_active, padded_rows, true_row_count
-from ocnn._runtime.progress import Wait, quiet_waits
 from ocnn._runtime.route import (
     TRITON_DISABLED,
     Route,
@@ -52,18 +55,21 @@ from ocnn._runtime.settings import (
     cache_path,
     candidates_path,
     current_settings,
+    expose_switch,
     flag,
+    switches,
 )
-from ocnn._runtime.side_stream import join_side_stream, on_side_stream, using_side_stream
 from ocnn._runtime.streams import (
-    current_lane,
     is_foreign_capture,
+    join_side_stream,
     join_stream,
-    one_capture_lane,
+    on_lead_stream,
+    on_side_stream,
+    one_capture_queue,
     stream_of,
+    using_lead_stream,
+    using_side_stream,
     zeroed_counters,
 )
-from ocnn._runtime.switchboard import expose_switch, switches
 from ocnn._runtime.tensor_cache import TensorCache, device_constant
-from ocnn._runtime.tensor_map import TensorMap
 from ocnn._runtime.triton_cache import writable_cache

@@ -14,8 +14,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from ocnn._runtime.backlog import Order, needs_compiling
-from ocnn._runtime.loading import compiler_count
+from ocnn._runtime.compiling import Order, compiler_count, needs_compiling
 from ocnn._runtime.triton_cache import taking_turns
 
 _WATCH_SECONDS = 0.2

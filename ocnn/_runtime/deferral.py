@@ -1,8 +1,18 @@
-"""How a layer lets `ocnn.graphed` put its work off, and replay it as part of a CUDA graph."""
+"""How a layer lets `ocnn.graphed` put its work off, and replay it as part of a CUDA graph.
 
+A matrix there ends in padding rows, so that one graph can serve batches of several sizes. It has as
+many rows as a *capacity*, and the number of its true rows is on the device. No two capacities are
+equal, so the number of rows tells which count applies.
+
+Padding holds finite values, and its gradient is zero. An op that works row by row, and is finite
+everywhere, keeps this true without knowing of it. One that combines rows, as a batch norm does,
+must ask `true_row_count`.
+"""
+
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -63,7 +73,7 @@ def deferrable(
     """Declares that a function may run later, in a graph and on padded rows.
 
     Its results must follow from its arguments alone, with no draw and no wait for the GPU, and it
-    must keep the rules of `padding.py`. It may call no module, since that could be anyone's.
+    must keep the rules of padding above. It may call no module, since that could be anyone's.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -93,3 +103,30 @@ def unwatched(function: Callable[P, T]) -> Callable[P, T]:
         return trace.unwatched(function, args, kwargs)
 
     return wrapper
+
+
+# Padding
+
+_Lookup = Callable[[int], Tensor | None]
+
+_lookup: contextvars.ContextVar[_Lookup | None] = contextvars.ContextVar("padding", default=None)
+
+
+def true_row_count(rows: int) -> Tensor | None:
+    """For a padded matrix of so many rows, the int32 scalar that counts its true ones."""
+    lookup = _lookup.get()
+    return None if lookup is None else lookup(rows)
+
+
+def is_padding_active() -> bool:
+    return _lookup.get() is not None
+
+
+@contextlib.contextmanager
+def padded_rows(lookup: _Lookup) -> Iterator[None]:
+    """Makes `lookup` answer `true_row_count`, in this thread."""
+    token = _lookup.set(lookup)
+    try:
+        yield
+    finally:
+        _lookup.reset(token)

@@ -7,16 +7,16 @@ without a GPU compile exactly what a GPU would run.
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ocnn._runtime import private_names as private
-from ocnn._runtime.cuda_driver import DirectLaunch, Signature, direct_launcher
-from ocnn._runtime.device import Gpu, gpu_of
+from ocnn._runtime.cuda_driver import DirectLaunch, Signature, TensorMap, direct_launcher
 from ocnn._runtime.settings import flag
-from ocnn._runtime.tensor_map import TensorMap
 from ocnn._runtime.triton_cache import compile_once, find_compiled
 
 _POINTER_TYPES = {
@@ -32,6 +32,37 @@ _POINTER_TYPES = {
 
 
 Types = tuple["torch.dtype | str | TensorMap | Types", ...]
+
+
+class Gpu(NamedTuple):
+    """The properties of a GPU that decide how kernels are compiled and sized for it."""
+
+    name: str
+    vendor: str
+    architecture: str
+    shared_memory: int  # bytes that one program may use
+    multiprocessors: int
+    warp_size: int = 32
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.vendor != "amd" or self.architecture == "gfx942"
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if flag("TRITON_INTERPRET"):
+        return Gpu("interpreter", "interpreter", "interpreter", 1 << 20, 32)
+    card: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        vendor, architecture = "amd", card.gcnArchName.split(":")[0]
+        shared_memory = card.shared_memory_per_block
+    else:
+        vendor, architecture = "nvidia", f"sm_{card.major}{card.minor}"
+        shared_memory = card.shared_memory_per_block_optin
+    return Gpu(
+        card.name, vendor, architecture, shared_memory, card.multi_processor_count, card.warp_size
+    )
 
 
 class Kernel:
@@ -199,3 +230,34 @@ def ceil_div(a: int, b: int) -> int:
 def unaligned(dtype: torch.dtype) -> str:
     """The type of a tensor that may start at any element."""
     return _POINTER_TYPES[dtype]
+
+
+# Tensors as the kernels need them: dense, and aligned to 16 bytes
+
+
+def allocate(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty(shape, dtype=dtype)`.
+
+    An eager step allocates some 600 times. This skips the dispatcher, as Inductor's code does.
+    """
+    if like.is_cuda and like.get_device() == private.current_device():
+        return private.empty_strided_cuda(shape, _strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+@functools.lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def aligned_contiguous(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy that is contiguous and 16-byte aligned."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def aligned_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`aligned_contiguous(tensor.to(dtype))`, with at most one copy."""
+    if tensor.dtype is dtype:
+        return aligned_contiguous(tensor)
+    return tensor.to(dtype, memory_format=torch.contiguous_format)

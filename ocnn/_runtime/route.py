@@ -7,8 +7,7 @@ import re
 import torch
 
 from ocnn._runtime.modes import Mode, current_mode
-from ocnn._runtime.settings import flag
-from ocnn._runtime.switchboard import switches
+from ocnn._runtime.settings import flag, switches
 from ocnn._runtime.triton_cache import writable_cache
 
 TRITON_DISABLED = "OCNN_DISABLE_TRITON is set"

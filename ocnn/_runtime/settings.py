@@ -1,7 +1,14 @@
-"""The environment variables that ocnn reads. `docs/tuning.md` describes them."""
+"""The environment variables that ocnn reads, and the switches that a program sets as it runs.
+
+`docs/tuning.md` describes them. A switch is set by assigning to a name in a public module.
+"""
 
 import os
+import sys
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 _AUTOTUNE_MODES = ("off", "quick", "full")
 
@@ -57,3 +64,29 @@ def current_settings() -> dict[str, object]:
         "OCNN_AUTOTUNE_CANDIDATES": candidates_path(),
         **{name: int(flag(name)) for name in _FLAG_DEFAULTS},
     }
+
+
+# Switches
+
+
+@dataclass
+class _Switches:
+    DISABLE_TRITON: bool = False
+    allow_tf32: bool = True
+
+
+switches = _Switches()
+
+
+def expose_switch(module_name: str, switch: str) -> None:
+    """Makes a switch follow the module's variable of that name, which the engine cannot import."""
+
+    class ModuleWithSwitch(ModuleType):
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == switch:
+                setattr(switches, name, bool(value))
+
+    module = sys.modules[module_name]
+    module.__class__ = ModuleWithSwitch
+    setattr(module, switch, getattr(module, switch))

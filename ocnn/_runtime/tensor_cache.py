@@ -12,9 +12,14 @@ import torch
 from torch import Tensor
 
 from ocnn._runtime import private_names as private
-from ocnn._runtime.lead_stream import is_on_lead_stream, on_lead_stream
 from ocnn._runtime.modes import Mode, current_mode
-from ocnn._runtime.streams import Lane, current_lane, join_stream
+from ocnn._runtime.streams import (
+    Queue,
+    current_queue,
+    is_on_lead_stream,
+    join_stream,
+    on_lead_stream,
+)
 
 T = TypeVar("T")
 
@@ -34,13 +39,13 @@ class TensorCache:
     def __init__(self, device: torch.device, leads: bool = False) -> None:
         self._device = device.index if device.type == "cuda" else -1
         self._leads = leads or is_on_lead_stream()
-        # For each key, its value and the lanes that may read it, the one that built it first.
-        self._entries: dict[Hashable, tuple[Any, list[Lane]]] = {}
+        # For each key, its value and the queues that may read it, the one that built it first.
+        self._entries: dict[Hashable, tuple[Any, list[Queue]]] = {}
 
     def get(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """The value under `key`. If there is none, `build(*args)` makes it."""
-        lane, entry = current_lane(self._device), self._entries.get(key)
-        if entry is not None and (lane in entry[1] or self._share(*entry, lane)):
+        queue, entry = current_queue(self._device), self._entries.get(key)
+        if entry is not None and (queue in entry[1] or self._share(*entry, queue)):
             return entry[0]
         if self._leads:
             build = functools.partial(on_lead_stream, build)
@@ -48,23 +53,23 @@ class TensorCache:
         # Tensors made inside a transform, and fake ones, must not outlive their context.
         is_fake = isinstance(value, Tensor) and type(value) is not Tensor
         if not is_fake and current_mode() is not Mode.TRANSFORMED:
-            self._entries[key] = value, [lane]
+            self._entries[key] = value, [queue]
         return value
 
     def peek(self, key: Hashable) -> Any:
         """The value under `key`, or None."""
-        lane, entry = current_lane(self._device), self._entries.get(key)
-        return entry[0] if entry and (lane in entry[1] or self._share(*entry, lane)) else None
+        queue, entry = current_queue(self._device), self._entries.get(key)
+        return entry[0] if entry and (queue in entry[1] or self._share(*entry, queue)) else None
 
-    def _share(self, value: Any, lanes: list[Lane], lane: Lane) -> bool:
-        """Makes a value of another lane safe to read in `lane`. False if it may be unwritten."""
-        builder = lanes[0]
+    def _share(self, value: Any, queues: list[Queue], queue: Queue) -> bool:
+        """Makes a value of another queue safe to read in `queue`. False if it may be unwritten."""
+        builder = queues[0]
         if not isinstance(builder, int):
             return False
         # A capture cannot wait for outside work, and need not: PyTorch synchronises before it.
-        if isinstance(lane, int):
+        if isinstance(queue, int):
             _record_stream(value, join_stream(self._device, builder))
-            lanes.append(lane)
+            queues.append(queue)
         return True
 
 

@@ -9,13 +9,15 @@ from ocnn._support.errors import (
     require,
     suggest,
 )
-from ocnn._support.files import NO_ROOM, replacing, writing
-from ocnn._support.ownership import (
+from ocnn._support.files import (
+    NO_ROOM,
     check_replaceable,
     digest_of,
     is_replaceable,
+    replacing,
     source_of,
     sparing_others,
+    writing,
 )
 from ocnn._support.tensors import (
     as_tensor,

@@ -1,8 +1,10 @@
-"""Writing a file so that no reader, and no crash, finds half of it."""
+"""Writing a file so that no reader, and no crash, finds half of it, and no other file is lost."""
 
 import contextlib
 import errno
+import hashlib
 import io
+import json
 import os
 import secrets
 import shutil
@@ -20,7 +22,7 @@ _approval: ContextVar[Approval | None] = ContextVar("approval", default=None)
 
 
 @contextlib.contextmanager
-def approved_by(approve: Approval | None) -> Iterator[None]:
+def _approved_by(approve: Approval | None) -> Iterator[None]:
     """Within the block, `approve(path, draft)` may raise just before a draft takes its place.
 
     This reaches every file that a writer makes, such as the labels beside a copy.
@@ -36,7 +38,8 @@ def approved_by(approve: Approval | None) -> Iterator[None]:
 def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
     """Yields a stream whose content appears at `path` complete, or not at all.
 
-    Missing folders are made, and a file that is replaced keeps its permissions.
+    Missing folders are made, and a file that is replaced keeps its permissions. Write through the
+    stream, and not to its descriptor as NumPy's `tofile` does, or a failure loses its cause.
 
     Args:
         path: The file to create or replace.
@@ -62,13 +65,7 @@ def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
             shutil.copymode(path, content)
         try:
             yield stream
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno is None:
-                # NumPy's `tofile` writes past the stream and reports only a count of bytes. One
-                # more byte brings out the cause, if the draft is at fault.
-                with contextlib.suppress(OSError, ValueError):
-                    file.seek(0, os.SEEK_END)
-                    file.write(b"\0")
+        except Exception:
             if file.failure is None:
                 raise
         with writing(path):
@@ -124,3 +121,88 @@ class _Draft(io.FileIO):
         except OSError as error:
             self.failure = error
             raise
+
+
+# Telling a command's own results from other files, which it must not replace.
+#
+# Beside each result lies `.ocnn/<digest of its name>.json`. That has a "version", and under
+# "written" the SHA-256 of the content and the `Source` that it was made from. It names no path, so
+# a folder can be moved or shared.
+
+_RECORD_VERSION = 1
+
+Source = tuple[str, str]
+"""Digests of an input's place and of its content. If either stays, it is the same input."""
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def source_of(path: Path, content: str) -> Source:
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest(), content
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether nothing is at `path`, or an empty file, or a result as it was written."""
+    return _is_free(path) or _own_entry(path) is not None
+
+
+def check_replaceable(path: Path, source: Source | None = None) -> None:
+    """Refuses a `path` that is not replaceable, or that is the result of another `source`."""
+    _check_entry(path, _own_entry(path), source)
+
+
+def _check_entry(path: Path, entry: dict | None, source: Source | None) -> None:
+    if _is_free(path):
+        return
+    if entry is None and _record_path(path).exists():
+        what = "was changed after ocnn wrote it"
+    elif entry is None:
+        what = "exists, and is not known as a result of ocnn"
+    elif source and entry["source"] and not set(source) & set(entry["source"]):
+        what = "is the result of another input"
+    else:
+        return
+    raise FileExistsError(
+        f"{path} {what}, so it is left as it is. Move it, write somewhere else, or give "
+        "--overwrite."
+    )
+
+
+@contextlib.contextmanager
+def sparing_others(overwrite: bool = False, source: Source | None = None) -> Iterator[None]:
+    """Within the block, `replacing` records what it writes, and checks what it replaces."""
+
+    def approve(path: Path, draft: Path) -> None:
+        old = _own_entry(path)
+        if not overwrite:
+            _check_entry(path, old, source)
+        # The record comes first and holds both contents, so it is true wherever a kill falls.
+        entries = [old, {"sha256": digest_of(draft), "source": source}]
+        record = {"version": _RECORD_VERSION, "written": [entry for entry in entries if entry]}
+        with _approved_by(None), replacing(_record_path(path)) as stream:
+            stream.write(json.dumps(record).encode())
+
+    with _approved_by(approve):
+        yield
+
+
+def _is_free(path: Path) -> bool:
+    return not path.is_symlink() and (
+        not path.exists() or (path.is_file() and not path.stat().st_size)
+    )
+
+
+def _own_entry(path: Path) -> dict | None:
+    # A record that cannot be read vouches for nothing.
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        record = json.loads(_record_path(path).read_bytes())
+        if record["version"] == _RECORD_VERSION and path.is_file():
+            return {entry["sha256"]: entry for entry in record["written"]}[digest_of(path)]
+    return None
+
+
+def _record_path(path: Path) -> Path:
+    return path.parent / ".ocnn" / f"{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}.json"

@@ -5,9 +5,12 @@ background, another launcher stands in. Until the run can afford a search, the d
 When either has come about, the tuner *revises*: each job is decided anew at its next call.
 """
 
+import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
 from typing import Any
 
 import torch
@@ -27,9 +30,65 @@ from ocnn._runtime import (
 )
 from ocnn._tuner.candidates import default_config
 from ocnn._tuner.choices import Choices, untimed_choices
-from ocnn._tuner.pace import Pace
 from ocnn._tuner.results import Result, UserCache, user_cache
 from ocnn._tuner.search import candidate_kernels, is_recording, search_configs
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+# A longer pause between two convolutions counts as this much work, since a notebook may be idle.
+_LONGEST_PAUSE = 0.25
+# Compiling begins after this much work without a new layer. A whole network then makes one batch,
+# and a script that ends sooner starts no process.
+_WORK_BEFORE_COMPILING = 1.0
+# A search gains a few per cent of a kernel's time. So searches get one slice of time after each
+# stretch of work, which is short enough not to stall a step.
+_WORK_BETWEEN_SEARCHES, _SEARCH_SLICE = 100.0, 0.5
+
+
+class _WorkClock:
+    """A clock that runs while convolutions do.
+
+    It tells when a run has lasted long enough to repay specialised kernels, and then searches.
+    """
+
+    def __init__(self) -> None:
+        self._last_look = -math.inf
+        self._worked = self._last_order = self._last_slice = self._allowance = 0.0
+
+    def look(self) -> bool:
+        """Advances the clock. False if that was done a moment ago, and so nothing is new."""
+        pause = monotonic() - self._last_look
+        if pause < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._last_look = monotonic()
+        self._worked += min(pause, _LONGEST_PAUSE)
+        return True
+
+    def note_order(self) -> None:
+        self._last_order = self._worked
+
+    @property
+    def may_compile(self) -> bool:
+        return self._worked - self._last_order >= _WORK_BEFORE_COMPILING
+
+    def grant_slice(self) -> bool:
+        """Allows more searching, if that is due. An overrun is taken from the next slices."""
+        if self._worked - self._last_slice < _WORK_BETWEEN_SEARCHES:
+            return False
+        self._last_slice = self._worked
+        self._allowance = min(self._allowance + _SEARCH_SLICE, _SEARCH_SLICE)
+        return self.may_search
+
+    @property
+    def may_search(self) -> bool:
+        return self._allowance > 0
+
+    @contextlib.contextmanager
+    def searching(self) -> Iterator[None]:
+        start = monotonic()
+        try:
+            yield
+        finally:
+            self._allowance -= monotonic() - start
 
 
 class Tuner:
@@ -42,7 +101,7 @@ class Tuner:
 
     def __init__(self, cache: UserCache) -> None:
         self._cache, self._choices = cache, Choices(cache)
-        self._backlog, self._pace = Backlog(), Pace()
+        self._backlog, self._clock = Backlog(), _WorkClock()
         self._lock = threading.RLock()
         self._launchers: dict[tuple, Any] = {}
         self._stand_ins: dict[tuple, Any] = {}
@@ -76,12 +135,12 @@ class Tuner:
 
     def keep_up(self) -> None:
         """Starts and collects background work. Callers that keep launchers call this too."""
-        if not (self._is_unsettled and self._pace.look()) or current_mode() is not Mode.EAGER:
+        if not (self._is_unsettled and self._clock.look()) or current_mode() is not Mode.EAGER:
             return
         with self._lock:
-            if self._backlog.collect() or (self._awaits_search and self._pace.grant_slice()):
+            if self._backlog.collect() or (self._awaits_search and self._clock.grant_slice()):
                 self._revise()
-            elif self._pace.may_compile:
+            elif self._clock.may_compile:
                 self._backlog.start()
 
     def settle(self) -> None:
@@ -135,8 +194,8 @@ class Tuner:
             nonlocal is_postponed
             if must_wait:
                 return search_configs(job, mode, designs)
-            if self._pace.may_search:
-                with self._pace.searching():
+            if self._clock.may_search:
+                with self._clock.searching():
                     if self._has_candidates(job, gpu, designs):
                         return search_configs(job, mode, designs)
             is_postponed = self._awaits_search = self._is_unsettled = True
@@ -209,7 +268,7 @@ class Tuner:
 
     def _order(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
         self._backlog.order(kernels, gpu)
-        self._pace.note_order()
+        self._clock.note_order()
         self._is_unsettled = True
 
     def _gradient_launchers(self, job: Job, gpu: Gpu) -> list[Any]:

@@ -1,25 +1,22 @@
 """`ocnn tune`: prepares a machine for a training config, a stock model or a list of shapes."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import torch
 
-from ocnn import _runtime, models
+from ocnn import _runtime
 from ocnn._operands import PRECISION_DTYPES
 from ocnn._ops import ConvCall
 from ocnn._tuner import check_savable
-from ocnn.nn.kernels import config
-from ocnn.octree import Octree, merge_octrees
-from ocnn.octree._core import row_count
 from ocnn.tuning import Shape, finish_compiling, format_table
 from ocnn.tuning._search import (
+    StockModel,
     calls_of,
-    calls_of_model,
-    calls_of_shapes,
     check_gpu,
-    surface_octree,
     tune_calls,
+    tune_precisions,
 )
 
 
@@ -105,56 +102,13 @@ def _prepare_for_config(args: argparse.Namespace) -> None:
 
 
 def _prepare_for_precisions(args: argparse.Namespace) -> None:
-    model = _stock_model(args) if args.model or not args.shapes else None
-    # TF32 is a global setting, so each precision is a search of its own, with an equal budget.
+    stock = None
+    if args.model or not args.shapes:
+        stock = StockModel(args.model or "unet", args.in_channels, not args.all_nodes, args.rows)
     budget = None if args.budget is None else args.budget / len(args.precision)
-    for precision in args.precision:
-        config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-        dtype = PRECISION_DTYPES[precision]
-        calls = list(calls_of_shapes(args.shapes, dtype, args.device))
-        if model:
-            with _autocast(dtype):
-                for octree in (surface_octree(rows, args.device) for rows in args.rows):
-                    calls += calls_of_model(model, *_inputs(args, octree))
-        _search(calls, budget, args.presets)
-        if model:
-            _run_in_both_modes(model, args, dtype)
-        if model and precision == "tf32":
-            # Most programs leave this off, and their 1x1x1 layers then need other kernels.
-            torch.backends.cuda.matmul.allow_tf32 = False
-            _run_in_both_modes(model, args, dtype)
+    search = functools.partial(_search, budget=budget, presets=args.presets)
+    tune_precisions(args.precision, args.shapes, stock, args.device, search)
 
 
 def _search(calls: list[ConvCall], budget: float | None, presets: Path | None) -> None:
     print(format_table(tune_calls(calls, budget, True, presets)), flush=True)
-
-
-def _stock_model(args: argparse.Namespace) -> torch.nn.Module:
-    nempty = not args.all_nodes
-    model: torch.nn.Module
-    if args.model == "resnet":
-        model = models.ResNet(args.in_channels, 2, resblock_num=2, stages=4, nempty=nempty)
-    else:
-        model = models.UNet(args.in_channels, 2, nempty=nempty)
-    return model.to(args.device).eval()
-
-
-def _run_in_both_modes(
-    model: torch.nn.Module, args: argparse.Namespace, dtype: torch.dtype
-) -> None:
-    # A classifier's norms need two samples in training.
-    inputs = _inputs(args, merge_octrees([surface_octree(min(args.rows), args.device)] * 2))
-    with _autocast(dtype):
-        loss = model.train()(*inputs).sum()
-    loss.backward()
-    with _autocast(dtype), torch.no_grad():
-        model.eval()(*inputs)
-
-
-def _inputs(args: argparse.Namespace, octree: Octree) -> tuple[torch.Tensor, Octree, int]:
-    rows = row_count(octree, octree.depth, not args.all_nodes)
-    return torch.zeros(rows, args.in_channels, device=args.device), octree, octree.depth
-
-
-def _autocast(dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast("cuda", dtype, enabled=dtype != torch.float32)

@@ -96,7 +96,7 @@ def test_a_run_of_blocks(frozen, precision, has_ring, finished, triton_device):
 def test_padding_enters_no_sum(has_ring, finished, triton_device, monkeypatch):
     if triton_device.type == "cpu":
         simulation.switch_on(monkeypatch.setattr)
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 10)
     width, precision = (96, torch.float16) if has_ring else (8, torch.float32)
     blocks = modules.OctreeResBlocks(7, width, 1, 1, True, modules.OctreeResBlock2)
     oracle = copy.deepcopy(randomized(blocks)).double()

@@ -162,7 +162,7 @@ def test_disable_triton_is_read_at_run_time(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_gpu_that_falls_back_says_so_once(monkeypatch):
-    monkeypatch.setattr("ocnn._backends.choice._reported", set())
+    monkeypatch.setattr("ocnn._backends.backend._reported", set())
     octree = make_octree(device="cuda")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from ocnn._graphs.node import Replay
+from ocnn._graphs.replay import Replay
 from tests.conftest import INTERPRETED
 from tests.graphs import simulation
 

@@ -451,7 +451,7 @@ def test_a_capture_that_fails_is_reported_and_not_tried_again(captures, monkeypa
 
         return fail_on_padding
 
-    monkeypatch.setattr("ocnn._ops.mapped.convolve", unready(ocnn._ops.convolve))
+    monkeypatch.setattr("ocnn._ops.conv.convolve", unready(ocnn._ops.convolve))
     graphed, eager = twins(Around())
     with pytest.warns(UserWarning, match="cannot be captured: not today") as caught:
         assert_same_steps(graphed, eager, map(scene, SIZES), replayed=False)

@@ -190,7 +190,7 @@ def test_a_changed_model_runs_on_points(change, on_nodes):
 
 
 def test_one_graph_serves_any_number_of_queries(on_nodes, captures, replayed, monkeypatch):
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 10)
     graphed, oracle = twins(only_head(), torch.float32)
     oracle.cpu().double()
     for queries, points in (150, 30), (150, 30), (100, 20), (8, 25):

@@ -154,7 +154,7 @@ def test_each_layer_keeps_padding_out(name, nempty):
 @both_modes
 def test_the_kernels_keep_padding_out(nempty, monkeypatch):
     """Also in the interpreter, on a model and a padding small enough for it."""
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 10)
     # The finest level's table then follows from its parent's, and coarse levels are searched.
     monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_PADDED_NODES_TO_SEARCH", 150)
 
@@ -179,7 +179,7 @@ def test_the_kernels_keep_padding_out(nempty, monkeypatch):
 @pytest.mark.triton
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_a_block_that_is_written_by_hand_is_one_fused_step(training, replayed, caplog, monkeypatch):
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 10)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 10)
     caplog.set_level("DEBUG", "ocnn.fusion")
 
     class Block(tnn.Module):

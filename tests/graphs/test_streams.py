@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ocnn import modules, nn
-from ocnn._runtime import lead_stream, side_stream, tensor_cache
+from ocnn._runtime import streams, tensor_cache
 from tests.graphs.support import C, scene, step, twins
 from tests.layers.support import both_modes
 
@@ -59,13 +59,13 @@ def test_a_late_stream_changes_no_bit(late, nempty, monkeypatch):
         for name in "using_lead_stream", "using_side_stream":
             patch.setattr(f"ocnn._graphs.recorder.{name}", lambda *_: contextlib.nullcontext())
         want = results(nempty)
-    on_lead, on_side = lead_stream.on_lead_stream, side_stream._Branch.run
+    on_lead, on_side = streams.on_lead_stream, streams._Branch.run
     if late == "lead":
         monkeypatch.setattr(
             "ocnn._fusion.node.on_lead_stream", lambda f, *a: on_lead(delayed(f), *a)
         )
         monkeypatch.setattr(tensor_cache, "on_lead_stream", lambda f, *a: on_lead(delayed(f), *a))
     if late == "side":
-        monkeypatch.setattr(side_stream._Branch, "run", lambda b, f, a: on_side(b, delayed(f), a))
+        monkeypatch.setattr(streams._Branch, "run", lambda b, f, a: on_side(b, delayed(f), a))
     got = results(nempty, wait) if late == "main" else results(nempty)
     assert all(map(torch.equal, got, want))

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch import nn as tnn
 
 import ocnn
-from ocnn._graphs.capacity import Room
 from ocnn._graphs.forward import GraphedForward
+from ocnn._graphs.pool import Sizer
 from tests.graphs.conftest import DEVICE, ON_GPU
 from tests.graphs.support import (
     DTYPE,
@@ -354,13 +354,13 @@ def test_a_weight_that_was_edited_before_the_backward_pass_is_an_error():
 
 
 def captures_for(counts):
-    room, captures = Room(), 0
+    sizer, captures = Sizer(), 0
     for count in counts:
-        if not room.suits([4, count // 4, count]):
-            room.resize([])
+        if not sizer.suits([4, count // 4, count]):
+            sizer.resize([])
             captures += 1
-        assert count < room.capacities[2] <= 1.3 * max(counts) + 400
-    return captures, room.capacities[2]
+        assert count < sizer.capacities[2] <= 1.3 * max(counts) + 400
+    return captures, sizer.capacities[2]
 
 
 @given(st.integers(0, 2**32))
@@ -377,12 +377,12 @@ def test_room_is_given_back_after_one_large_batch():
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=9), st.lists(st.integers(0, 5000)))
 def test_a_length_tells_which_count_it_stands_for(counts, fixed_rows):
-    room = Room()
-    room.suits(counts)
-    room.resize(fixed_rows)
-    lengths = [factor * rows for rows in room.capacities for factor in (1, 8)]
+    sizer = Sizer()
+    sizer.suits(counts)
+    sizer.resize(fixed_rows)
+    lengths = [factor * rows for rows in sizer.capacities for factor in (1, 8)]
     assert len(set(lengths) - set(fixed_rows)) == 2 * len(counts)
-    assert all(map(int.__lt__, counts, room.capacities))
+    assert all(map(int.__lt__, counts, sizer.capacities))
 
 
 @pytest.mark.gpu

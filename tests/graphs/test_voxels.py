@@ -133,7 +133,7 @@ def assert_same_sets(graphed, eager, *arguments):
 @pytest.mark.parametrize("where", [pytest.param("kernels", marks=pytest.mark.triton), "anywhere"])
 @torch.no_grad()
 def test_a_graph_finds_the_voxels_in_a_grid_that_changes(where, captures, monkeypatch):
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 30)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 30)
     graphed, eager = twins(Strided())
     for count in 30, 30, 26, 27:
         assert_same_sets(graphed, eager, voxels(count))
@@ -145,7 +145,7 @@ def test_a_graph_finds_the_voxels_in_a_grid_that_changes(where, captures, monkey
 
 @torch.no_grad()
 def test_a_derived_set_or_a_key_that_outgrows_its_room(captures, monkeypatch):
-    monkeypatch.setattr("ocnn._graphs.capacity._SPARE_ROWS", 4)
+    monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 4)
     graphed, eager = twins(Strided())
     block = torch.ones(2, 4, 4, 4).nonzero().int().to(DEVICE)
     inputs = {"indices": block, "features": torch.randn(128, CHANNELS).to(DEVICE, DTYPE)}

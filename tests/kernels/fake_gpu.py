@@ -10,7 +10,7 @@ from ocnn._designs import registry
 from ocnn._designs.plain.config import PlainConfig
 from ocnn._designs.plain.design import Plain
 from ocnn._operands import Job, Problem
-from ocnn._tuner import search, shipped, tuner
+from ocnn._tuner import choices, search, tuner
 from ocnn._tuner.candidates import default_config, list_candidates
 from ocnn._tuner.results import UserCache, cache_key
 from tests.kernels.test_candidates import HOPPER
@@ -68,7 +68,7 @@ def world(own_cache, monkeypatch):
     monkeypatch.setattr(Plain, "launcher", lambda self, problem, config, *_: Launcher(config))
     monkeypatch.setattr(Plain, "general_launcher", lambda *_: Launcher(GENERAL))
     monkeypatch.setattr(registry, "load_all", load)
-    monkeypatch.setattr(shipped, "_presets", lambda: {"sm_90": world.presets})
+    monkeypatch.setattr(choices, "_presets", lambda: {"sm_90": world.presets})
     world.restart = restart
     monkeypatch.setattr(registry, "DESIGNS", (registry.PLAIN,))
     world.choose = lambda rows=50_000: world.tuner.launcher(Job(PROBLEM, rows, (torch.ones(1),)))()

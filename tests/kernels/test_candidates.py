@@ -9,7 +9,7 @@ from ocnn._designs import PLAIN
 from ocnn._designs.plain.config import PlainConfig
 from ocnn._operands import OPS, PRECISION_DTYPES, Problem
 from ocnn._runtime import Gpu
-from ocnn._tuner import shipped
+from ocnn._tuner import choices
 from ocnn._tuner.candidates import (
     default_config,
     list_candidates,
@@ -162,11 +162,11 @@ def test_a_bad_file_is_named_with_the_cause(text, words, own_file):
 
 
 def test_shipped_presets_are_valid_and_found_at_any_row_count():
-    entries = shipped._presets()["sm_90"]
+    entries = choices._presets()["sm_90"]
     for key, entry in entries.items():
         op, kind, shape, bucket = key.split()
         problem = Problem(op, kind.replace("half", "bfloat16"), *map(int, shape.split("x")))
-        found = shipped.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
+        found = choices.find_preset(problem, int(bucket.split("^")[1]), HOPPER)
         assert found == PlainConfig(**entry["config"])
-    assert shipped.find_preset(FORWARD, 11, HOPPER)
-    assert not shipped.find_preset(FORWARD, 9, GPUS["sm_80"])
+    assert choices.find_preset(FORWARD, 11, HOPPER)
+    assert not choices.find_preset(FORWARD, 9, GPUS["sm_80"])

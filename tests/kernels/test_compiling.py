@@ -1,5 +1,6 @@
 """Compiling in the background and beside other processes. It is real, and needs no GPU."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ocnn._runtime import Backlog, Kernel, Wait, loading, progress, quiet_waits, writable_cache
+from ocnn._runtime import Backlog, Kernel, Wait, compiling, quiet_waits, writable_cache
 from tests.kernels.test_candidates import HOPPER
 
 triton = pytest.importorskip("triton")
@@ -139,16 +140,18 @@ def test_a_read_only_cache_is_read_and_never_written(cache, monkeypatch):
 @pytest.mark.parametrize("quota, expected", [("max 100000", 8), ("250000 100000", 3), (None, 8)])
 def test_compilers_keep_within_a_containers_quota(quota, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
-    monkeypatch.setattr(loading, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(compiling, "_CPU_QUOTA", tmp_path / "cpu.max")
     if quota:
         (tmp_path / "cpu.max").write_text(quota + "\n")
-    assert loading.compiler_count() == expected
+    assert compiling.compiler_count() == expected
 
 
 def test_short_waits_add_up_to_a_line_that_can_be_silenced(monkeypatch, capsys):
     clock = [time.monotonic() + 100]
-    monkeypatch.setattr(progress, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(progress, "_spell", progress._spell)
+    monkeypatch.setattr(compiling, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Wait, "_last_update", 0.0)
+    # As in a program that has not set up logging.
+    monkeypatch.setattr(logging.getLogger("ocnn.progress"), "propagate", False)
 
     def lines(waits, pause):
         clock[0] += 100

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ocnn._ops import cast_together
+from ocnn._fusion.node import cast_together
 
 pytestmark = pytest.mark.triton
 

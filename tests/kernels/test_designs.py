@@ -11,9 +11,9 @@ import torch
 from ocnn._designs import PLAIN, Config, Design, registry
 from ocnn._operands import Job, KernelMap, MapSpec
 from ocnn._runtime import Backlog
-from ocnn._tuner import candidates, search, shipped
+from ocnn._tuner import candidates, choices, search
+from ocnn._tuner.choices import preset_key
 from ocnn._tuner.results import cache_key
-from ocnn._tuner.shipped import preset_key
 from ocnn.cli import main
 from ocnn.tuning._search import full_search
 from tests.kernels.fake_gpu import DEFAULT, FULL, GENERAL, MINE, PRESET, PROBLEM, QUICK, entry
@@ -95,7 +95,7 @@ def test_a_preset_serves_only_where_the_design_declines(order, world, preset):
 def test_a_preset_that_beat_the_design_stays(world, wide, tmp_path):
     job = Job(PROBLEM, MANY, (torch.ones(1),))
     result = search.search_configs(job, "quick", (PLAIN, wide))
-    shipped.save_presets(tmp_path / "p.json", HOPPER, [(job, result._replace(config=PRESET, ms=0))])
+    choices.save_presets(tmp_path / "p.json", HOPPER, [(job, result._replace(config=PRESET, ms=0))])
     world.presets |= json.loads((tmp_path / "p.json").read_text())["devices"]["sm_90"]
     assert world.choose(MANY) == PRESET
 

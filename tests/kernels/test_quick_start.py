@@ -8,8 +8,8 @@ import torch
 import ocnn
 from ocnn._designs import PLAIN
 from ocnn._operands import Job
-from ocnn._tuner import pace, shared_tuner, tuner
-from ocnn._tuner.shipped import preset_key
+from ocnn._tuner import shared_tuner, tuner
+from ocnn._tuner.choices import preset_key
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.fake_gpu import DEFAULT, FULL, GENERAL, MINE, PRESET, PROBLEM, QUICK
 from tests.tolerances import assert_close, assert_each_close
@@ -63,7 +63,7 @@ def run(world, monkeypatch):
 
     monkeypatch.setenv("OCNN_QUICK_START", "1")
     monkeypatch.setattr(tuner, "Backlog", Backlog)
-    monkeypatch.setattr(pace, "monotonic", lambda: world.now)
+    monkeypatch.setattr(tuner, "monotonic", lambda: world.now)
     world.work = work
     world.restart()
     return world

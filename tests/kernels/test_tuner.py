@@ -11,9 +11,10 @@ from ocnn._designs.plain.config import PlainConfig
 from ocnn._operands import Job
 from ocnn._tuner import search
 from ocnn._tuner.candidates import list_candidates, smallest_config
-from ocnn._tuner.shipped import preset_key
+from ocnn._tuner.choices import preset_key
 from ocnn.cli import _tune, main
-from ocnn.tuning._search import full_search, surface_octree, workloads
+from ocnn.tuning._search import full_search, workloads
+from ocnn.tuning._search.workloads import surface_octree
 from tests.conv.oracle import check_layer, features, make_octree
 from tests.kernels.fake_gpu import ANY, DEFAULT, FULL, MINE, PRESET, PROBLEM, QUICK, entry
 from tests.kernels.test_candidates import HOPPER
@@ -172,7 +173,7 @@ def test_a_stock_model_is_searched_and_then_run_in_both_modes(options, own_cache
     searched, backward_passes = [], []
     for module in _tune, workloads:
         monkeypatch.setattr(module, "check_gpu", lambda *args: None)
-    monkeypatch.setattr(_tune, "_search", lambda calls, *_: searched.append(len(calls)))
+    monkeypatch.setattr(_tune, "_search", lambda calls, **_: searched.append(len(calls)))
 
     def backward(loss, real=torch.Tensor.backward):
         backward_passes.append(torch.backends.cuda.matmul.allow_tf32)

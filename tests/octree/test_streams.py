@@ -16,12 +16,12 @@ GPU = torch.device("cuda", 0)
 def test_a_value_built_in_a_capture_serves_that_capture_alone(monkeypatch):
     cache, built = TensorCache(torch.device("cpu")), []
 
-    def get_in(lane):
-        monkeypatch.setattr(tensor_cache, "current_lane", lambda device: lane)
-        return cache.get("key", lambda: built.append(lane) or [len(built)])
+    def get_in(queue):
+        monkeypatch.setattr(tensor_cache, "current_queue", lambda device: queue)
+        return cache.get("key", lambda: built.append(queue) or [len(built)])
 
-    lanes = [("capture", 1), ("capture", 1), ("capture", 2), 0, ("capture", 3), 0]
-    assert [get_in(lane) for lane in lanes] == [[1], [1], [2], [3], [3], [3]]
+    queues = [("capture", 1), ("capture", 1), ("capture", 2), 0, ("capture", 3), 0]
+    assert [get_in(queue) for queue in queues] == [[1], [1], [2], [3], [3], [3]]
 
 
 @pytest.mark.gpu

@@ -1,14 +1,12 @@
 """The full search, and the convolutions that it is run on."""
 
 from ocnn.tuning._search.full_search import ERROR_LIMITS, Tuned, format_table, tune_calls
+from ocnn.tuning._search.precisions import StockModel, tune_precisions
 from ocnn.tuning._search.workloads import (
     Shape,
     calls_of,
-    calls_of_model,
-    calls_of_shapes,
     check_gpu,
     finish_compiling,
-    surface_octree,
     tune_model,
     tune_shapes,
 )

@@ -1,15 +1,19 @@
-"""The two products that a backend computes, and the rule that differentiates them.
+"""The two products that a backend computes, the rule that differentiates them, and which runs.
 
 Three bilinear maps close under differentiation: the convolution, the transposed convolution and
 the weight gradient. Each one's gradients are the other two, so derivatives of any order exist.
 """
 
+import warnings
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from ocnn._runtime import join_side_stream, on_side_stream
+from ocnn._backends.torch_backend import CompositeBackend, TorchBackend
+from ocnn._backends.triton_backend import GroupedBackend, TritonBackend, needs_tap_groups
+from ocnn._operands import KernelMap, MapSpec
+from ocnn._runtime import TRITON_DISABLED, Route, join_side_stream, on_side_stream, why_not_triton
 from ocnn._support import sum_dtype
 
 # A `KernelMap`, or what stands for one in a recorded graph.
@@ -75,3 +79,45 @@ def weight_grad_backward(
         backend.convolve(at_targets, grad, None, kernel_map, True) if needs[0] else None,
         backend.convolve(at_sources, grad, None, kernel_map, False) if needs[1] else None,
     )
+
+
+# From the route of a convolution to the backend that runs it
+
+DEFAULT_MAX_BUFFER = int(2e8)
+
+_reported: set[str] = set()
+
+
+class ConvOptions(NamedTuple):
+    """All that a layer says about its convolution, apart from the operands and the kernel map.
+
+    A field that the fused path does not know turns that path off, unless it has its default.
+
+    Attributes:
+        tf32_is_opt_in: If True, TF32 also needs PyTorch's setting, which is off by default.
+    """
+
+    transposed: bool = False
+    depthwise: bool = False
+    use_triton: bool = True
+    max_buffer: int = DEFAULT_MAX_BUFFER
+    tf32_is_opt_in: bool = False
+
+
+def choose_backend(
+    route: Route, x: Tensor, spec: MapSpec, options: ConvOptions
+) -> Backend[KernelMap]:
+    """The backend that convolves `x`. A GPU that has to fall back to PyTorch says why, once."""
+    if route is Route.COMPOSITE:
+        return CompositeBackend(options.depthwise)
+    if route is Route.TRITON and not needs_tap_groups(spec):
+        return TritonBackend(options.depthwise, options.tf32_is_opt_in)
+    if route is Route.TRITON and spec.one_to_one:
+        return GroupedBackend(options.depthwise, options.tf32_is_opt_in)
+    if x.is_cuda and options.use_triton:
+        repeats = f"a column of its table of {spec.taps} taps names a row twice"
+        reason = repeats if route is Route.TRITON else why_not_triton(x.device, x.dtype)
+        if reason and reason != TRITON_DISABLED and reason not in _reported:
+            _reported.add(reason)
+            warnings.warn(f"Octree convolution runs on PyTorch: {reason}.", stacklevel=2)
+    return TorchBackend(options.depthwise, options.max_buffer)

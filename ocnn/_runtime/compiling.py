@@ -1,12 +1,10 @@
-"""Kernels that are compiled in the background, while the program goes on without them.
-
-Threads would take the interpreter's lock from the training loop, so a helper process compiles each
-batch into Triton's disk cache, and then ends. It is a fresh interpreter: unlike a fork it inherits
-no CUDA state, and unlike `multiprocessing` it does not import the user's script.
-"""
+"""Compiles many kernels at once: for a caller that waits, or while the program goes on."""
 
 import atexit
+import collections
 import contextlib
+import logging
+import math
 import os
 import pickle
 import shutil
@@ -14,14 +12,100 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from time import monotonic, sleep
+from typing import ClassVar
 
-from ocnn._runtime.device import Gpu
-from ocnn._runtime.launch import Kernel
-from ocnn._runtime.loading import COMPILING
-from ocnn._runtime.progress import Wait
+import torch
+
+from ocnn._runtime.launch import Gpu, Kernel
+from ocnn._runtime.settings import flag
+
+_SECONDS_PER_LINE = 3.0
+# Waits with a shorter pause between them are felt as one, and so are counted together.
+_PAUSE_SECONDS = 5.0
+
+# Unless the program has set up logging, Python prints its warnings on stderr.
+_log = logging.getLogger("ocnn.progress")
+
+_COMPILING = "compiling GPU kernels"
+
+# Each compiler takes a few hundred MB, and a network has too few kernels to keep more busy.
+_MAX_COMPILERS = 32
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+class Wait:
+    """A wait for `total` pieces of work. `activity` names it, as in "compiling GPU kernels"."""
+
+    # These are shared by waits that follow each other closely.
+    _done: ClassVar[collections.Counter[str]] = collections.Counter()
+    _silent_seconds = _last_update = 0.0
+
+    def __init__(self, activity: str, total: int) -> None:
+        if monotonic() - Wait._last_update > _PAUSE_SECONDS:
+            Wait._done.clear()
+            Wait._silent_seconds = 0.0
+        Wait._last_update = monotonic()
+        self._activity, self._earlier, self._total = activity, Wait._done[activity], total
+
+    def update(self, done: int) -> None:
+        Wait._done[self._activity] = done = self._earlier + done
+        Wait._silent_seconds += monotonic() - Wait._last_update
+        Wait._last_update = monotonic()
+        if Wait._silent_seconds >= _SECONDS_PER_LINE and flag("OCNN_PROGRESS"):
+            Wait._silent_seconds = 0.0
+            line = "ocnn: %s, %d of %d so far (OCNN_PROGRESS=0 hides this)"
+            _log.warning(line, self._activity, done, self._earlier + self._total)
+
+
+@contextlib.contextmanager
+def quiet_waits() -> Iterator[None]:
+    """For a caller that shows its own progress, or was asked to show none."""
+    was_disabled, _log.disabled = _log.disabled, True
+    try:
+        yield
+    finally:
+        _log.disabled = was_disabled
+
+
+def load_all(kernels: Iterable[Kernel], device: torch.device) -> dict[Kernel, BaseException]:
+    """Loads the kernels in parallel, and returns why some of them cannot run.
+
+    Threads start at once, and a compiler holds the interpreter's lock for only a fifth of its time.
+    """
+    missing = [kernel for kernel in dict.fromkeys(kernels) if not kernel.is_loaded(device)]
+    if not missing:
+        return {}
+    pool, progress = ThreadPoolExecutor(compiler_count()), Wait(_COMPILING, len(missing))
+    try:
+        loading = {kernel: pool.submit(kernel.load, device) for kernel in missing}
+        pending = set(loading.values())
+        while pending:
+            pending = wait(pending, timeout=0.2).not_done
+            progress.update(len(missing) - len(pending))
+    finally:
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C, only those that have begun go on.
+    return {kernel: error for kernel, done in loading.items() if (error := done.exception())}
+
+
+def compiler_count() -> int:
+    """One for each core that this process may use."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # A container sees all the cores of its host, whatever its quota. "max" stands for no quota.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return min(cores, _MAX_COMPILERS)
+
+
+# In the background, threads would take the interpreter's lock from the training loop. So a helper
+# process compiles each batch into Triton's disk cache, and then ends. It is a fresh interpreter:
+# unlike a fork it inherits no CUDA state, and unlike `multiprocessing` it does not import the
+# user's script.
 
 Order = tuple[Kernel, Gpu]
 
@@ -77,9 +161,9 @@ class Backlog:
         while self:
             self.start(is_urgent=True)
             assert self._helper is not None
-            progress = Wait(COMPILING, len(self._helper.orders))
+            progress = Wait(_COMPILING, len(self._helper.orders))
             while self._helper.is_running():
-                time.sleep(0.05)
+                sleep(0.05)
                 progress.update(self._helper.count_done())
             self.collect()
 
