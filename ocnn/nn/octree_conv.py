@@ -34,10 +34,8 @@ class OctreeConvBase:
 
     _transposed: ClassVar[bool] = False
     _depthwise: ClassVar[bool] = False
-    # Defaults for layers that ocnn 2.x pickled without these attributes.
-    max_buffer = DEFAULT_MAX_BUFFER
-    method = "triton"
-    _dilation: tuple[int, ...] = (1, 1, 1)
+    method = "triton"  # Only `OctreeConv` offers a choice.
+    _dilation: tuple[int, ...] = (1, 1, 1)  # Layers that 3.0.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -148,8 +146,7 @@ class _ConvLayer(OctreeConvBase, nn.Module):
         Returns:
             Features of shape (rows at the output depth, out_channels).
         """
-        bias = getattr(self, "bias", None)  # Old pickles have no `bias` if it is unused.
-        return self._convolve(data, self.weights, bias, octree, depth, self._pads_parents())
+        return self._convolve(data, self.weights, self.bias, octree, depth, self._pads_parents())
 
     def _pads_parents(self) -> bool:
         return self.stride == 2 and not self.nempty
@@ -218,8 +215,6 @@ class OctreeConv(_ConvLayer):
         super().__init__(
             in_channels, out_channels, kernel_size, stride, nempty, max_buffer, dilation=dilation
         )
-        if isinstance(method, int):  # direct_method, given by position
-            method, direct_method = "triton", bool(method)
         if method not in _METHODS:
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
         if direct_method:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ocnn._support import positive_int
-from ocnn.nn.octree_conv import OctreeConvBase, _ConvLayer, _DeconvShape
+from ocnn.nn.octree_conv import _ConvLayer
 
 __all__ = ["OctreeConvK1", "OctreeConvK2", "OctreeDeconvK2"]
 
@@ -63,12 +63,6 @@ class OctreeConvK2(_ConvLayer):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size=2, stride=2, nempty=nempty)
         self._create_parameters(use_bias)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # ocnn 2.x pickled these layers without their kernel and stride.
-        shape = _DeconvShape if self._transposed else OctreeConvBase
-        implied = shape(state["in_channels"], state["out_channels"], kernel_size=2, stride=2)
-        super().__setstate__(vars(implied) | state)
 
 
 class OctreeDeconvK2(OctreeConvK2):

@@ -42,11 +42,10 @@ def test_bad_arguments_are_named(arguments, words):
         OctreeConv(**{"in_channels": 2, "out_channels": 2} | arguments)
 
 
-def test_direct_method_by_name_and_by_position():
+def test_direct_method_is_taken_by_name_only():
     assert OctreeConv(2, 2, direct_method=True).method == "explicit_gemm"
-    layer = OctreeConv(2, 2, [3], 1, False, True, True)
-    assert (layer.method, layer.use_bias) == ("explicit_gemm", True)
-    assert OctreeConv(2, 2, [3], 1, False, False).method == "triton"
+    with pytest.raises(ValueError, match="method must be one of"):
+        OctreeConv(2, 2, [3], 1, False, True)
 
 
 def test_initial_weights_are_one_uniform_draw():

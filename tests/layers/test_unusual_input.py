@@ -1,7 +1,5 @@
 """Uncommon types and edits give the common ones' result, or an error that names the cause."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
@@ -90,16 +88,6 @@ def test_a_function_may_replace_a_blocks_activation():
         owner.relu = torch.sin
     want = (block.conv3x3b(first.bn(first.conv(x, octree, 4)).sin(), octree, 4) + x).sin()
     assert_close(block(x, octree, 4), want)
-
-
-@pytest.mark.parametrize("kind", [nn.OctreeConvK2, nn.OctreeDeconvK2])
-def test_a_k2_layer_pickled_by_ocnn_2_runs(kind):
-    octree, layer = make_octree(), kind(4, 5, nempty=True)
-    x = rows(octree, 3, True)
-    want = layer(x, octree, 3)
-    kept = "training", "in_channels", "out_channels", "nempty", "use_bias"
-    layer.__dict__ = {k: v for k, v in vars(layer).items() if k in kept or k.startswith("_")}
-    assert torch.equal(pickle.loads(pickle.dumps(layer))(x, octree, 3), want)
 
 
 @pytest.mark.parametrize(
