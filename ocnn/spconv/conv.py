@@ -133,6 +133,11 @@ class SparseConvolution(WindowLayer):
         self.register_parameter("bias", vector)
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Adds the attributes that a layer pickled by an earlier release lacks."""
+        shape = [state["out_channels"], *state["kernel_size"], state["in_channels"]]
+        super().__setstate__({"output_padding": [0] * state["ndim"], "weight_shape": shape} | state)
+
     def reset_parameters(self) -> None:
         """Draws the weight and the bias uniformly within 1 / sqrt(in_channels * taps)."""
         bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
