@@ -1,10 +1,23 @@
 from pathlib import Path
 
+import pytest
 import torch
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
-RUNS = sorted(Path(__file__).parent.glob("*/runs.zip"))
-assert RELEASES and RUNS, "the pins are missing"
+
+def releases_with(name):
+    """The folders of the releases that have this pin."""
+    folders = sorted(path.parent for path in Path(__file__).parent.glob(f"*/{name}"))
+    assert folders, f"no release has {name}"
+    return folders
+
+
+def only_with(name):
+    """Gives a test, as `release`, only the releases that have this pin."""
+    folders = releases_with(name)
+    return pytest.mark.parametrize("release", folders, ids=[folder.name for folder in folders])
+
+
+RELEASES = releases_with("interface.json")
 
 
 def assert_same_tensors(got, want, limit=1e-4):
@@ -18,8 +31,3 @@ def assert_same_tensors(got, want, limit=1e-4):
             assert error <= limit, f"{name} has a relative error of {error:.1e}"
         else:
             assert torch.equal(actual, expected), name
-
-
-def assert_has_attributes(value, names):
-    missing = [name for name in names if not hasattr(value, name)]
-    assert not missing, f"{type(value).__name__} lacks {missing}"

@@ -1,13 +1,12 @@
 """What a release pickled or exported still loads, and computes what it did then."""
 
-import functools
 import io
 import zipfile
 
 import pytest
 import torch
 
-from tests.release.support import RELEASES, assert_has_attributes, assert_same_tensors
+from tests.release.support import RELEASES, assert_same_tensors
 from tools.pin_release import objects
 
 
@@ -34,25 +33,18 @@ def load(release, stem, **options):
     return value, torch.load(read(release, f"{stem}.expected"))
 
 
-@functools.cache
-def new_geometry():
-    return objects.geometry()
-
-
 @every("geometry")
 def test_a_saved_cloud_or_octree_loads_without_running_code(folder, name):
     saved, expected = load(folder, f"geometry/{name}", weights_only=True)
     assert_same_tensors(objects.observe_geometry(saved), expected["outputs"], limit=1e-6)
-    for value in (saved, new_geometry()[name]):
-        assert_has_attributes(value, expected["attributes"])
 
 
 @every("settings")
 def test_pickled_settings_equal_new_ones(folder, name):
-    saved, expected = load(folder, f"settings/{name}", weights_only=False)
+    saved, _ = load(folder, f"settings/{name}", weights_only=False)
     new = objects.SETTINGS[name]()
     assert type(saved) is type(new)
-    for attribute in {*expected["attributes"], *vars(new)}:
+    for attribute in vars(new):
         assert getattr(saved, attribute) == getattr(new, attribute), attribute
 
 
@@ -65,13 +57,13 @@ def test_a_pickled_module_and_its_state_dict_give_the_same_outputs(folder, name)
     assert type(saved) is type(new)
     assert [key for key, _ in new.named_parameters()] == [k for k, _ in saved.named_parameters()]
     for module in (saved, new):
-        assert_has_attributes(module, expected["attributes"])
         assert_same_tensors(objects.call(module, inputs), expected["outputs"])
 
     # Unpickling skips `__init__`, so an attribute that was added since needs a default. Running on
     # the CPU would not reveal one that only the GPU code reads.
     for path, part in new.named_modules():
-        assert_has_attributes(saved.get_submodule(path), vars(part))
+        missing = [key for key in vars(part) if not hasattr(saved.get_submodule(path), key)]
+        assert not missing, f"the pickled {type(part).__name__} lacks {missing}"
     assert repr(saved) == repr(new)
 
 

@@ -13,6 +13,9 @@ from ocnn._operands import Problem
 from ocnn._runtime import Gpu
 from ocnn._tuner.candidates import default_config, list_candidates
 from ocnn._tuner.results import UserCache
+from tests.release.support import only_with
+
+pytestmark = only_with("tuning")
 
 SCRIPT = """
 import json

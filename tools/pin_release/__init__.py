@@ -2,5 +2,6 @@
 
     python -m tools.pin_release tests/release/VERSION
 
-Run it in a checkout of the release. It uses public names only, and needs the `train` extra.
+Run it in a checkout of the release. It uses public names only, and needs the extras `train` and
+`export`.
 """

@@ -25,10 +25,15 @@ def main() -> None:
         parser.error(f"{folder} exists, and the pins of a release are never replaced")
     folder.mkdir(parents=True)
     torch.set_num_threads(1)
-    (folder / "interface.json").write_text(f"{to_json(interface.describe())}\n", encoding="utf-8")
+    _write_json(interface.describe(), folder / "interface.json")
     _archive(objects.write, folder / "objects.zip")
     _archive(runs.write, folder / "runs.zip")
+    _write_json(_results_of(folder / "runs.zip"), folder / "results.json")
     print(f"Pinned ocnn {ocnn.__version__}, imported from {ocnn.__file__}, in {folder}")
+
+
+def _write_json(value: object, path: Path) -> None:
+    path.write_text(f"{to_json(value)}\n", encoding="utf-8")
 
 
 def to_json(value: object, depth: int = 0) -> str:
@@ -49,6 +54,20 @@ def _archive(write: Callable[[], None], path: Path) -> None:
                 # A new ZipInfo records no modification time.
                 entry = zipfile.ZipInfo(file.as_posix())
                 archive.writestr(entry, file.read_bytes(), zipfile.ZIP_LZMA)
+
+
+def _results_of(path: Path) -> dict[str, object]:
+    """What the commands write for other programs to read, from the runs in this archive."""
+    results: dict[str, object] = {}
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(path) as archive:
+        archive.extractall(scratch)
+        for name in ("segmentation", "classification"):
+            with contextlib.chdir(Path(scratch, name)):
+                results[f"{name} report"] = runs.evaluation_report()
+        # An export is slow, and a classifier's file has no entry that this one lacks.
+        with contextlib.chdir(Path(scratch, "segmentation")):
+            results["segmentation onnx"] = runs.onnx_description()
+    return results
 
 
 if __name__ == "__main__":

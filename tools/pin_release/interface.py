@@ -1,9 +1,9 @@
 """What programs and shell scripts can rely on: names, signatures, flags and settings."""
 
 import argparse
-import ast
 import contextlib
 import dataclasses
+import enum
 import importlib
 import inspect
 import os
@@ -27,6 +27,17 @@ from tools.compare_with_2x.signatures import Signature, members, signature_at
 
 _ROOT = Path(ocnn.__file__).parents[1]
 _PROJECTS = _ROOT / "projects"
+# The manual shows these too, though they are in no `__all__`, or are plain values of a class.
+_ALSO_DOCUMENTED = (
+    "ocnn.nn.kernels.config:allow_tf32",
+    "ocnn.nn.octree_conv:DISABLE_TRITON",
+    "ocnn.nn.octree_conv:octree_conv",
+    "ocnn.nn.octree_conv:octree_deconv",
+    "ocnn.nn.octree_conv_t:octree_conv_triton",
+    "ocnn.nn.octree_dwconv:octree_dwconv",
+    "ocnn.train:Task.ranked_by",
+    "ocnn.train:Task.schema",
+)
 # For each variable, a value other than its default.
 _CHANGED_SETTINGS = {
     "OCNN_AUTOTUNE": "full",
@@ -50,7 +61,7 @@ def describe() -> dict[str, Any]:
     return {
         "versions": {"ocnn": ocnn.__version__, "torch": torch.__version__},
         "modules": {module.__name__: list(getattr(module, "__all__", [])) for module in modules},
-        "signatures": {path: signature_at(path) for module in modules for path in _paths(module)},
+        "signatures": {path: signature_at(path) for path in _documented_paths(modules)},
         "operators": {name: operator_signature(name) for name in sorted(torch.ops.ocnn)},
         "commands": commands,
         "environments": {
@@ -69,27 +80,26 @@ def public_modules() -> Iterator[ModuleType]:
             yield importlib.import_module(".".join(parts))
 
 
-def _paths(module: ModuleType) -> Iterator[str]:
-    for name in sorted({*getattr(module, "__all__", []), *_names_defined_in(module)}):
-        yield f"{module.__name__}:{name}"
-        value = getattr(module, name)
-        # The members of a class are listed once: where it is defined, if that module is public.
-        if inspect.isclass(value) and (
-            value.__module__ == module.__name__ or "._" in value.__module__
-        ):
-            yield from sorted({f"{module.__name__}:{name}.{member}" for member in members(value)})
+def _documented_paths(modules: list[ModuleType]) -> list[str]:
+    """Each name in an `__all__`, and the methods, properties and enum values of those classes."""
+    paths = set(_ALSO_DOCUMENTED)
+    for module in modules:
+        for name in getattr(module, "__all__", []):
+            value, path = getattr(module, name), f"{module.__name__}:{name}"
+            paths.add(path)
+            if inspect.isclass(value):
+                # The members are listed once: where the class is defined, if that module is public.
+                if any(value.__module__ == public.__name__ for public in modules):
+                    path = f"{value.__module__}:{value.__name__}"
+                paths |= {path, *(f"{path}.{member}" for member in _documented_members(value))}
+    return sorted(paths)
 
 
-def _names_defined_in(module: ModuleType) -> list[str]:
-    """The source tells definitions from imports, which the module's namespace does not."""
-    names = []
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names += [target.id for target in targets if isinstance(target, ast.Name)]
-    return [name for name in names if not name.startswith("_")]
+def _documented_members(cls: type) -> Iterator[str]:
+    for name in members(cls):
+        member = inspect.getattr_static(cls, name)
+        if hasattr(member, "__get__") or isinstance(member, enum.Enum):
+            yield name
 
 
 def operator_signature(name: str) -> Signature:

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ocnn import dataset, models, modules, nn, tuning
+from ocnn import dataset, graphed, models, modules, nn, spconv, tuning
 from ocnn.octree import Octree, Points, merge_octrees, merge_points
 
 _DEPTH = 4
@@ -28,6 +28,23 @@ def _narrow_unet() -> torch.nn.Module:
 
     with mock.patch.object(models.UNet, "config_network", narrow):
         return models.UNet(4, 3, nempty=True)
+
+
+def _spconv_network() -> torch.nn.Module:
+    """It has a layer of each kind that holds parameters or settings."""
+    branches = spconv.ConcatTable().add(spconv.SparseReLU()).add(spconv.SubMConv3d(3, 2, 1))
+    return spconv.SparseSequential(
+        spconv.SubMConv3d(4, 3, 3, indice_key="same", algo=spconv.ConvAlgo.Native),
+        spconv.SparseBatchNorm(3),
+        spconv.SparseConv3d(3, 4, 3, 2, 1, bias=False, indice_key="down"),
+        spconv.SparseInverseConv3d(4, 3, 3, "down"),
+        branches,
+        spconv.JoinTable(),
+        spconv.SparseConvTranspose3d(5, 2, 2, 2),
+        spconv.SparseMaxPool3d(2),
+        spconv.SparseAvgPool3d(2),
+        spconv.ToDense(),
+    )
 
 
 def _case(cls: type, inputs: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -82,6 +99,8 @@ MODULES: dict[str, tuple[Callable[[], torch.nn.Module], str]] = {
     **_case(models.ResNet, "leaves", 4, 3, 1, 2, nempty=True),
     **_case(models.SegNet, "queries", 4, 3, 2, nempty=True),
     "UNet": (_narrow_unet, "queries"),
+    "graphed": (lambda: graphed(modules.OctreeConvBnRelu(4, 3, nempty=True)), "non-empty"),
+    "spconv": (_spconv_network, "voxels"),
 }
 
 # Objects that only hold settings. A DataLoader pickles the first two for its workers.
@@ -111,16 +130,7 @@ def write() -> None:
 
 def _save(stem: str, value: object, outputs: dict[str, Tensor], **more: str) -> None:
     torch.save(value, f"{stem}.pt")
-    facts = {"attributes": attributes(value), "outputs": outputs, **more}
-    torch.save(facts, f"{stem}.expected")
-
-
-def attributes(value: object) -> list[str]:
-    """The public attributes of an instance, a module's children, parameters and buffers too."""
-    names = set(vars(value))
-    if isinstance(value, torch.nn.Module):
-        names |= {*value._modules, *value._parameters, *value._buffers}
-    return sorted(name for name in names if not name.startswith("_"))
+    torch.save({"outputs": outputs, **more}, f"{stem}.expected")
 
 
 def _clouds() -> list[Points]:
@@ -182,6 +192,7 @@ def _inputs() -> dict[str, tuple]:
         return torch.randn(len(octree.key(depth, nempty)), 4), octree, depth
 
     pooled, indices = nn.octree_max_pool(*level(_DEPTH, True), True, True)
+    voxels = torch.stack(octree.xyzb(_DEPTH - 1, True), 1).roll(1, 1).int()
     return {
         "rows": (torch.randn(10, 4),),
         "all nodes": level(_DEPTH - 1, False),
@@ -192,12 +203,15 @@ def _inputs() -> dict[str, tuple]:
         "octree": (octree,),
         "shape": (octree, False),
         "two shapes": (octree, _batch(clouds[::-1])),
+        "voxels": (torch.randn(len(voxels), 4), voxels, [2 ** (_DEPTH - 1)] * 3, len(clouds)),
     }
 
 
 @torch.no_grad()
 def call(module: torch.nn.Module, inputs: tuple) -> dict[str, Tensor]:
     """The tensors that a module returns, by name."""
+    if isinstance(module, spconv.SparseModule):
+        inputs = (spconv.SparseConvTensor(*inputs),)
     return tensors_in({"output": module(*inputs)})
 
 

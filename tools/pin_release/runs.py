@@ -3,19 +3,19 @@
 import contextlib
 import csv
 import dataclasses
+import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
 from torch import Tensor
 
 import ocnn.io
 from ocnn import train
 from ocnn.octree import Points, merge_points
-from tools.pin_release.objects import attributes, make_compressible, tensors_in
+from tools.pin_release.objects import make_compressible, tensors_in
 
 _ORIGIN = torch.tensor([500_000.0, 4_000_000.0, 30.0], dtype=torch.float64)
 
@@ -82,18 +82,12 @@ def write() -> None:
             task = train.train(config, task_type)
             expected["stored config"] = dataclasses.asdict(task.config)
             expected["validation"] = task.last_scores
-            expected["attributes"] = _own_attributes(task)
             torch.save(expected | predictions(), "expected.pt")
             shutil.rmtree("predicted")
             resume_job()
     for run in Path().glob("*/run"):
         shutil.rmtree(run / "logs")
         (run / ".lock").unlink(missing_ok=True)
-
-
-def _own_attributes(task: train.Task) -> list[str]:
-    """The public attributes of a task, without those that Lightning gives to every module."""
-    return sorted(set(attributes(task)) - set(attributes(lightning.LightningModule())))
 
 
 def predictions() -> dict[str, Any]:
@@ -125,6 +119,26 @@ def resume_job() -> Any:
     return train.predict(
         "run/last.ckpt", files, "resumable", device="cpu", preview=False, resume=True
     )
+
+
+def evaluation_report() -> dict[str, Any]:
+    """The report.json of the run in the working directory."""
+    train.evaluate("run/last.ckpt", output="report", device="cpu")
+    return json.loads(Path("report/report.json").read_bytes())
+
+
+def onnx_description() -> dict[str, Any]:
+    """What a program can learn from the ONNX file of that run: its metadata, inputs and output."""
+    import onnxruntime
+
+    train.export("run/last.ckpt", "model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    return {
+        "metadata": {key: json.loads(metadata[key]) for key in sorted(metadata)},
+        "inputs": [[value.name, value.type, value.shape] for value in session.get_inputs()],
+        "outputs": [[value.name, value.type, value.shape] for value in session.get_outputs()],
+    }
 
 
 def _write_cloud(path: Path, xyz: Tensor, **fields: Any) -> None:
