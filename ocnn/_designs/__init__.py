@@ -13,17 +13,3 @@ from ocnn._designs.registry import (
     launcher_for,
     load_launchers,
 )
-
-__all__ = [
-    "PLAIN",
-    "TABLE_TAPS",
-    "Config",
-    "Design",
-    "Designs",
-    "SummingLauncher",
-    "accepting",
-    "design_named",
-    "launcher_for",
-    "load_launchers",
-    "pair_plan",
-]

@@ -5,28 +5,21 @@ or branch on it, fails while it is traced, and cannot be frozen to one cloud.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ocnn._export.placement import SymbolicPlacement, below
 from ocnn._geometry import named_geometry
 from ocnn.octree import Octree, Points
-from ocnn.octree._core import LevelRecord
+from ocnn.octree._core import LevelRecord, row_count, use_records
 
 T = TypeVar("T")
 
 # Up to here, the entries of a 3x3x3 table can be counted in int32.
 _MAX_LEAVES = 2**26
-
-
-class Placed(NamedTuple):
-    """Where the points lie in the octree's cube, and where the cube lies. All are float64."""
-
-    position: Tensor  # (N, 3), in cell units, from 0 to 2^depth
-    corner: Tensor  # (3,), in the cloud's units
-    cell_size: Tensor  # ()
 
 
 class SymbolicOctree(Octree):
@@ -37,16 +30,19 @@ class SymbolicOctree(Octree):
     """
 
     def __init__(
-        self, cloud: Points, placed: Placed, depth: int, full_depth: int, dtype: torch.dtype
+        self,
+        cloud: Points,
+        placed: SymbolicPlacement,
+        depth: int,
+        full_depth: int,
+        dtype: torch.dtype,
     ) -> None:
+        # `Octree.__init__` would store the counts, which are properties here.
         self.depth, self.full_depth, self.start_depth = depth, full_depth, 0
         self.batch_size, self.device, self._placed = 1, cloud.device, placed
         cells = placed.position.long().clamp(0, 2**depth - 1)
         leaves, leaf_of_point = _unique(_keys_of(cells, depth))
-        self._records = _levels(leaves, depth, full_depth)
-        self.keys = [level.keys for level in self._records.values()]
-        self.children = [level.children for level in self._records.values()]
-        self._neighs, self._pending_neighs = [None] * (depth + 1), set()
+        use_records(self, _levels(leaves, depth, full_depth))
         self.leaf_of_point = leaf_of_point
 
         def total(values: Tensor) -> Tensor:
@@ -70,7 +66,7 @@ class SymbolicOctree(Octree):
         return self._placed.corner + (cells + 0.5) * size
 
     def _counts(self, nempty: bool) -> Tensor:
-        rows = (level.rows(nempty) for level in self._records.values())
+        rows = (row_count(self, depth, nempty) for depth in range(self.depth + 1))
         return torch.cat([torch.full((1,), count) for count in rows])
 
     def _no_boxes(self) -> NoReturn:
@@ -82,13 +78,6 @@ class SymbolicOctree(Octree):
     batch_nnum: Any = property(lambda self: self.nnum[:, None])
     batch_nnum_nempty: Any = property(lambda self: self.nnum_nempty[:, None])
     _boxes: Any = property(_no_boxes)
-
-
-def below(position: Tensor, face: Tensor) -> Tensor:
-    """Steps back what lies on its cell's upper `face`, as `kept_in_cell` does."""
-    # ONNX has no nextafter, but for a positive number this difference rounds to the one before it.
-    # As a single product it would be lost, since onnxruntime takes the factor for 1.
-    return torch.minimum(position, face - face * (torch.finfo(face.dtype).eps / 2))
 
 
 class _SymbolicRecord(LevelRecord):

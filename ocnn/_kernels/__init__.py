@@ -6,10 +6,10 @@ that depends only on the inputs, the config and the GPU model, so a repeated cal
 bits. The exception is `scatter_add_rows`, which adds with atomics.
 """
 
-from ocnn._kernels.common.epilogue import apply_epilogue, scale_and_shift, specialize_with_epilogue
-from ocnn._kernels.common.passes import TwoPasses, begin_pass, end_first_pass
 from ocnn._kernels.concatenate import Concatenation, concatenate_kernel
+from ocnn._kernels.epilogue import apply_epilogue, scale_and_shift, specialize_with_epilogue
 from ocnn._kernels.norm import NormLauncher, given_sums_kernels, norm_launcher
+from ocnn._kernels.passes import TwoPasses, begin_pass, end_first_pass
 from ocnn._kernels.rows import (
     count_reads,
     gather_kernel,
@@ -30,33 +30,3 @@ from ocnn._kernels.tiles.plan import (
     tile_plan,
 )
 from ocnn._kernels.tiles.planner import TilePlanner
-
-__all__ = [
-    "LANES",
-    "MASKS",
-    "TILE",
-    "Concatenation",
-    "NormLauncher",
-    "TilePlanner",
-    "TwoPasses",
-    "any_table_kernels",
-    "apply_epilogue",
-    "begin_pass",
-    "concatenate_kernel",
-    "count_reads",
-    "end_first_pass",
-    "gather_kernel",
-    "gather_rows",
-    "gathering_map",
-    "given_sums_kernels",
-    "load_rows",
-    "max_pool",
-    "max_unpool",
-    "norm_launcher",
-    "partition_kernels",
-    "run_means",
-    "scale_and_shift",
-    "scatter_add_rows",
-    "specialize_with_epilogue",
-    "tile_plan",
-]

@@ -11,32 +11,6 @@ from ocnn._voxels.coordinates import (
     whole,
     whole_samples,
 )
-from ocnn._voxels.cross import cross_map, reached_by_cross
-from ocnn._voxels.padded import padded_reach, padded_set
-from ocnn._voxels.reach import Reach, reached
-from ocnn._voxels.tables import VoxelMap, kernel_map, rows_at
+from ocnn._voxels.reach import Reach, padded_reach, padded_set, reached, reached_by_cross
+from ocnn._voxels.tables import VoxelMap, cross_map, kernel_map, rows_at
 from ocnn._voxels.voxel_set import Repeats, VoxelSet
-
-__all__ = [
-    "Box",
-    "DeviceBox",
-    "Reach",
-    "Repeats",
-    "VoxelMap",
-    "VoxelSet",
-    "coordinates_of",
-    "corners_around",
-    "cross_map",
-    "distinct_samples",
-    "kernel_map",
-    "padded_reach",
-    "padded_set",
-    "reached",
-    "reached_by_cross",
-    "rows_at",
-    "stride_ratio",
-    "voxelize",
-    "voxels_holding",
-    "whole",
-    "whole_samples",
-]

@@ -1,4 +1,9 @@
-"""The voxels that a kernel reaches from a set."""
+"""The voxels that a kernel reaches from a set, counted or padded to a fixed length.
+
+A CUDA graph finds a padded set anew in each replay without a wait, since its count and its box are
+on the device. Padding is of the sample -1, so it reads nothing and reaches nothing, and its keys
+sort last.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,9 +15,9 @@ from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry
 from ocnn._runtime import Route, active_trace, choose_route, outside_inference_mode, unwatched
-from ocnn._voxels.box import Box
-from ocnn._voxels.tables import cells_read
-from ocnn._voxels.voxel_set import VoxelSet
+from ocnn._voxels.box import Box, DeviceBox
+from ocnn._voxels.tables import arms, cells_read
+from ocnn._voxels.voxel_set import VoxelSet, cells_at
 
 
 class Reach(NamedTuple):
@@ -70,6 +75,13 @@ def reached(
     return reach.of(inputs) if trace is None else trace.reach(inputs, reach)
 
 
+def reached_by_cross(
+    inputs: VoxelSet, geometry: Geometry, transposed: bool, stride: tuple[int, ...]
+) -> VoxelSet:
+    """As `reached`, for the kernel of a `cross_map`."""
+    return VoxelSet.union([reached(inputs, arm, transposed, stride) for arm in arms(geometry)])
+
+
 def _readers(cells: Tensor, geometry: Geometry, periods: list[int]) -> list[Tensor]:
     """As `cells_read`, but the cells that have these as a tap. Others lie outside any box."""
     sample, *columns = cells.long().split(1, dim=1)
@@ -81,3 +93,35 @@ def _readers(cells: Tensor, geometry: Geometry, periods: list[int]) -> list[Tens
         found = pad(found, (0, -len(taps) % period), value=nowhere)
         readers.append(found.unflatten(1, (-1, period)).amax(2))
     return readers
+
+
+def padded_set(
+    tensors: tuple[Tensor, Tensor, Tensor | None],
+    count: Tensor,
+    box: DeviceBox,
+    stride: tuple[int, ...],
+) -> VoxelSet:
+    """From those of `VoxelSet.tensors`, whose rows from `count` on may hold anything."""
+    cells, keys, order = tensors
+    row = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+    is_true = row < count
+    cells, keys = (
+        cells.where(is_true[:, None], -1),
+        keys.where(is_true, torch.iinfo(keys.dtype).max),
+    )
+    order = None if order is None else order.where(is_true, row)
+    return VoxelSet(cells, keys, order, box, stride, leads=True)
+
+
+def padded_reach(
+    inputs: VoxelSet, reach: Reach, rows: int, count: Tensor, box: DeviceBox
+) -> VoxelSet:
+    """`reach.of(inputs)`. It sets `count`, which is `rows` if they do not all fit."""
+    candidates = reach.candidates(inputs.cells, box).sort().values
+    keys = candidates[1:]  # The first is -1.
+    dtype = torch.int32 if len(keys) < 2**31 else torch.int64
+    ranks = (keys != candidates[:-1]).cumsum(0, dtype=dtype)
+    count.copy_(ranks[-1].clamp(max=rows))
+    firsts = torch.searchsorted(ranks, torch.arange(1, rows + 1, dtype=dtype, device=keys.device))
+    keys = keys.index_select(0, firsts.clamp_(max=len(keys) - 1))
+    return padded_set((cells_at(keys, box), keys, None), count, box, reach.stride)

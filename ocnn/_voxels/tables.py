@@ -44,6 +44,31 @@ def _build_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> Kern
     return KernelMap(search_table(sources, cells, geometry, order), spec)
 
 
+def cross_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> KernelMap:
+    """As `kernel_map`, with only the lines of taps through the centre of a geometry of odd sizes.
+
+    After the centre, each axis from the last on has 1 to r, then -r to -1.
+    """
+    return sources.derived(targets, ("cross", geometry), _build_cross_map, geometry)
+
+
+def _build_cross_map(sources: VoxelSet, targets: VoxelSet, geometry: Geometry) -> KernelMap:
+    columns: list[Tensor] = []
+    for arm in arms(geometry):
+        line = search_table(sources, targets.cells, arm).roll(-(arm.taps // 2), 1)
+        columns.append(line[:, 1:] if columns else line)
+    table = torch.cat(columns, 1)
+    return KernelMap(table, MapSpec(len(sources), len(targets), table.shape[1]))
+
+
+def arms(geometry: Geometry) -> list[Geometry]:
+    """The lines of a cross, from the last axis on."""
+    axes = range(len(geometry.size))
+    sizes = [tuple(geometry.size[i] if i == axis else 1 for i in axes) for axis in reversed(axes)]
+    lines = (Geometry.centred(size, 1, geometry.dilation) for size in sizes)
+    return [line._replace(stride=geometry.stride) for line in lines]
+
+
 def rows_at(voxels: VoxelSet, cells: Tensor) -> Tensor:
     """Int32 (rows,): the voxel at each of some int32 cells, or -1."""
     return search_table(voxels, cells, Geometry.of_blocks((1,) * len(voxels.stride)))[:, 0]

@@ -12,7 +12,7 @@ from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import cast_to, check_floating
 from ocnn._voxels import VoxelMap, voxels_holding
 from ocnn.minkowski._features import Features, check_input
-from ocnn.minkowski._window_layer import Target, WindowLayer
+from ocnn.minkowski.convolution import Target, WindowLayer
 from ocnn.minkowski.kernel import KernelGenerator
 from ocnn.minkowski.manager import CoordinateMapKey
 from ocnn.minkowski.tensor import SparseTensor

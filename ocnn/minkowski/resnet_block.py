@@ -9,8 +9,8 @@ from ocnn._geometry import PerAxis
 from ocnn._runtime import outside_compiled_graphs
 from ocnn.minkowski._features import check_input
 from ocnn.minkowski.convolution import MinkowskiConvolution
+from ocnn.minkowski.layers import MinkowskiBatchNorm, MinkowskiReLU
 from ocnn.minkowski.manager import CoordinateMapKey
-from ocnn.minkowski.pointwise import MinkowskiBatchNorm, MinkowskiReLU
 from ocnn.minkowski.tensor import SparseTensor
 
 __all__ = ["BasicBlock", "Bottleneck"]

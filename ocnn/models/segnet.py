@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ocnn.models._parts import check_depth, doubling_widths, head
-from ocnn.models._point_scores import interp_before_head, point_scores
+from ocnn.models._parts import check_depth, doubling_widths, head, interp_before_head, point_scores
 from ocnn.modules import OctreeConvBnRelu
 from ocnn.nn import OctreeMaxPool, OctreeMaxUnpool
 from ocnn.octree import Octree

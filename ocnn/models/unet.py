@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn.models._parts import check_depth, down, head, up
-from ocnn.models._point_scores import interp_before_head, point_scores
+from ocnn.models._parts import check_depth, down, head, interp_before_head, point_scores, up
 from ocnn.modules import OctreeConvBnRelu, OctreeResBlock2, OctreeResBlocks
 from ocnn.octree import Octree
 

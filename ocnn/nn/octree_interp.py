@@ -11,14 +11,14 @@ from ocnn._fusion import ChainOperands, run_head
 from ocnn._ops import blend_rows, gather_rows
 from ocnn._runtime import Level, RowsOfCall, deferrable
 from ocnn._support import check_floating, sum_dtype
-from ocnn.nn._rows import (
+from ocnn.nn._queries import (
     as_query,
     check_queries,
     host_can_check,
     lost_queries,
-    to_depth,
     trilinear_stencil,
 )
+from ocnn.nn._rows import to_depth
 from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells

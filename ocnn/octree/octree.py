@@ -15,7 +15,7 @@ from ocnn.octree._cells import (
     BATCH_SHIFT,
     UNIT_BOX,
     Box,
-    Level,
+    LevelData,
     as_batch_size,
     as_box,
     as_depth,
@@ -25,14 +25,13 @@ from ocnn.octree._cells import (
 )
 from ocnn.octree._core import (
     build,
-    levels,
     merge,
     neighbors,
     placement,
-    search,
-    signals,
+    reading,
     state,
     store,
+    writing,
 )
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz
@@ -111,12 +110,12 @@ class Octree(store.LevelStore):
         self.device = torch.device("cpu" if device is None else device)
         if self.start_depth <= self.full_depth:
             check_full_level(self.full_depth, self.batch_size)
-        levels.replace_levels(self, {})
+        writing.replace_levels(self, {})
 
     @outside_inference_mode
     def reset(self) -> None:
         """Removes every level, and keeps the settings."""
-        levels.replace_levels(self, {})
+        writing.replace_levels(self, {})
 
     # Making levels
 
@@ -201,7 +200,9 @@ class Octree(store.LevelStore):
         return cls._of_placed(placed, full_depth, voxels.device)
 
     @classmethod
-    def _of_placed(cls, placed: placement.Placed, full_depth: int, device: torch.device) -> Self:
+    def _of_placed(
+        cls, placed: placement.PlacedCloud, full_depth: int, device: torch.device
+    ) -> Self:
         octree = cls(placed.depth, full_depth, placed.cloud.batch_size)
         octree.leaf_of_point = octree.build_octree(placed.cloud, 0, 2**placed.depth)
         octree.query_points, octree._boxes = placement.query_points(placed), placed.boxes
@@ -278,8 +279,8 @@ class Octree(store.LevelStore):
             update_neigh: If True, also calls `construct_neigh` for the level.
         """
         depth = as_int(depth, "the depth of a full level", self.start_depth, self.full_depth)
-        linked = levels.is_full(self, depth - 1)
-        level = levels.full_level(depth, self.batch_size, self.device, linked)
+        linked = writing.is_full(self, depth - 1)
+        level = writing.full_level(depth, self.batch_size, self.device, linked)
         self._store_grown(depth, level, update_neigh)
 
     @outside_inference_mode
@@ -299,7 +300,7 @@ class Octree(store.LevelStore):
             [1, 8, 16]
         """
         depth = as_depth(depth)
-        levels.store_level(self, depth, levels.split_level(self, depth, split))
+        writing.store_level(self, depth, writing.split_level(self, depth, split))
 
     @outside_inference_mode
     def octree_grow(self, depth: int, update_neigh: bool = True) -> None:
@@ -314,9 +315,9 @@ class Octree(store.LevelStore):
         depth = as_depth(depth)
         if depth == 0:
             raise ValueError("depth 0 has no level above it to grow from; call octree_grow_full")
-        level = levels.grown_level(self, depth)
+        level = writing.grown_level(self, depth)
         if depth > self.depth or depth == len(self.keys):
-            levels.append_level(self)
+            writing.append_level(self)
             self.depth = max(self.depth, depth)
         self._store_grown(depth, level, update_neigh)
 
@@ -386,7 +387,7 @@ class Octree(store.LevelStore):
             depth: The depth of the level.
             nempty: If True, only the non-empty nodes count as rows.
         """
-        return signals.cell_centers(self, depth, nempty)
+        return reading.cell_centers(self, depth, nempty)
 
     def batch_id(self, depth: int, nempty: bool = False) -> Tensor:
         """Returns each node's sample index, as int64 (rows,).
@@ -432,7 +433,7 @@ class Octree(store.LevelStore):
         query = self._as_query(query, depth)
         if query.is_floating_point():
             raise TypeError(f"query must hold int64 keys from xyz2key, got dtype {query.dtype}")
-        return search.rows_of_keys(store.level_record(self, depth), query.long(), nempty)
+        return reading.rows_of_keys(store.level_record(self, depth), query.long(), nempty)
 
     def search_xyzb(self, query: Tensor, depth: int, nempty: bool = False) -> Tensor:
         """Finds nodes by their cell coordinates.
@@ -449,7 +450,7 @@ class Octree(store.LevelStore):
         query = self._as_query(query, depth)
         if query.dim() != 2 or query.shape[1] != 4:
             raise ShapeError(f"query must have shape (N, 4): x, y, z, sample; got {query.shape}")
-        return search.rows_of_cells(store.level_record(self, depth), query, nempty)
+        return reading.rows_of_cells(store.level_record(self, depth), query, nempty)
 
     def get_input_feature(self, feature: str, nempty: bool = False) -> Tensor:
         """Assembles a network's input features from the data stored in the leaves.
@@ -469,7 +470,7 @@ class Octree(store.LevelStore):
             >>> octree.get_input_feature("ND", nempty=True).shape
             torch.Size([3, 4])
         """
-        return signals.input_feature(self, feature, nempty)
+        return reading.input_feature(self, feature, nempty)
 
     def to_points(self, rescale: bool = True) -> Points:
         """Converts the non-empty leaves to a point cloud.
@@ -482,7 +483,7 @@ class Octree(store.LevelStore):
             A cloud with one point for each non-empty leaf, and the leaves' normals and features.
             The point is the leaf's mean position if that is stored, and otherwise its centre.
         """
-        return signals.leaf_points(self, rescale)
+        return reading.leaf_points(self, rescale)
 
     # Neighbours
 
@@ -668,25 +669,25 @@ class Octree(store.LevelStore):
 
     def _replace_levels(
         self,
-        new_levels: dict[int, Level],
+        new_levels: dict[int, LevelData],
         new_signals: dict[int, dict[str, Any]],
         boxes: list[Box],
     ) -> None:
-        levels.replace_levels(self, new_levels)
+        writing.replace_levels(self, new_levels)
         for depth, level_signals in new_signals.items():
             for name, signal in level_signals.items():
                 getattr(self, name)[depth] = signal
         self._boxes = None if set(boxes) == {UNIT_BOX} else boxes
 
-    def _store_grown(self, depth: int, level: Level, update_neigh: bool) -> None:
-        levels.store_level(self, depth, level)
+    def _store_grown(self, depth: int, level: LevelData, update_neigh: bool) -> None:
+        writing.store_level(self, depth, level)
         if update_neigh:
             self.construct_neigh(depth)
 
     def _forget(self, depth: int, reset: bool) -> None:
         if reset:
             self._records.pop(as_depth(depth), None)
-            levels.unlink_below(self, as_depth(depth))
+            writing.unlink_below(self, as_depth(depth))
 
     def _cached(self, key: Any) -> list[Tensor | None]:
         return [

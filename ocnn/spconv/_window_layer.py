@@ -7,8 +7,7 @@ from typing import Any
 from ocnn._geometry import Geometry, PerAxis, check_taps, per_axis
 from ocnn._support import check_floating
 from ocnn._voxels import Box, reached
-from ocnn.spconv._link import Link
-from ocnn.spconv._rows import Rows, grid_of
+from ocnn.spconv._rows import Link, Rows, grid_of
 from ocnn.spconv.core import SparseConvTensor
 from ocnn.spconv.modules import SparseModule
 from ocnn.spconv.ops import get_conv_output_size, get_deconv_output_size

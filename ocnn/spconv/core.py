@@ -14,8 +14,7 @@ from ocnn._ops import dense
 from ocnn._runtime import outside_compiled_graphs
 from ocnn._support import check_tensors, is_exporting, positive_int
 from ocnn._voxels import VoxelSet
-from ocnn.spconv._link import Link
-from ocnn.spconv._rows import Rows, check_indices
+from ocnn.spconv._rows import Link, Rows, check_indices
 
 __all__ = ["ConvAlgo", "SparseConvTensor"]
 

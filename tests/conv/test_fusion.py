@@ -159,7 +159,7 @@ def test_every_gradient_in_every_precision(name, octree, precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [torch.float32, torch.float16], indirect=True, ids=str)
 def test_a_matrix_large_enough_for_two_launches(precision):
-    from ocnn._kernels.common import passes
+    from ocnn._kernels import passes
 
     octree, block = make_octree((125_000, 15_000), 7, "cuda"), modules.OctreeResBlock2(7, 96)
     block.conv3x3a.conv = OctreeConv(7, 96, "311", nempty=True)
@@ -266,7 +266,7 @@ def test_one_launch_equals_two_time_after_time(rows, channels, triton_device, mo
     block = randomized(modules.Conv1x1BnRelu(5, channels)).to(triton_device)
 
     def step(x, limit):
-        monkeypatch.setattr("ocnn._kernels.common.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit)
+        monkeypatch.setattr("ocnn._kernels.passes._MAX_ELEMENTS_FOR_ONE_LAUNCH", limit)
         out = block(x)
         return out, *torch.autograd.grad(out.sin().sum(), list(block.parameters()))
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn._export import placement
-from ocnn._export.octree import SymbolicOctree, below
+from ocnn._export.octree import SymbolicOctree
 from ocnn.octree import Octree
 from tests.export.support import scene
 from tests.tolerances import assert_close
@@ -47,7 +47,7 @@ def test_levels_tables_and_signals_are_those_of_from_points(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_position_on_any_face_steps_back_to_the_number_before_it(dtype):
     faces = torch.arange(1, 2**16 + 1, dtype=dtype)
-    assert torch.equal(below(faces, faces), faces.nextafter(faces - 1))
+    assert torch.equal(placement.below(faces, faces), faces.nextafter(faces - 1))
 
 
 def test_the_cube_holds_its_last_cell_and_no_more():

@@ -15,7 +15,7 @@ from tests.kernels.test_candidates import HOPPER
 from tests.kernels.test_launchers import DENSE, operands
 from tests.tolerances import assert_close
 
-general_launcher = pytest.importorskip("ocnn._designs.plain._triton.general").general_launcher
+general_launcher = pytest.importorskip("ocnn._designs.plain._triton.launchers").general_launcher
 
 
 def launch(job, *epilogue):

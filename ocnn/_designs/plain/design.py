@@ -71,7 +71,7 @@ class Plain(Design):
         self, problem: Problem, gpu: Gpu, default_config: Callable[[Problem, Gpu], Config]
     ) -> Launcher:
         """The stand-in for any design, on a few kernels that serve all layers."""
-        from ocnn._designs.plain._triton.general import general_launcher
+        from ocnn._designs.plain._triton.launchers import general_launcher
 
         return general_launcher(problem, gpu, default_config)
 

@@ -16,5 +16,3 @@ weighted by how often the index names it, and its gradient is the sum over those
 
 from ocnn._kernels.norm.given import given_sums_kernels
 from ocnn._kernels.norm.launcher import NormLauncher, norm_launcher
-
-__all__ = ["NormLauncher", "given_sums_kernels", "norm_launcher"]

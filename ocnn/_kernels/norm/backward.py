@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from ocnn._kernels.common.activation import RELU, activate_backward
-from ocnn._kernels.common.passes import BOTH, begin_pass, end_first_pass
+from ocnn._kernels.epilogue import RELU, activate_backward
 from ocnn._kernels.norm.blocks import (
     GRAD_MEAN,
     GRAD_SLOPE,
@@ -26,6 +25,7 @@ from ocnn._kernels.norm.blocks import (
     total_weight,
     true_rows,
 )
+from ocnn._kernels.passes import BOTH, begin_pass, end_first_pass
 
 
 @triton.jit

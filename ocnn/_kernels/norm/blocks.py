@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ocnn._kernels.common.passes import OWN_COUNTERS
+from ocnn._kernels.passes import OWN_COUNTERS
 
 # The float32 `stats` buffer has one column for each channel. These are its first rows, and each
 # program's two partial sums follow. The forward pass writes the first four and the backward pass

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from ocnn._kernels.common.activation import activate
-from ocnn._kernels.common.passes import BOTH, begin_pass, end_first_pass
+from ocnn._kernels.epilogue import activate
 from ocnn._kernels.norm.blocks import (
     INVERSE_STD,
     MEAN,
@@ -23,6 +22,7 @@ from ocnn._kernels.norm.blocks import (
     total_weight,
     true_rows,
 )
+from ocnn._kernels.passes import BOTH, begin_pass, end_first_pass
 
 
 @triton.jit

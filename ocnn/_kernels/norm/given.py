@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._kernels.common.epilogue import epilogue_types
+from ocnn._kernels.epilogue import epilogue_types
 from ocnn._kernels.norm.backward import store_gradients
 from ocnn._kernels.norm.blocks import (
     INVERSE_STD,

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ocnn._kernels.common.epilogue import epilogue_types
-from ocnn._kernels.common.passes import TwoPasses
+from ocnn._kernels.epilogue import epilogue_types
 from ocnn._kernels.norm import given
 from ocnn._kernels.norm.backward import backward_kernel
 from ocnn._kernels.norm.blocks import PARTIAL_SUMS
 from ocnn._kernels.norm.forward import forward_kernel
+from ocnn._kernels.passes import TwoPasses
 from ocnn._operands import Epilogue, NormTape
 from ocnn._runtime import (
     Types,

@@ -5,5 +5,3 @@ Each is compiled for a number of columns and a type of key, and takes its geomet
 
 from ocnn._voxels._triton.reach import cells_of, reached_keys
 from ocnn._voxels._triton.table import fill_table
-
-__all__ = ["cells_of", "fill_table", "reached_keys"]

@@ -1,4 +1,9 @@
-"""Arithmetic on keys, with no check of the arguments. `shuffled_key` describes the layout."""
+"""Arithmetic on keys, and what building an octree makes of them, with PyTorch or with Triton.
+
+`shuffled_key` describes the layout of a key. Nothing here checks its arguments.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +17,27 @@ _CELL_BITS = (1 << BATCH_SHIFT) - 1
 # runs of 16, 8, 4, 2 and 1.
 _RUNS = (0xFFFF, 0x0000FF0000FF, 0x00F00F00F00F, 0x0C30C30C30C3, 0x249249249249)
 Z_BITS = _RUNS[-1]
+
+
+class LevelData(NamedTuple):
+    """A level ready to be stored. The counts have one entry for each sample.
+
+    It is `linked` if its rows 8r to 8r + 7 are the children of non-empty node r of the level above.
+    """
+
+    keys: Tensor
+    children: Tensor
+    nodes: list[int]
+    nempty_nodes: list[int]
+    linked: bool
+
+
+class Grouping(NamedTuple):
+    """N points grouped into M occupied cells. All three are int64."""
+
+    order: Tensor  # (N,), the indices of the points, sorted by leaf
+    offsets: Tensor  # (M + 1,), where each leaf starts in `order`
+    of_point: Tensor  # (N,), the leaf of each point
 
 
 def spread(coordinates: Tensor) -> Tensor:

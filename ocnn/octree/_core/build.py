@@ -20,7 +20,7 @@ from ocnn.octree._cells import (
     BATCH_SHIFT,
     Box,
     Grouping,
-    Level,
+    LevelData,
     batch_id_error,
     check_level_size,
     child_keys,
@@ -31,7 +31,7 @@ from ocnn.octree._cells import (
     report_strays,
     spread,
 )
-from ocnn.octree._core.levels import full_level
+from ocnn.octree._core.writing import full_level
 from ocnn.octree.points import Points
 
 
@@ -42,7 +42,7 @@ class _Leaves(NamedTuple):
 
 
 class Built(NamedTuple):
-    levels: dict[int, Level]
+    levels: dict[int, LevelData]
     signals: dict[str, Tensor]  # of the finest level
     leaf_of_point: Tensor
 
@@ -141,7 +141,7 @@ def _cells(position: Tensor, depth: int) -> Tensor:
 
 def _build_levels(
     leaf_codes: Tensor, depth: int, full_depth: int, start_depth: int, batch_size: int
-) -> dict[int, Level]:
+) -> dict[int, LevelData]:
     """Levels `start_depth` to `depth` of the octree that has the given occupied leaves."""
     device = leaf_codes.device
     levels = {d: full_level(d, batch_size, device) for d in range(start_depth, full_depth + 1)}
@@ -169,7 +169,7 @@ def _build_levels(
     level_children = torch.ops.aten.split_with_sizes_copy(children, level_sizes)
     for i, (above, here) in enumerate(zip(nodes.counts, nodes.counts[1:], strict=False)):
         counts = [8 * count for count in above]
-        levels[top + 1 + i] = Level(level_keys[i], level_children[i], counts, here, True)
+        levels[top + 1 + i] = LevelData(level_keys[i], level_children[i], counts, here, True)
     return levels
 
 

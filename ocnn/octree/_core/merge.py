@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ocnn._support import upload
-from ocnn.octree._cells import BATCH_SHIFT, Level, as_batch_size, check_level_size
-from ocnn.octree._core.levels import SIGNALS
+from ocnn.octree._cells import BATCH_SHIFT, LevelData, as_batch_size, check_level_size
 from ocnn.octree._core.store import (
     LevelStore,
     built_depths,
@@ -17,6 +16,7 @@ from ocnn.octree._core.store import (
     level_record,
     row_count,
 )
+from ocnn.octree._core.writing import SIGNALS
 from ocnn.octree.points import _concatenate
 
 
@@ -50,7 +50,7 @@ def _settings(octree: LevelStore) -> dict[str, object]:
     }
 
 
-def merged_level(octrees: Sequence[LevelStore], depth: int) -> Level:
+def merged_level(octrees: Sequence[LevelStore], depth: int) -> LevelData:
     records = [level_record(octree, depth) for octree in octrees]
     nodes = [record.keys.shape[0] for record in records]
     nempty_nodes = [row_count(octree, depth, True) for octree in octrees]
@@ -64,7 +64,7 @@ def merged_level(octrees: Sequence[LevelStore], depth: int) -> Level:
     keys.add_(sample.long(), alpha=1 << BATCH_SHIFT)
     children.add_(offsets.index_select(0, sample).mul_(children >= 0))
     linked = all(follows_parent(octree, depth) for octree in octrees)
-    return Level(keys, children, nodes, nempty_nodes, linked)
+    return LevelData(keys, children, nodes, nempty_nodes, linked)
 
 
 def merged_signals(octrees: Sequence[LevelStore], depth: int) -> dict[str, Tensor | None]:

@@ -25,13 +25,15 @@ _LEVELS_BELOW_FULL = 4
 _QUERY_STEP = 2.0**-23
 
 
-class Placed(NamedTuple):
+class PlacedCloud(NamedTuple):
     cloud: Points  # In float64 cell units, from 0 to 2^depth.
     depth: int
     boxes: list[Box]
 
 
-def place(cloud: Points, voxel_size: float | None, depth: int | None, full_depth: int) -> Placed:
+def place(
+    cloud: Points, voxel_size: float | None, depth: int | None, full_depth: int
+) -> PlacedCloud:
     """Places a batch from `as_batch`, which it changes."""
     if voxel_size is not None and not 0 < float(voxel_size) < math.inf:
         raise ValueError(f"voxel_size must be a positive number, got {voxel_size}")
@@ -51,7 +53,7 @@ def place_voxels(
     batch_size: int | None,
     depth: int | None,
     full_depth: int,
-) -> Placed:
+) -> PlacedCloud:
     """Places voxels without moving them, so that a coarser level halves their coordinates."""
     if voxels.is_floating_point() or voxels.dim() != 2 or voxels.shape[1] not in (3, 4):
         raise ValueError(
@@ -76,7 +78,7 @@ def place_voxels(
             batch_size=batch_size,
         )
     )
-    return Placed(cloud, depth, [(0.0, 0.0, 0.0, 2.0**depth)] * cloud.batch_size)
+    return PlacedCloud(cloud, depth, [(0.0, 0.0, 0.0, 2.0**depth)] * cloud.batch_size)
 
 
 def _depth_for(cells: int, full_depth: int) -> int:
@@ -130,7 +132,9 @@ def _bounds(values: Tensor, samples: Tensor, batch_size: int) -> tuple[Tensor, T
     return low, zeros.scatter_reduce(0, index, values.detach(), "amax", include_self=False)
 
 
-def _on_lattice(cloud: Points, voxel_size: float, depth: int | None, full_depth: int) -> Placed:
+def _on_lattice(
+    cloud: Points, voxel_size: float, depth: int | None, full_depth: int
+) -> PlacedCloud:
     samples = cloud._sample_ids()
     # A tensor, because CUDA turns division by a number into an inexact multiplication.
     scaled = cloud.points / upload([voxel_size], torch.float64, cloud.points.device)
@@ -152,10 +156,10 @@ def _on_lattice(cloud: Points, voxel_size: float, depth: int | None, full_depth:
     cloud.points = kept_in_cell(scaled - corner, cells - corner)
     side = voxel_size * 2 ** int(depth)
     boxes = [(x, y, z, side) for x, y, z in (first * voxel_size).tolist()]
-    return Placed(cloud, int(depth), boxes)
+    return PlacedCloud(cloud, int(depth), boxes)
 
 
-def _filling_cube(cloud: Points, depth: int) -> Placed:
+def _filling_cube(cloud: Points, depth: int) -> PlacedCloud:
     samples = cloud._sample_ids()
     low, high = _bounds(cloud.points, samples, cloud.batch_size)
     side = (high - low).amax(1, keepdim=True)
@@ -165,12 +169,17 @@ def _filling_cube(cloud: Points, depth: int) -> Placed:
     position = (cloud.points - low[samples] + margin[samples]) / side[samples]
     cloud.points = position.clamp(0, 1) * 2**depth
     boxes = [(x, y, z, size) for x, y, z, size in torch.cat([low - margin, side], 1).tolist()]
-    return Placed(cloud, depth, boxes)
+    return PlacedCloud(cloud, depth, boxes)
 
 
-def query_points(placed: Placed) -> Tensor:
-    """Float32 (N, 4) queries, each kept inside its own leaf through the rounding."""
-    position, cell_size = placed.cloud.points.detach(), 2.0 ** (1 - placed.depth)
-    upper_face = (position.floor() + 1).clamp_(max=2**placed.depth) * cell_size - 1
-    xyz = torch.minimum(position * cell_size - 1, upper_face - _QUERY_STEP)
-    return torch.cat([xyz.float(), placed.cloud._sample_ids()[:, None].float()], 1)
+def query_points(placed: PlacedCloud) -> Tensor:
+    """Float32 (N, 4): `queries_at` the points, and their samples."""
+    xyz = queries_at(placed.cloud.points.detach(), placed.depth)
+    return torch.cat([xyz, placed.cloud._sample_ids()[:, None].float()], 1)
+
+
+def queries_at(position: Tensor, depth: int) -> Tensor:
+    """From cell units to float32 in [-1, 1], each kept inside its own leaf through the rounding."""
+    cell_size = 2.0 ** (1 - depth)
+    upper_face = (position.floor() + 1).clamp_(max=2**depth) * cell_size - 1
+    return torch.minimum(position * cell_size - 1, upper_face - _QUERY_STEP).float()

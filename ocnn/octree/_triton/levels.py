@@ -21,7 +21,7 @@ from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 from ocnn.octree._cells import (
     Box,
     Grouping,
-    Level,
+    LevelData,
     batch_id_error,
     check_full_level,
     check_level_size,
@@ -260,7 +260,7 @@ class _SortedPoints(NamedTuple):
 
 def build_levels(
     cloud: Points, xyz: Tensor, box: Box, depth: int, full_depth: int, start_depth: int
-) -> tuple[dict[int, Level], Grouping]:
+) -> tuple[dict[int, LevelData], Grouping]:
     """Builds a cloud's levels. Its coordinates `xyz` are contiguous float32 or float64, N > 0."""
     points, batch_size = xyz.shape[0], cloud.batch_size
     if start_depth <= full_depth:
@@ -290,7 +290,7 @@ def build_levels(
     # it to detect in-place edits.
     parts = keys.unsafe_split_with_sizes(sizes), children.unsafe_split_with_sizes(sizes)
     levels = {
-        d: Level(level_keys, level_children, counts, occupied.get(d, counts), True)
+        d: LevelData(level_keys, level_children, counts, occupied.get(d, counts), True)
         for d, counts, level_keys, level_children in zip(depths, nodes, *parts, strict=True)
     }
     return levels, grouping

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from ocnn._support import ShapeError, as_tensor
 from ocnn.octree._cells import (
     BATCH_SHIFT,
-    Level,
+    LevelData,
     check_full_level,
     check_level_size,
     child_keys,
@@ -22,7 +22,7 @@ TENSOR_LISTS = ("keys", "children", *SIGNALS)
 COUNTS = ("nnum", "nnum_nempty", "batch_nnum", "batch_nnum_nempty")
 
 
-def replace_levels(octree: LevelStore, levels: dict[int, Level]) -> None:
+def replace_levels(octree: LevelStore, levels: dict[int, LevelData]) -> None:
     """Replaces all levels, in new containers. An octree that shared the old ones keeps them."""
     size = octree.depth + 1
     for name in (*TENSOR_LISTS, "_neighs"):
@@ -42,6 +42,14 @@ def replace_levels(octree: LevelStore, levels: dict[int, Level]) -> None:
     octree._boxes = octree.leaf_of_point = octree.query_points = None
 
 
+def use_records(octree: LevelStore, records: dict[int, LevelRecord]) -> None:
+    """Gives a new octree every level from the root on. Its counts and signals are left unset."""
+    octree._records = records
+    octree.keys = [record.keys for record in records.values()]
+    octree.children = [record.children for record in records.values()]
+    octree._neighs, octree._pending_neighs = [None] * len(records), set()
+
+
 def append_level(octree: LevelStore) -> None:
     """Makes room for one more level, in place."""
     for name in (*TENSOR_LISTS, "_neighs"):
@@ -51,7 +59,7 @@ def append_level(octree: LevelStore) -> None:
         counts.data = torch.cat([counts, torch.zeros_like(counts[:1])])
 
 
-def store_level(octree: LevelStore, depth: int, level: Level) -> None:
+def store_level(octree: LevelStore, depth: int, level: LevelData) -> None:
     """Writes a level in place, and drops what was derived from the one it replaces."""
     if level.keys is not octree.keys[depth]:
         octree._neighs[depth] = None
@@ -74,14 +82,14 @@ def unlink_below(octree: LevelStore, depth: int) -> None:
         octree._records[depth + 1].parent = None
 
 
-def _store_tensors(octree: LevelStore, depth: int, level: Level) -> None:
+def _store_tensors(octree: LevelStore, depth: int, level: LevelData) -> None:
     octree.keys[depth], octree.children[depth] = level.keys, level.children
     count = sum(level.nempty_nodes)
     parent = octree._records.get(depth - 1) if level.linked else None
     octree._records[depth] = LevelRecord(depth, level.keys, level.children, count, parent)
 
 
-def read_level(octree: LevelStore, depth: int) -> Level:
+def read_level(octree: LevelStore, depth: int) -> LevelData:
     """Returns a stored level. Its nodes are counted again if the user has edited it."""
     record = level_record(octree, depth)
     if record.counted and octree.batch_nnum.shape[1] == octree.batch_size:
@@ -89,7 +97,9 @@ def read_level(octree: LevelStore, depth: int) -> Level:
     else:
         ranks = _count_before(record.children >= 0)
         counts = _count_by_sample(record.keys, ranks, octree.batch_size).tolist()
-    return Level(record.keys, record.children, counts[0], counts[1], follows_parent(octree, depth))
+    return LevelData(
+        record.keys, record.children, counts[0], counts[1], follows_parent(octree, depth)
+    )
 
 
 def _count_before(mask: Tensor) -> Tensor:
@@ -107,12 +117,12 @@ def _count_by_sample(keys: Tensor, ranks: Tensor, batch_size: int) -> Tensor:
     return torch.stack([bounds, ranks.take(bounds)]).diff()
 
 
-def _all_nempty(keys: Tensor, counts: list[int], linked: bool) -> Level:
+def _all_nempty(keys: Tensor, counts: list[int], linked: bool) -> LevelData:
     children = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
-    return Level(keys, children, counts, counts, linked)
+    return LevelData(keys, children, counts, counts, linked)
 
 
-def full_level(depth: int, batch_size: int, device: torch.device, linked: bool = True) -> Level:
+def full_level(depth: int, batch_size: int, device: torch.device, linked: bool = True) -> LevelData:
     """Every cell of a level, all non-empty."""
     check_full_level(depth, batch_size)
     return _all_nempty(full_keys(depth, batch_size, device), [8**depth] * batch_size, linked)
@@ -125,14 +135,14 @@ def is_full(octree: LevelStore, depth: int) -> bool:
     )
 
 
-def grown_level(octree: LevelStore, depth: int) -> Level:
+def grown_level(octree: LevelStore, depth: int) -> LevelData:
     """Eight non-empty children for each non-empty node of level `depth - 1`."""
     counts = [8 * count for count in read_level(octree, depth - 1).nempty_nodes]
     check_level_size(sum(counts))
     return _all_nempty(child_keys(level_keys(octree, depth - 1, True)), counts, True)
 
 
-def split_level(octree: LevelStore, depth: int, split: Tensor) -> Level:
+def split_level(octree: LevelStore, depth: int, split: Tensor) -> LevelData:
     """Level `depth` with the nodes that `split` marks with 1 as its non-empty ones."""
     keys = level_record(octree, depth).keys
     split = as_tensor(split, "split").to(keys.device)
@@ -156,4 +166,4 @@ def split_level(octree: LevelStore, depth: int, split: Tensor) -> Level:
         )
     children = torch.where(chosen, ranks[:-1], -1).int()
     nodes, nempty_nodes = numbers[: octree.batch_size], numbers[octree.batch_size :]
-    return Level(keys, children, nodes, nempty_nodes, follows_parent(octree, depth))
+    return LevelData(keys, children, nodes, nempty_nodes, follows_parent(octree, depth))

@@ -1,7 +1,8 @@
-"""Exporting a user's own model."""
+"""Exporting a user's own model, and the steps that every export takes."""
 
 import copy
 import inspect
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +15,17 @@ from torch import Tensor, nn
 from ocnn._export import placement
 from ocnn._export.octree import SymbolicOctree
 from ocnn._export.pipeline import Pipeline, inputs_of, usable_rows
-from ocnn._export.writing import require_onnx, write_onnx
-from ocnn._support import is_same_size
+from ocnn._support import is_same_size, replacing, require
+from ocnn._version import __version__
 from ocnn.octree import Octree, Points
 from ocnn.octree._cells import Box, as_box, as_depth
 from ocnn.octree._core import row_count
 
 _OUTSIDE = "a point lies outside the box of the octree: scale the cloud as in training"
+# The version of the file's inputs, output and metadata.
+FORMAT_VERSION = 1
+# A protocol buffer holds 2 GiB, of which the graph takes a few megabytes.
+_MAX_WEIGHT_BYTES = 2 * 10**9
 
 
 def export_onnx(
@@ -95,6 +100,41 @@ def export_onnx(
         pipeline.expected(cloud)
     described = {"max_extent": settings.max_extent, **(metadata or {})}
     return write_onnx(pipeline, Path(path), cloud, described)
+
+
+def require_onnx() -> None:
+    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
+        require(module, "export")
+
+
+@torch.no_grad()
+def write_onnx(pipeline: Pipeline, path: Path, cloud: Points, metadata: Mapping[str, Any]) -> float:
+    """Writes the file if it agrees with PyTorch on `cloud`, and returns the largest difference.
+
+    The cloud's values must be finite, and its fields are the file's inputs. The trace sees none of
+    its values. The graph is converted, described and checked before anything is written.
+    """
+    import onnx_ir
+
+    from ocnn._export.checking import check
+    from ocnn._export.conversion import convert
+
+    entries = {**metadata, "format_version": FORMAT_VERSION}
+    texts = {key: json.dumps(value) for key, value in entries.items()}
+    if (size := sum(weights.nbytes for weights in pipeline.parameters())) > _MAX_WEIGHT_BYTES:
+        raise ValueError(
+            f"The model has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
+            f"{_MAX_WEIGHT_BYTES / 1e9:g} GB. Export a smaller model."
+        )
+    model = convert(pipeline, inputs_of(cloud))
+    model.producer_name, model.producer_version = "ocnn", __version__
+    model.metadata_props.update(texts)
+    content = onnx_ir.to_proto(model).SerializeToString()
+    has_ties = any(node.op_type in ("ArgMax", "ArgMin") for node in model.graph)
+    difference = check(content, pipeline, cloud, has_ties)
+    with replacing(path) as file:
+        file.write(content)
+    return difference
 
 
 @dataclass

@@ -1,4 +1,8 @@
-"""Batch norm with fixed statistics, a residual and an activation, on values in registers."""
+"""What follows a convolution, on values in registers. The norm's kernels share it.
+
+That is an activation with its backward pass, and the epilogue: batch norm with fixed statistics, a
+residual and the activation.
+"""
 
 from typing import Any
 
@@ -6,8 +10,22 @@ import torch
 import triton
 import triton.language as tl
 
-from ocnn._kernels.common.activation import activate
+from ocnn import _operands
 from ocnn._runtime import Kernel, Types, specialize, unaligned
+
+RELU = tl.constexpr(_operands.RELU)
+
+
+@triton.jit
+def activate(z: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    # Unlike `tl.maximum`, this propagates NaN.
+    return tl.where((z < 0) & (activation == RELU), tl.zeros_like(z), z)
+
+
+@triton.jit
+def activate_backward(grad: tl.tensor, z: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    """The gradient of the input `z`. For ReLU, the output may be given in its place."""
+    return tl.where((z <= 0) & (activation == RELU), 0.0, grad)
 
 
 def epilogue_types(dtype: torch.dtype, norm_dtype: torch.dtype) -> Types:

@@ -1,1 +1,0 @@
-"""Device code that the convolution and the norm share."""
