@@ -130,9 +130,8 @@ def _samples(octree: Octree, depth: int, nempty: bool) -> Samples:
         row = torch.arange(batch_id.shape[0], device=batch_id.device)
         bin_of_row = torch.add(row % bins, batch_id, alpha=bins)
         # Not bincount, which waits for the device to learn the size of its result.
-        sizes = row.new_zeros((batch_size + 1) * bins).index_add_(
-            0, bin_of_row, torch.ones_like(row)
-        )
+        sizes = row.new_zeros((batch_size + 1) * bins)
+        sizes.index_add_(0, bin_of_row, torch.ones_like(row))
         return Samples(bin_of_row, bins, sizes.view(batch_size + 1, bins).sum(1, keepdim=True)[:-1])
 
     # An overridden batch_id can change without the octree knowing, and a subclass may share its

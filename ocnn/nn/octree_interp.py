@@ -19,10 +19,9 @@ from ocnn.nn._queries import (
     trilinear_stencil,
 )
 from ocnn.nn._rows import to_depth
-from ocnn.nn.octree_pool import _check_children
 from ocnn.octree import Octree
 from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
-from ocnn.octree._core import check_rows, derived, level_record, rows_of_points
+from ocnn.octree._core import check_parents, check_rows, derived, level_record, rows_of_points
 
 __all__ = [
     "OctreeInterp",
@@ -102,7 +101,7 @@ def octree_nearest_upsample(
         Features of shape (rows at `depth + 1`, C).
     """
     check_rows(data, octree, depth, nempty)
-    _check_children(octree, depth)
+    check_parents(octree, depth + 1)
     if nempty:
         fine = depth + 1
         rows = derived(octree, fine, "parent_ranks", lambda: octree.nempty_index(fine) >> 3)

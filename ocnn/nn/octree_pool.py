@@ -18,7 +18,6 @@ from ocnn.octree._core import (
     derived,
     level_record,
     neighbor_table,
-    row_count,
 )
 
 __all__ = [
@@ -112,7 +111,7 @@ def octree_max_unpool(
         Features of shape (rows at `depth + 1`, C).
     """
     check_rows(data, octree, depth, nempty)
-    _check_children(octree, depth)
+    check_parents(octree, depth + 1)
     if not nempty:
         data = octree_depad(data, octree, depth)
     check_tensors(indices=indices)
@@ -124,15 +123,6 @@ def octree_max_unpool(
     out = data.new_zeros(data.shape[0], 8, data.shape[1])
     out = out.scatter_(1, indices.unsqueeze(1), data.unsqueeze(1)).flatten(0, 1)
     return octree_depad(out, octree, depth + 1) if nempty else out
-
-
-def _check_children(octree: Octree, depth: int) -> None:
-    parents, children = row_count(octree, depth, True), row_count(octree, depth + 1, False)
-    if children != 8 * parents:
-        raise ValueError(
-            f"Depth {depth} has {parents} non-empty nodes, but depth {depth + 1} has {children} "
-            f"nodes and not eight for each. After a split, call octree_grow({depth + 1})."
-        )
 
 
 def _avg_pool_rows(

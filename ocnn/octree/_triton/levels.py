@@ -1,6 +1,6 @@
 """Builds all levels from points with three kernels, one sort and one host synchronisation.
 
-Once the points are sorted by code (see `_core/build.py`), a point *starts* a node of a level if it
+Once the points are sorted by code (see `build.py`), a point *starts* a node of a level if it
 is the node's first point: its code differs from the previous one in that level's bits or above. The
 node's rank, its index among the non-empty nodes, is the number of earlier points that start one. So
 one kernel counts these points for each block and level, the host reads the totals to allocate the
