@@ -19,25 +19,6 @@ HOME = ROOT / "ocnn/_runtime/private_names.py"
 LAZY = [*private._PATHS, *private._MAKERS]
 # A build for the CPU lacks these, and only declares them.
 CUDA_ONLY = [name for name, path in private._PATHS.items() if ":_cuda_" in path]
-# These have yet to take their private names from the one module.
-EXEMPT = {
-    "ocnn/_designs/ring/_triton/primitives.py",
-    "ocnn/_export/model.py",
-    "ocnn/_export/octree.py",
-    "ocnn/_export/pipeline.py",
-    "ocnn/minkowski/pointwise.py",
-    "ocnn/minkowski/resnet_block.py",
-    "ocnn/models/_point_scores.py",
-    "ocnn/modules/_block.py",
-    "ocnn/modules/resblocks.py",
-    "ocnn/octree/_core/padded.py",
-    "ocnn/octree/_core/record.py",
-    "ocnn/spconv/_rows.py",
-    "ocnn/spconv/modules.py",
-    "ocnn/spconv/tables.py",
-    "ocnn/train/_data/heights.py",
-    "ocnn/train/_run/averaging.py",
-}
 
 
 @pytest.mark.parametrize("name", LAZY)
@@ -317,7 +298,7 @@ def sources():
 
 
 def test_no_other_module_has_a_private_name():
-    found = {name: private_uses(text) for name, text in sources().items() if name not in EXEMPT}
+    found = {name: private_uses(text) for name, text in sources().items()}
     assert {name: uses for name, uses in found.items() if uses} == {}
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ocnn._export import placement
 from ocnn._export.octree import SymbolicOctree
 from ocnn._export.pipeline import Pipeline, inputs_of, usable_rows
+from ocnn._runtime import private
 from ocnn._support import is_same_size, replacing, require
 from ocnn._version import __version__
 from ocnn.octree import Octree, Points
@@ -223,7 +224,7 @@ class _ModelPipeline(Pipeline):
 
 def _copy_of(model: nn.Module) -> nn.Module:
     """The model without the wrapper of DDP or `torch.compile`, ready for inference on the CPU."""
-    model = getattr(model, "_orig_mod", model)
+    model = getattr(model, private.COMPILED_ORIGINAL, model)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _copy_of(model.module)
     # `deepcopy` refuses a tensor with a history, such as one that a layer kept from its last call.

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from ocnn._export.placement import SymbolicPlacement, below
 from ocnn._geometry import named_geometry
+from ocnn._runtime import private
 from ocnn.octree import Octree, Points
 from ocnn.octree._core import LevelRecord, row_count, use_records
 
@@ -146,6 +147,6 @@ def _keys_of(cells: Tensor, depth: int) -> Tensor:
 def _unique(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct keys in ascending order, and the position of each key among them."""
     distinct, position = torch.unique(keys, return_inverse=True)
-    torch._check(distinct.shape[0] >= 1)
-    torch._check(distinct.shape[0] <= _MAX_LEAVES)
+    private.check(distinct.shape[0] >= 1)
+    private.check(distinct.shape[0] <= _MAX_LEAVES)
     return distinct, position

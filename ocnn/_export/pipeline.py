@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ocnn._runtime import private
 from ocnn._support import is_same_size
 from ocnn.octree import Points
 
@@ -50,7 +51,7 @@ class Pipeline(nn.Module, abc.ABC):
         usable = usable_rows(inputs)
         has_points = usable.sum() > 1
         rows = torch.cat([usable[:-1], ~has_points[None]]).nonzero()[:, 0]
-        torch._check(rows.shape[0] >= 1)
+        private.check(rows.shape[0] >= 1)
         kept = {name: values.index_select(0, rows) for name, values in inputs.items()}
         cloud = Points(kept["points"], kept.get("normals"), kept.get("features"))
         if heights is None:
@@ -60,7 +61,7 @@ class Pipeline(nn.Module, abc.ABC):
             # In place of an empty slab, the network gets one point, whose result is dropped.
             is_empty = ~is_inside.any()
             slab = torch.cat([is_inside[:1] | is_empty, is_inside[1:]]).nonzero()[:, 0]
-            torch._check(slab.shape[0] >= 1)
+            private.check(slab.shape[0] >= 1)
             result = self.traced_in(cloud, slab)
             rows = rows.index_select(0, slab).where(~is_empty, usable.shape[0] - 1)
         result = result.softmax(1) if self.softmax else result

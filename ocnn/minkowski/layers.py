@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ocnn._fusion import fusable
 from ocnn._ops import gather_rows
-from ocnn._runtime import outside_compiled_graphs
+from ocnn._runtime import outside_compiled_graphs, private
 from ocnn.minkowski._features import Features, check_input
 from ocnn.minkowski.tensor import SparseTensor, TensorField
 
@@ -54,7 +54,7 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
             converted = cls(1).train(module.training)
             converted.bn = nn.SyncBatchNorm.convert_sync_batchnorm(module.bn, process_group)
             return converted
-        for name, child in module._modules.items():
+        for name, child in private.children_of(module).items():
             if child is not None:
                 module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
         return module

@@ -6,7 +6,7 @@ from torch import nn
 
 from ocnn._fusion import ChainLayers, NotFusable, StageLayers, fusable, fuse, plain_state
 from ocnn._geometry import PerAxis
-from ocnn._runtime import outside_compiled_graphs
+from ocnn._runtime import outside_compiled_graphs, private
 from ocnn.minkowski._features import check_input
 from ocnn.minkowski.convolution import MinkowskiConvolution
 from ocnn.minkowski.layers import MinkowskiBatchNorm, MinkowskiReLU
@@ -62,10 +62,12 @@ class _Block(nn.Module):
 
         def chains() -> list[ChainLayers]:
             nonlocal key
-            relu = plain_state(self.relu, MinkowskiReLU)["_modules"].get("module")
+            relu = plain_state(self.relu, MinkowskiReLU)[private.CHILDREN].get("module")
             shortcut = []
             if self.downsample is not None:
-                shortcut = [tuple(plain_state(self.downsample, _SEQUENTIAL)["_modules"].values())]
+                shortcut = [
+                    tuple(plain_state(self.downsample, _SEQUENTIAL)[private.CHILDREN].values())
+                ]
             if relu is None or any(len(pair) != 2 for pair in shortcut):
                 raise NotFusable("it has no ReLU, or its shortcut is no convolution and norm")
             key, main = _stages(self._pairs(), relu, x)
@@ -85,7 +87,7 @@ def _stages(pairs: Any, relu: Any, x: SparseTensor) -> tuple[CoordinateMapKey, l
         if conv._expands or conv.dimension != x.D or conv.kernel.shape != conv._shape:
             raise NotFusable("a convolution makes new voxels, or does not fit its input")
         key, mapped = conv._mapped(x._manager, key, conv.kernel, conv.bias)
-        batch_norm = plain_state(norm, MinkowskiBatchNorm)["_modules"].get("bn")
+        batch_norm = plain_state(norm, MinkowskiBatchNorm)[private.CHILDREN].get("bn")
         stages.append(StageLayers(mapped, batch_norm, relu))
     return key, stages
 

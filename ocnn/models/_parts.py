@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ocnn._fusion import ChainLayers, ChainOperands, NotFusable, fusable, fuse, plain_state
+from ocnn._runtime import private
 from ocnn.modules import Conv1x1, Conv1x1BnRelu, OctreeConvBnRelu, OctreeDeconvBnRelu
 from ocnn.nn import OctreeInterp
 from ocnn.octree import Octree
@@ -80,11 +81,11 @@ def _hidden_layers(interp: OctreeInterp, head: nn.Sequential) -> list[ChainLayer
     """Those of the head's first block. Raises `NotFusable` unless the head may run on nodes."""
     if plain_state(interp, _INTERP)["method"] != "nearest" or interp._fills_nan:
         raise NotFusable("the interpolation before a head is linear, or was replaced")
-    if len(children := plain_state(head, _SEQUENTIAL)["_modules"]) != 2:
+    if len(children := plain_state(head, _SEQUENTIAL)[private.CHILDREN]) != 2:
         raise NotFusable("a head has other than two layers")
     block, last = children.values()
     plain_state(block, Conv1x1BnRelu)
-    linear = plain_state(last, Conv1x1)["_modules"].get("linear")
+    linear = plain_state(last, Conv1x1)[private.CHILDREN].get("linear")
     plain_state(linear, nn.Linear)
     if not {type(linear.weight), type(linear.bias)} <= {nn.Parameter, Tensor, type(None)}:
         raise NotFusable("a head's last weights are not plain tensors")

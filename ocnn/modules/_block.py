@@ -13,6 +13,7 @@ from ocnn._fusion import (
     plain_state,
 )
 from ocnn._ops import MappedConv
+from ocnn._runtime import private
 from ocnn.nn import OctreeConv, OctreeConvTriton, OctreeDeconv
 from ocnn.octree import Octree
 
@@ -56,17 +57,17 @@ class ConvNormBlock(nn.Module):
 
     def _stage(self, octree: Octree | None, depth: int) -> StageLayers:
         """The children, as fusion takes them."""
-        conv, norm, *activation = map(self._modules.get, self._steps)
+        conv, norm, *activation = map(private.children_of(self).get, self._steps)
         if "bn" not in self._steps or None in activation:
             raise NotFusable("it has a group norm, or its activation was removed")
         if self._pointwise:
-            linear = plain_state(conv, self._pointwise)["_modules"].get("linear")
+            linear = plain_state(conv, self._pointwise)[private.CHILDREN].get("linear")
             return StageLayers(linear, norm, *activation)
         return StageLayers(_mapped(conv, octree, depth), norm, *activation)
 
 
 def _mapped(conv: Any, octree: Octree | None, depth: int) -> MappedConv:
-    parameters = plain_state(conv, *_CONVOLUTIONS)["_parameters"]
+    parameters = plain_state(conv, *_CONVOLUTIONS)[private.PARAMETERS]
     weights = parameters.get("weights")
     if weights is None or weights.shape != conv.weights_shape or parameters.get("bias") is not None:
         raise NotFusable("a convolution has a bias, or weights that do not fit it")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ocnn._fusion import ChainLayers, NotFusable, StageLayers, fusable, fuse, plain_state
 from ocnn._geometry import check_stride
+from ocnn._runtime import private
 from ocnn.modules._block import RowBlock
 from ocnn.modules.modules import (
     Conv1x1Bn,
@@ -59,7 +60,7 @@ class _ResidualBlock(nn.Module):
     def _chains(self, octree: Octree, depth: int) -> list[ChainLayers]:
         """Lists the layers for fusion. The block's ReLU becomes the last stage's activation."""
         *leading, last = self._stages(self._main, octree, depth)
-        if (relu := self._modules.get("relu")) is None:
+        if (relu := private.children_of(self).get("relu")) is None:
             raise NotFusable("its activation was removed")
         projects = self.in_channels != self.out_channels
         shortcut = self._stages(self._shortcut, octree, depth) if projects else []
@@ -68,7 +69,7 @@ class _ResidualBlock(nn.Module):
     def _stages(self, branch: _Branch, octree: Octree, depth: int) -> list[StageLayers]:
         stages = []
         for name, kind in branch:
-            child: Any = self._modules.get(name)
+            child: Any = private.children_of(self).get(name)
             plain_state(child, kind)
             stages.append(child._stage(octree, depth))
         return stages

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from ocnn._geometry import Geometry
 from ocnn._ops import Groups
-from ocnn._runtime import outside_inference_mode
+from ocnn._runtime import outside_inference_mode, private
 from ocnn._voxels import Box, VoxelMap, VoxelSet, kernel_map
 
 
@@ -48,7 +48,7 @@ class Rows:
             return False
         # Comparing would wait for a GPU. On a CPU it also finds edits made through NumPy.
         seen, version = self._seen
-        if indices is seen and not indices.is_cpu and indices._version == version:
+        if indices is seen and not indices.is_cpu and private.version_of(indices) == version:
             return True
         own = self.spread(self.voxels.cells)
         if (indices.device, indices.dtype) != (own.device, own.dtype) or not own.equal(indices):
@@ -75,7 +75,7 @@ class Rows:
 
     def _remember(self, indices: Tensor) -> None:
         if not indices.is_inference():  # Such a tensor has no version counter.
-            self._seen = indices, indices._version
+            self._seen = indices, private.version_of(indices)
 
 
 def grid_of(extent: tuple[int, ...]) -> Box:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from ocnn._runtime import private
 from ocnn.spconv.core import SparseConvTensor
 
 __all__ = [
@@ -71,19 +72,19 @@ class SparseSequential(SparseModule):
             name: By default, its position.
         """
         name = str(len(self)) if name is None else name
-        if name in self._modules:
+        if name in private.children_of(self):
             raise KeyError(f"There is already a layer named {name!r}. Give another name.")
         self.add_module(name, module)
         return self
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(private.children_of(self))
 
     def __getitem__(self, index: int) -> Any:
-        return list(self._modules.values())[index]
+        return list(private.children_of(self).values())[index]
 
     def forward(self, input: Any) -> Any:
-        layers: list[Any] = list(self._modules.values())
+        layers: list[Any] = list(private.children_of(self).values())
         while layers:
             layer = layers.pop(0)
             if isinstance(layer, SparseModule):

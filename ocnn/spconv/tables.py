@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ocnn._runtime import private
 from ocnn.spconv.core import SparseConvTensor
 from ocnn.spconv.modules import SparseModule
 
@@ -29,11 +30,11 @@ class ConcatTable(SparseModule):
         Args:
             module: The branch.
         """
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(private.children_of(self))), module)
         return self
 
     def forward(self, input: Any) -> list[Any]:
-        return [layer(input) for layer in self._modules.values() if layer is not None]
+        return [layer(input) for layer in private.children_of(self).values() if layer is not None]
 
 
 class JoinTable(SparseModule):

@@ -9,7 +9,7 @@ Features with `nempty=True` have padding rows too, which no node has as its rank
 
 import torch
 
-from ocnn._runtime import TensorCache
+from ocnn._runtime import TensorCache, private
 from ocnn.octree._cells import BATCH_SHIFT
 from ocnn.octree._core.record import LevelRecord
 from ocnn.octree._core.store import LevelStore
@@ -46,8 +46,8 @@ class PaddedLevels:
         sizes = []
         for level, room in zip(keys, self._sizes, strict=True):
             sizes += [level.shape[0], room - level.shape[0]]
-        torch._foreach_copy_(self._all_keys.split_with_sizes(sizes)[::2], keys)
-        torch._foreach_copy_(self._all_children.split_with_sizes(sizes)[::2], children)
+        private.foreach_copy_(self._all_keys.split_with_sizes(sizes)[::2], keys)
+        private.foreach_copy_(self._all_children.split_with_sizes(sizes)[::2], children)
 
     def records(self) -> dict[int, LevelRecord]:
         """New records by depth, from which nothing has been derived yet."""

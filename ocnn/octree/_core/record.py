@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ocnn._runtime import Route, TensorCache, choose_route
+from ocnn._runtime import Route, TensorCache, choose_route, private
 
 T = TypeVar("T")
 
@@ -67,7 +67,10 @@ class LevelRecord:
 
     def is_unedited(self) -> bool:
         try:
-            return self.versions == (self.keys._version, self.children._version)
+            return self.versions == (
+                private.version_of(self.keys),
+                private.version_of(self.children),
+            )
         except RuntimeError:  # The general way is slower, and every layer comes here twice.
             return all(map(_has_version, (self.keys, self.children), self.versions))
 
@@ -159,10 +162,12 @@ def _version(tensor: Tensor) -> int | Tensor:
 
     An octree never makes such tensors itself, but a program may assign them.
     """
-    return tensor.clone() if tensor.is_inference() else tensor._version
+    return tensor.clone() if tensor.is_inference() else private.version_of(tensor)
 
 
 def _has_version(tensor: Tensor, version: int | Tensor) -> bool:
     return (
-        torch.equal(tensor, version) if isinstance(version, Tensor) else tensor._version == version
+        torch.equal(tensor, version)
+        if isinstance(version, Tensor)
+        else private.version_of(tensor) == version
     )

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ocnn._runtime import private
+
 _CELLS_PER_WINDOW = 5
 _MAX_CELLS = 1024
 # Heights are linear below this share of the window and logarithmic above it: decimetres matter
@@ -76,7 +78,7 @@ def _low_outliers(plan: Tensor, spans: Tensor, z: Tensor) -> Tensor:
 def _cells(plan: Tensor, extent: Tensor, cell_size: Tensor) -> tuple[Tensor, int]:
     """Each point's cell in a square grid, and the number of cells along its side."""
     side: Any = ((extent / cell_size).long() + 1).item()
-    torch._check(side >= 1)
+    private.check(side >= 1)
     x, y = (plan / cell_size.to(plan.dtype)).long().clamp_(max=side - 1).unbind(1)
     return x * side + y, side
 

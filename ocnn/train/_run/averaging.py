@@ -6,8 +6,8 @@ from typing import Any, cast
 import lightning
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ocnn._runtime import private
 from ocnn.train._tasks import Task
 
 _BATCHES_FOR_STATISTICS = 32
@@ -57,7 +57,7 @@ class AverageWeights(lightning.Callback):
             # The divisor makes the shares of the steps so far sum to 1, as in Adam, so that the
             # random initial weights have none.
             share = (1 - self.decay) / (1 - self.decay**trainer.global_step)
-            torch._foreach_lerp_(self._spare[: len(self._parameters)], self._parameters, share)
+            private.foreach_lerp_(self._spare[: len(self._parameters)], self._parameters, share)
         settings, done = cast(Task, task).config.train, trainer.current_epoch + 1
         if (
             done < settings.epochs
@@ -80,14 +80,16 @@ class AverageWeights(lightning.Callback):
     def _swap(self, keep_buffers: bool = False) -> None:
         held = self._parameters + self._buffers
         before = [torch.empty_like(tensor) for tensor in held]
-        torch._foreach_copy_(before, held)
+        private.foreach_copy_(before, held)
         count = len(self._parameters if keep_buffers else held)
-        torch._foreach_copy_(held[:count], self._spare[:count])
+        private.foreach_copy_(held[:count], self._spare[:count])
         self._spare, self._task_holds_average = before, not self._task_holds_average
 
 
-def _norms(task: nn.Module) -> list[_BatchNorm]:
-    return [m for m in task.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+def _norms(task: nn.Module) -> list[Any]:
+    return [
+        m for m in task.modules() if isinstance(m, private.BatchNormBase) and m.track_running_stats
+    ]
 
 
 def _measure_norms(trainer: lightning.Trainer, task: Task, batches: deque[Any]) -> None:
@@ -99,7 +101,7 @@ def _measure_norms(trainer: lightning.Trainer, task: Task, batches: deque[Any]) 
     if not norms:
         return
     before = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
-    torch._foreach_zero_([b for norm in norms for b in norm.buffers(recurse=False)])
+    private.foreach_zero_([b for norm in norms for b in norm.buffers(recurse=False)])
     # Another momentum, or turning gradients off, would need another CUDA graph than training's.
     for batch in batches:
         with trainer.precision_plugin.forward_context():
@@ -110,4 +112,4 @@ def _measure_norms(trainer: lightning.Trainer, task: Task, batches: deque[Any]) 
         reached = 1 - kept ** norm.num_batches_tracked.double()
         new = torch.stack([norm.running_mean, norm.running_var]) / reached
         new = trainer.strategy.reduce(torch.where(reached > 0, new, old), reduce_op="mean")
-        torch._foreach_copy_([norm.running_mean, norm.running_var], list(new))
+        private.foreach_copy_([norm.running_mean, norm.running_var], list(new))

@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+from ocnn._runtime import private
+
 
 def _first_of(owner: Any, newer: str, older: str) -> Any:
     return getattr(owner, newer, None) or getattr(owner, older)
@@ -13,7 +15,7 @@ def _first_of(owner: Any, newer: str, older: str) -> Any:
 
 copy_rows = _first_of(async_copy, "async_load", "async_copy_global_to_shared")
 copy_block = _first_of(tma, "async_load", "async_copy_global_to_shared")
-reinterpret = _first_of(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+reinterpret = _first_of(gl.shared_memory_descriptor, "reinterpret", private.OLD_REINTERPRET)
 
 
 @gluon.jit
