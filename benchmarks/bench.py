@@ -117,7 +117,7 @@ class Bench:
         from ocnn._designs import pair_plan
         from ocnn._kernels import tile_plan
         from ocnn._operands import MapSpec
-        from ocnn.octree._core import neighbor_table
+        from ocnn.octree._levels import neighbor_table
 
         octree = build_octree(self.batch(case))
         table = neighbor_table(octree, octree.depth - case.level, nempty=True)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ocnn import models, modules, nn
 from ocnn._geometry import named_geometry
 from ocnn.nn.octree_conv_t import octree_conv_triton
-from ocnn.octree._core import neighbors, octree_map
+from ocnn.octree._levels import neighbors, octree_map
 from tests.layers.support import both_modes, build, clouds, features, queries
 from tests.tolerances import assert_close, assert_each_close
 

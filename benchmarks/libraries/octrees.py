@@ -84,7 +84,7 @@ def octree_with_tables(batch: Batch, ours: bool) -> Octree:
     get_table = Octree.get_neigh
     if ours:
         # Our layers do not call `get_neigh`, which would add an int64 copy.
-        from ocnn.octree._core import neighbor_table
+        from ocnn.octree._levels import neighbor_table
 
         get_table = neighbor_table  # type: ignore[assignment]
     coarsest = batch.depth - len(UNET.encoder_blocks)

@@ -20,7 +20,7 @@ from ocnn._support import is_same_size, replacing, require
 from ocnn._version import __version__
 from ocnn.octree import Octree, Points
 from ocnn.octree._cells import Box, as_box, as_depth
-from ocnn.octree._core import row_count
+from ocnn.octree._levels import row_count
 
 _OUTSIDE = "a point lies outside the box of the octree: scale the cloud as in training"
 # The version of the file's inputs, output and metadata.

@@ -15,7 +15,7 @@ from ocnn._export.placement import SymbolicPlacement, below
 from ocnn._geometry import named_geometry
 from ocnn._runtime import private
 from ocnn.octree import Octree, Points
-from ocnn.octree._core import LevelRecord, row_count, use_records
+from ocnn.octree._levels import LevelRecord, row_count, use_records
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._cells import Box, grid_of, in_cells
-from ocnn.octree._core import queries_at
+from ocnn.octree._levels import queries_at
 
 # A point that rounding has moved this share of the cube's side out of it still counts as inside.
 _ROUNDING = 5e-6

@@ -122,7 +122,7 @@ class Activation(NamedTuple):
     """An activation. It has no launch of its own, but runs inside the norm's kernels.
 
     Attributes:
-        code: Selects its forward and its backward pass in `_kernels/common/activation.py`.
+        code: Selects its forward and its backward pass in `_kernels/epilogue.py`.
         reference: The same function in PyTorch.
         saves_output: Whether its backward pass needs the output when a residual was added.
             Without a residual, the norm's kernel recomputes the activation's input instead.

@@ -17,7 +17,7 @@ from ocnn._graphs.steps import Extent, Input
 from ocnn._runtime import private
 from ocnn._voxels import Box, DeviceBox, VoxelSet, padded_reach, padded_set
 from ocnn.octree import Octree
-from ocnn.octree._core import PaddedLevels
+from ocnn.octree._levels import PaddedLevels
 
 # From so many cells on, a box gets int64 keys, so that it has room to grow.
 _CELLS_FOR_WIDE_KEYS = 3 * 2**29

@@ -25,7 +25,7 @@ from ocnn._runtime import Level, NotDeferrable, Op, Rows
 from ocnn._voxels import Reach, VoxelMap, VoxelSet
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_BATCH_SIZE
-from ocnn.octree._core import LevelMap, built_depths, level_record
+from ocnn.octree._levels import LevelMap, built_depths, level_record
 
 # A batch norm refuses a single row, and a single row broadcasts. The next batch may have more.
 TOO_FEW_ROWS = "a level has fewer than two rows"

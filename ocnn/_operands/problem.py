@@ -87,7 +87,7 @@ class Job(NamedTuple):
 
 # What a kernel may apply to a convolution's output before it stores it
 
-# The activations that the kernels know. `_kernels/common/activation.py` computes them.
+# The activations that the kernels know. `_kernels/epilogue.py` computes them.
 NO_ACTIVATION, RELU = range(2)
 
 

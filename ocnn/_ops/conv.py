@@ -35,7 +35,7 @@ from ocnn._runtime import (
 )
 from ocnn._support import ShapeError, cast_to
 from ocnn._voxels import VoxelMap
-from ocnn.octree._core import LevelMap, MapRecipe
+from ocnn.octree._levels import LevelMap, MapRecipe
 
 
 class ConvCall(NamedTuple):

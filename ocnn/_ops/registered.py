@@ -20,7 +20,7 @@ from ocnn._backends import (
 from ocnn._operands import KernelMap, MapSpec
 from ocnn._runtime import Mode, choose_route
 from ocnn._support import sum_dtype
-from ocnn.octree._core import LOOKUP_TAGS, MapRecipe, map_from_recipe
+from ocnn.octree._levels import LOOKUP_TAGS, MapRecipe, map_from_recipe
 
 _SHARED_SCHEMA = (
     "Tensor[] tensors, SymInt[]? settings, SymInt sources, SymInt targets, SymInt taps, "

@@ -14,7 +14,7 @@ from ocnn._ops import suits_row_kernels
 from ocnn._runtime import Level, RowsOfCall
 from ocnn._support import ShapeError, is_same_size
 from ocnn.octree import Octree
-from ocnn.octree._core import derived, level_keys, level_record
+from ocnn.octree._levels import derived, level_keys, level_record
 
 _MAX_BINS = 64
 _MAX_PARTIAL_SUMS = 4096

@@ -10,7 +10,7 @@ from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import ShapeError, check_tensors
 from ocnn.nn._rows import window_ends
 from ocnn.octree import Octree
-from ocnn.octree._core import check_rows, neighbor_table, row_count
+from ocnn.octree._levels import check_rows, neighbor_table, row_count
 
 __all__ = ["col2octree", "octree2col"]
 

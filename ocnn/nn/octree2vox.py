@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ocnn._runtime import deferrable
 from ocnn.nn._rows import to_depth
 from ocnn.octree import Octree
-from ocnn.octree._core import check_rows, derived
+from ocnn.octree._levels import check_rows, derived
 
 __all__ = ["Octree2Voxel", "octree2voxel"]
 

@@ -6,7 +6,7 @@ from ocnn._ops import gather_rows
 from ocnn._support import ShapeError, check_tensors
 from ocnn.octree import Octree
 from ocnn.octree._cells import find_keys
-from ocnn.octree._core import check_rows
+from ocnn.octree._levels import check_rows
 
 __all__ = ["octree_align", "search_value"]
 

@@ -13,7 +13,7 @@ from ocnn._runtime import expose_switch, flag, unwatched
 from ocnn._support import check_tensors, positive_int
 from ocnn.octree import Octree
 from ocnn.octree._cells import MAX_DEPTH
-from ocnn.octree._core import LevelMap, check_parents, check_rows
+from ocnn.octree._levels import LevelMap, check_parents, check_rows
 from ocnn.utils import xavier_uniform_
 
 __all__ = ["OctreeConv", "OctreeDeconv"]

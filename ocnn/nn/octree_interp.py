@@ -21,7 +21,7 @@ from ocnn.nn._queries import (
 from ocnn.nn._rows import to_depth
 from ocnn.octree import Octree
 from ocnn.octree._cells import CELL_UNITS, Grid, as_box, grid_of, in_cells
-from ocnn.octree._core import check_parents, check_rows, derived, level_record, rows_of_points
+from ocnn.octree._levels import check_parents, check_rows, derived, level_record, rows_of_points
 
 __all__ = [
     "OctreeInterp",

@@ -9,7 +9,7 @@ from ocnn._runtime import RowsOfCall, deferrable
 from ocnn._support import ShapeError, check_floating, sum_dtype
 from ocnn.nn._rows import samples_of, to_depth
 from ocnn.octree import Octree
-from ocnn.octree._core import row_count
+from ocnn.octree._levels import row_count
 
 __all__ = ["OctreeBatchNorm", "OctreeGroupNorm", "OctreeInstanceNorm", "OctreeNorm"]
 

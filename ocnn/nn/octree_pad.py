@@ -5,7 +5,7 @@ from torch import Tensor
 from ocnn._runtime import deferrable
 from ocnn.nn._rows import between_modes
 from ocnn.octree import Octree
-from ocnn.octree._core import check_rows, row_count
+from ocnn.octree._levels import check_rows, row_count
 
 __all__ = ["octree_depad", "octree_pad"]
 

@@ -12,7 +12,7 @@ from ocnn.nn._rows import samples_of, sorted_keys, to_depth, window_ends
 from ocnn.nn.octree_pad import octree_depad, octree_pad
 from ocnn.octree import Octree
 from ocnn.octree._cells import BATCH_SHIFT
-from ocnn.octree._core import (
+from ocnn.octree._levels import (
     check_parents,
     check_rows,
     derived,

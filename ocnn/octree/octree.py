@@ -23,7 +23,7 @@ from ocnn.octree._cells import (
     check_full_level,
     kept_in_cell,
 )
-from ocnn.octree._core import (
+from ocnn.octree._levels import (
     build,
     merge,
     neighbors,

@@ -156,7 +156,7 @@ def test_the_kernels_keep_padding_out(nempty, monkeypatch):
     """Also in the interpreter, on a model and a padding small enough for it."""
     monkeypatch.setattr("ocnn._graphs.pool._SPARE_ROWS", 10)
     # The finest level's table then follows from its parent's, and coarse levels are searched.
-    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_PADDED_NODES_TO_SEARCH", 150)
+    monkeypatch.setattr("ocnn.octree._levels.neighbors._MAX_PADDED_NODES_TO_SEARCH", 150)
 
     class Net(tnn.Module):
         def __init__(self):

@@ -7,8 +7,8 @@ import torch
 from ocnn import modules, nn
 from ocnn.dataset import CollateBatch
 from ocnn.octree import Octree, Points, merge_octrees
-from ocnn.octree._core.neighbors import neighbor_table
-from ocnn.octree._core.record import find_record
+from ocnn.octree._levels.neighbors import neighbor_table
+from ocnn.octree._levels.record import find_record
 from tests.conv.oracle import make_octree
 from tests.tolerances import assert_close
 

@@ -7,8 +7,8 @@ import torch
 
 import ocnn
 from ocnn.octree import init_octree, merge_octrees
-from ocnn.octree._core.neighbors import neighbor_table
-from ocnn.octree._core.store import check_rows, derived, row_count
+from ocnn.octree._levels.neighbors import neighbor_table
+from ocnn.octree._levels.store import check_rows, derived, row_count
 from tests.octree.oracle import assert_tables_right, build, random_batch, random_cloud
 
 

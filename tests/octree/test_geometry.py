@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn._geometry import Geometry
-from ocnn.octree._core import level_record
-from ocnn.octree._core.neighbors import level_table
+from ocnn.octree._levels import level_record
+from ocnn.octree._levels.neighbors import level_table
 from tests.conv.oracle import make_octree
 
 OCTREE = make_octree((60, 30), 3)

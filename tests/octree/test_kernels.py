@@ -9,7 +9,7 @@ import torch
 
 from ocnn.octree import Octree, Points, merge_points
 from ocnn.octree._cells import UNIT_BOX, grid_of
-from ocnn.octree._core import level_record, rows_of_points
+from ocnn.octree._levels import level_record, rows_of_points
 from tests.octree import oracle
 from tests.tolerances import assert_close
 
@@ -157,7 +157,7 @@ def test_levels_that_share_a_buffer_are_edited_and_saved_apart(triton_device):
 
 @pytest.mark.parametrize("limit", [0, 2**16], ids=["from the parent", "by search"])
 def test_tables_are_those_of_brute_force(triton_device, monkeypatch, limit):
-    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_NODES_TO_SEARCH", limit)
+    monkeypatch.setattr("ocnn.octree._levels.neighbors._MAX_NODES_TO_SEARCH", limit)
     octree = oracle.build(lattice_batch(triton_device, (12, 0, 4)), depth=2, full_depth=0)
     oracle.assert_tables_right(octree, 0, 1, 2)
     cases = [("333", 2, True), ("333", 2, False), ("222", 1, True), ("311", 1, False)]
@@ -167,7 +167,7 @@ def test_tables_are_those_of_brute_force(triton_device, monkeypatch, limit):
 
 def test_a_sparse_table_from_the_parent_equals_that_of_pytorch(triton_device, monkeypatch):
     """Several programs, each with several turns, and with more empty nodes than non-empty ones."""
-    monkeypatch.setattr("ocnn.octree._core.neighbors._MAX_NODES_TO_SEARCH", 0)
+    monkeypatch.setattr("ocnn.octree._levels.neighbors._MAX_NODES_TO_SEARCH", 0)
     points, depth = (150, 3) if triton_device.type == "cpu" else (300_000, 7)
     octree = oracle.build((torch.rand(points, 3) * 2 - 1).to(triton_device), depth=depth)
     got = octree.get_neigh(depth, nempty=True)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ocnn.octree import Octree, init_octree, merge_points, xyz2key
-from ocnn.octree._core.neighbors import neighbor_table
-from ocnn.octree._core.store import follows_parent
+from ocnn.octree._levels.neighbors import neighbor_table
+from ocnn.octree._levels.store import follows_parent
 from tests.octree import oracle
 from tests.octree.oracle import KERNELS, build, expected_table, nodes_of, random_batch
 

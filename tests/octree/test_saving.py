@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ocnn.octree import Octree, Points
-from ocnn.octree._core.store import follows_parent
+from ocnn.octree._levels.store import follows_parent
 from tests.octree import oracle
 from tests.octree.oracle import build, random_batch
 

@@ -7,7 +7,7 @@ import torch
 
 from ocnn import nn
 from ocnn._runtime import TensorCache, device_constant, tensor_cache
-from ocnn.octree._core import neighbors
+from ocnn.octree._levels import neighbors
 from tests.conv.oracle import features, make_octree
 
 GPU = torch.device("cuda", 0)

@@ -1,7 +1,7 @@
 """The Triton kernels that build and search an octree.
 
 Importing this package imports Triton, so callers import it only after `choose_route` has chosen
-Triton. `_core` has the PyTorch code that defines each result. Depths, counts, batch sizes and
+Triton. `_levels` has the PyTorch code that defines each result. Depths, counts, batch sizes and
 options are run-time arguments, so only a new dtype causes a recompilation.
 """
 

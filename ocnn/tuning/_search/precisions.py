@@ -10,7 +10,7 @@ from ocnn._operands import PRECISION_DTYPES
 from ocnn._ops import ConvCall
 from ocnn.nn.kernels import config
 from ocnn.octree import Octree, merge_octrees
-from ocnn.octree._core import row_count
+from ocnn.octree._levels import row_count
 from ocnn.tuning._search.workloads import Shape, calls_of_model, calls_of_shapes, surface_octree
 
 

@@ -16,7 +16,7 @@ from ocnn._ops import ConvCall, noted_calls
 from ocnn._support import positive_int
 from ocnn._tuner import shared_tuner
 from ocnn.octree import Octree, Points
-from ocnn.octree._core import octree_map
+from ocnn.octree._levels import octree_map
 from ocnn.tuning._search.full_search import Tuned, tune_calls
 
 _LEAVES_PER_CELL_OF_AREA = 1.32

@@ -14,8 +14,8 @@ from ocnn.octree._cells import (
     child_keys,
     full_keys,
 )
-from ocnn.octree._core.record import LevelRecord
-from ocnn.octree._core.store import LevelStore, follows_parent, is_built, level_keys, level_record
+from ocnn.octree._levels.record import LevelRecord
+from ocnn.octree._levels.store import LevelStore, follows_parent, is_built, level_keys, level_record
 
 SIGNALS = ("points", "normals", "features")
 TENSOR_LISTS = ("keys", "children", *SIGNALS)

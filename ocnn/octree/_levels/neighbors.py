@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 from ocnn._geometry import Geometry, named_geometry
 from ocnn._runtime import device_constant
 from ocnn.octree._cells import BATCH_SHIFT, decode, find_keys, spread
-from ocnn.octree._core.record import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
-from ocnn.octree._core.store import LevelStore, level_record, nempty_index
+from ocnn.octree._levels.record import LOOKUP_TAGS, LevelRecord, check_traced_rows, find_record
+from ocnn.octree._levels.store import LevelStore, level_record, nempty_index
 
 # Levels up to this size are searched directly. A GPU does that in about the time that the host
 # takes to launch a kernel, so building the parent levels' tables first would gain nothing. In a

@@ -9,14 +9,14 @@ from torch.nn.functional import pad
 
 from ocnn._support import upload
 from ocnn.octree._cells import BATCH_SHIFT, LevelData, as_batch_size, check_level_size
-from ocnn.octree._core.store import (
+from ocnn.octree._levels.store import (
     LevelStore,
     built_depths,
     follows_parent,
     level_record,
     row_count,
 )
-from ocnn.octree._core.writing import SIGNALS
+from ocnn.octree._levels.writing import SIGNALS
 from ocnn.octree.points import _concatenate
 
 

@@ -31,7 +31,7 @@ from ocnn.octree._cells import (
     report_strays,
     spread,
 )
-from ocnn.octree._core.writing import full_level
+from ocnn.octree._levels.writing import full_level
 from ocnn.octree.points import Points
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ocnn._support import ShapeError, find_true, find_true_by_rank
 from ocnn.octree._cells import Box, as_depth
-from ocnn.octree._core.record import (
+from ocnn.octree._levels.record import (
     LOOKUP_TAGS,
     LevelRecord,
     TracedRecord,

@@ -10,9 +10,9 @@ from ocnn._geometry import Geometry, named_geometry
 from ocnn._operands import KernelMap, MapSpec, map_of_table
 from ocnn._runtime import Level, device_constant
 from ocnn._support import ShapeError
-from ocnn.octree._core.neighbors import level_table, table_shape
-from ocnn.octree._core.record import LevelRecord, check_traced_rows, find_record
-from ocnn.octree._core.store import LevelStore, level_record
+from ocnn.octree._levels.neighbors import level_table, table_shape
+from ocnn.octree._levels.record import LevelRecord, check_traced_rows, find_record
+from ocnn.octree._levels.store import LevelStore, level_record
 
 
 class MapRecipe(NamedTuple):

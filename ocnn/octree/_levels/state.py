@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ocnn.octree._cells import FORMAT_VERSION, check_format
-from ocnn.octree._core.record import LevelRecord
-from ocnn.octree._core.store import LevelStore, built_depths, follows_parent, level_record
-from ocnn.octree._core.writing import COUNTS, TENSOR_LISTS, read_level, store_level
+from ocnn.octree._levels.record import LevelRecord
+from ocnn.octree._levels.store import LevelStore, built_depths, follows_parent, level_record
+from ocnn.octree._levels.writing import COUNTS, TENSOR_LISTS, read_level, store_level
 
 _SETTINGS = ("depth", "full_depth", "batch_size", "start_depth", "device", "_boxes")
 # Attributes that ocnn 2.x saved, and that are now computed on demand.

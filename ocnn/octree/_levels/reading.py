@@ -18,9 +18,9 @@ from ocnn.octree._cells import (
     in_cells,
     sample_bits,
 )
-from ocnn.octree._core.neighbors import nempty_rows
-from ocnn.octree._core.record import LevelRecord
-from ocnn.octree._core.store import LevelStore, level_keys, level_record, nempty_index, row_count
+from ocnn.octree._levels.neighbors import nempty_rows
+from ocnn.octree._levels.record import LevelRecord
+from ocnn.octree._levels.store import LevelStore, level_keys, level_record, nempty_index, row_count
 from ocnn.octree.points import Points
 from ocnn.octree.shuffled_key import key2xyz, xyz2key
 

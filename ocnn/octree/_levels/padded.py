@@ -11,8 +11,8 @@ import torch
 
 from ocnn._runtime import TensorCache, private
 from ocnn.octree._cells import BATCH_SHIFT
-from ocnn.octree._core.record import LevelRecord
-from ocnn.octree._core.store import LevelStore
+from ocnn.octree._levels.record import LevelRecord
+from ocnn.octree._levels.store import LevelStore
 
 
 class PaddedLevels:
