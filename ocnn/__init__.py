@@ -20,4 +20,3 @@ __all__ = [
     "tuning",
     "utils",
 ]
-classes = __all__

@@ -13,7 +13,6 @@ from ocnn._support import as_tensor
 from ocnn.octree import Octree, Points, merge_octrees, merge_points
 
 __all__ = ["CollateBatch", "Transform"]
-classes = __all__
 
 # A scene may be cropped to the cube, but one of which less than this is left is in other units.
 _LEAST_SHARE_KEPT = 0.1

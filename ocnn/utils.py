@@ -22,7 +22,6 @@ __all__ = [
     "trunc_div",
     "xavier_uniform_",
 ]
-classes = __all__
 
 
 def trunc_div(input: Tensor, other: Tensor | float) -> Tensor:

@@ -10,4 +10,3 @@ from ocnn.models.segnet import SegNet
 from ocnn.models.unet import UNet
 
 __all__ = ["AutoEncoder", "HRNet", "Image2Shape", "LeNet", "OUNet", "ResNet", "SegNet", "UNet"]
-classes = __all__

@@ -41,4 +41,3 @@ __all__ = [
     "OctreeResBlockGn",
     "OctreeResBlocks",
 ]
-classes = __all__

@@ -72,4 +72,3 @@ __all__ = [
     "octree_pad",
     "search_value",
 ]
-classes = __all__

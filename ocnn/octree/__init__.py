@@ -13,4 +13,3 @@ __all__ = [
     "merge_points",
     "xyz2key",
 ]
-classes = __all__

@@ -51,7 +51,6 @@ def test_a_package_exports_exactly_the_names_of_its_modules(package_name):
         for name in names.split()
     }
     assert {name: getattr(package, name) for name in package.__all__} == expected
-    assert package.classes == package.__all__
 
 
 def test_names_that_a_function_and_a_module_share():
