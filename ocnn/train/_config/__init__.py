@@ -1,4 +1,7 @@
-"""The settings of a run: their schema, their checks, their file, and the processes they ask for."""
+"""The settings of a run: their schema, their checks, their file, and the processes they ask for.
+
+Configs that 3.0.0 pickled name the class of each section as an attribute of this package.
+"""
 
 from ocnn.train._config.checks import check_config
 from ocnn.train._config.file import config_from_dict, config_to_yaml, load_config
@@ -16,6 +19,7 @@ from ocnn.train._config.schema import (
     AugmentConfig,
     Config,
     DataConfig,
+    ModelConfig,
     OctreeConfig,
     OptimizerConfig,
     TilesConfig,
