@@ -151,7 +151,7 @@ def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> It
     reason = "This share of the crops goes evenly to the classes, and to the places that have each."
     yield Setting("tiles.rare_share", 0.7, reason)
     yield from _scene_augmentation(train + val)
-    reason = "A narrow UNet, since a wide one learns a small survey by heart."
+    reason = "A narrow UNet, which is quick to train and to label with."
     yield Setting("model.channels", _SCENE_CHANNELS, reason)
     yield Setting("model.blocks", 1)
     yield Setting("model.head", "point", "Each point gets its own label, and not its voxel's.")
