@@ -1,5 +1,6 @@
 """What `predict` does with one tile or one object, as a graph that can be exported."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ocnn.train._tasks import (
     TaskType,
     find_checkpoint,
     invented_cloud,
-    load_task,
+    load_labelling_task,
 )
 
 
@@ -65,9 +66,7 @@ def export(
         raise ValueError(f"{path} is a checkpoint or a folder. Name a file, such as model.onnx.")
     if not overwrite:
         check_replaceable(path)
-    task = load_task(checkpoint, "cpu", task_type, network)
-    if not isinstance(task, Classification | Segmentation):
-        raise ValueError("task_type must be a subclass of Classification or Segmentation.")
+    task = load_labelling_task(checkpoint, "cpu", task_type, network)
     if library := getattr(task.model, "library", ""):
         raise ValueError(
             f"{checkpoint} holds a network of {library}, whose layers have no form in ONNX. Label "
@@ -92,22 +91,23 @@ class _TaskPipeline(Pipeline):
         if self.config.octree.orient_normals:
             cloud.orient_normal(self.config.octree.orient_normals)
         cloud.batch_id = torch.zeros_like(cloud.points[:, :1])
-        self._unclamped, cloud.points = cloud.points, cloud.points.clamp(-1, 1)
+        build = functools.partial(self._build_octree, cloud.points)
+        cloud.points = cloud.points.clamp(-1, 1)
         # The task runs as ever, a subclass too, but with an octree that can be traced.
-        self.task.build_octree = self._build_octree  # type: ignore[method-assign,assignment]
+        self.task.build_octree = build  # type: ignore[method-assign]
         try:
             return self.task(cloud)
         finally:
-            del self.task.build_octree, self._unclamped
+            del self.task.build_octree
 
     def expected(self, cloud: Points) -> Tensor:
         view, _ = clip_to_cube(to_cube(cloud, self.config), self.config)
         return self.task(merge_points([view]))
 
-    def _build_octree(self, cloud: Points) -> Octree:
+    def _build_octree(self, unclamped: Tensor, cloud: Points) -> Octree:
         settings = self.config.octree
         reason = f"the cloud is more than {settings.side:g} wide or high: cut it into tiles"
-        placed = in_box(self._unclamped, settings.depth, UNIT_BOX, reason)
+        placed = in_box(unclamped, settings.depth, UNIT_BOX, reason)
         return SymbolicOctree(cloud, placed, settings.depth, settings.full_depth, torch.float32)
 
 

@@ -28,6 +28,12 @@ class Processes:
     per_host: int
     workers: int
 
+    @property
+    def device(self) -> torch.device:
+        if self.accelerator == "cuda" and self.count > 1:
+            return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        return torch.device(self.accelerator)
+
 
 def choose_device(name: str) -> torch.device:
     """The device of that name; "auto" is the GPU if there is one."""
@@ -77,9 +83,8 @@ def join_for_training(processes: Processes) -> None:
     if processes.accelerator == "cpu":
         join_processes("gloo")
         return
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    join_processes("nccl", device_id=device)
+    torch.cuda.set_device(processes.device)
+    join_processes("nccl", device_id=processes.device)
     # NCCL warns of a group that is still there at the exit.
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 

@@ -6,6 +6,7 @@ from ocnn.train._data.cube import (
     input_channels,
     input_names,
     random_transform,
+    takes_normals,
     to_cube,
 )
 from ocnn.train._data.datasets import (

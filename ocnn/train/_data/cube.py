@@ -37,6 +37,10 @@ def input_names(config: Config) -> list[str]:
     return [name for letter in letters for name in channels[letter]]
 
 
+def takes_normals(config: Config) -> bool:
+    return bool(set(config.octree.features) & set("ND"))
+
+
 def input_channels(config: Config) -> int:
     return len(input_names(config))
 

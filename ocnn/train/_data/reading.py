@@ -25,6 +25,7 @@ from ocnn._conventions import (
 )
 from ocnn.octree import Points
 from ocnn.train._config import Config, DataConfig
+from ocnn.train._data.cube import takes_normals
 from ocnn.train._data.labels import NO_LABEL, Kinds, combinations, distinct
 from ocnn.train._data.scales import (
     Scales,
@@ -116,7 +117,7 @@ class FileReader:
     def __init__(
         self, path: Path, config: Config, labels: Labels, scales: Scales, *, sample: bool = True
     ) -> None:
-        data, has_normals = config.data, bool(set(config.octree.features) & set("ND"))
+        data, has_normals = config.data, takes_normals(config)
         self.path, self.config, self.scales = path, config, scales
         samples = data.mesh_samples if sample and is_mesh_format(path) else None
         columns = columns_for(path, data)

@@ -20,11 +20,10 @@ from ocnn.train._survey import Neighbours
 from ocnn.train._tasks import (
     Classification,
     NetworkType,
-    Segmentation,
     TaskType,
     graphed_network,
     invented_cloud,
-    load_task,
+    load_labelling_task,
 )
 
 _LARGE_BYTES = 20 * 2**20
@@ -58,9 +57,7 @@ class Labeller:
         for name, value in (("votes", votes), ("max_points", max_points)):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be 1 or more, not {value}.")
-        self.task = load_task(checkpoint, team.device(str(device)), task_type, network)
-        if not isinstance(self.task, Classification | Segmentation):
-            raise ValueError("task_type must be a subclass of Classification or Segmentation.")
+        self.task = load_labelling_task(checkpoint, team.device(str(device)), task_type, network)
         self.config, self.votes, self._team = self.task.config, votes, team
         self.config.tiles.max_points = max_points or self.config.tiles.max_points
         self.names, self.probabilities = list(self.config.data.classes), probabilities

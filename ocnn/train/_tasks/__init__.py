@@ -9,11 +9,17 @@ from ocnn.train._tasks.checkpoint import (
     read_checkpoint,
 )
 from ocnn.train._tasks.classification import Classification
+from ocnn.train._tasks.divergence import check_scores, diverged, has_finite_weights
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.likeness import point_spacing
-from ocnn.train._tasks.loading import NetworkType, TaskType, find_task, load_task
+from ocnn.train._tasks.loading import (
+    NetworkType,
+    TaskType,
+    find_task,
+    load_labelling_task,
+    load_task,
+)
 from ocnn.train._tasks.models import in_eval_mode, is_stock_model
-from ocnn.train._tasks.optimizer import check_scores, diverged, has_finite_weights
 from ocnn.train._tasks.running import check_network, graphed_network, invented_cloud
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task

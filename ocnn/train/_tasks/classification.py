@@ -15,9 +15,9 @@ from ocnn.train._data import (
     class_folders,
     find_objects,
 )
+from ocnn.train._tasks.divergence import check_scores
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import build_classifier
-from ocnn.train._tasks.optimizer import check_scores
 from ocnn.train._tasks.suitability import warn_if_unsuitable
 
 

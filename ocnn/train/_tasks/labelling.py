@@ -33,6 +33,7 @@ from ocnn.train._data import (
 )
 from ocnn.train._reports import Confusion
 from ocnn.train._tasks.checkpoint import upgrade
+from ocnn.train._tasks.divergence import check_scores
 from ocnn.train._tasks.likeness import (
     FieldRange,
     FieldRanges,
@@ -41,7 +42,6 @@ from ocnn.train._tasks.likeness import (
     measure_spacing,
     spacing_fault,
 )
-from ocnn.train._tasks.optimizer import check_scores
 from ocnn.train._tasks.task import Task
 
 

@@ -20,8 +20,8 @@ from ocnn.train._config import (
 )
 from ocnn.train._tasks.checkpoint import check_class, find_checkpoint, read_checkpoint
 from ocnn.train._tasks.classification import Classification
+from ocnn.train._tasks.divergence import NotFiniteError, has_finite_weights
 from ocnn.train._tasks.labelling import LabellingTask
-from ocnn.train._tasks.optimizer import NotFiniteError, has_finite_weights
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
 
@@ -101,6 +101,19 @@ def load_task(
     if isinstance(task, LabellingTask):
         LabellingTask.on_load_checkpoint(task, stored)
     return task.to(choose_device(str(device))).eval()
+
+
+def load_labelling_task(
+    checkpoint: str | os.PathLike[str],
+    device: str | torch.device,
+    task_type: TaskType,
+    network: NetworkType,
+) -> Any:
+    """As `load_task`, for the commands that need a `Classification` or a `Segmentation`."""
+    task = load_task(checkpoint, device, task_type, network)
+    if not isinstance(task, Classification | Segmentation):
+        raise ValueError("task_type must be a subclass of Classification or Segmentation.")
+    return task
 
 
 def _allowed_network(checkpoint: Path, stored: str | None, given: NetworkType) -> str | None:

@@ -14,7 +14,7 @@ from ocnn._runtime import Mode, compute_dtype, current_mode
 from ocnn.modules import Conv1x1, Conv1x1BnRelu
 from ocnn.octree import Octree, Points
 from ocnn.train._config import Config
-from ocnn.train._data import feature_names
+from ocnn.train._data import feature_names, takes_normals
 
 WIDTH = 64
 """The channels that the network gives each voxel, in place of its class scores."""
@@ -30,13 +30,9 @@ _LIBRARIES = {"ocnn.spconv": "spconv", "ocnn.minkowski": "MinkowskiEngine"}
 def head_input_names(config: Config) -> list[str]:
     """The channels that `PointHead` joins, without those that only fill up a row."""
     own = [f"offset {axis}" for axis in "xyz"] + feature_names(config)
-    own += [f"normal {axis}" for axis in "xyz" if _has_normals(config)]
+    own += [f"normal {axis}" for axis in "xyz" if takes_normals(config)]
     differences = (f"{name} less the voxel's" for name in own)
     return [*(f"channel {number} of the network" for number in range(WIDTH)), *own, *differences]
-
-
-def _has_normals(config: Config) -> bool:
-    return bool(set(config.octree.features) & set("ND"))
 
 
 class PointHead(nn.Module):
@@ -45,7 +41,7 @@ class PointHead(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         inputs = len(head_input_names(config))
-        self._has_normals, self._filling = _has_normals(config), -inputs % _ALIGNMENT
+        self._has_normals, self._filling = takes_normals(config), -inputs % _ALIGNMENT
         self.join = Conv1x1BnRelu(inputs + self._filling, WIDTH)
         self.hidden = Conv1x1BnRelu(WIDTH, WIDTH)
         self.scores = Conv1x1(WIDTH, len(config.data.classes), use_bias=True)

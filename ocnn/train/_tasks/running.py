@@ -1,20 +1,19 @@
 """Running a task's network: as CUDA graphs, and on an invented cloud if no file is at hand."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import torch
 
 from ocnn._graphs import graphed, is_graphed
 from ocnn.octree import Points
-from ocnn.train._config import choose_device, describe_failure, is_import_path, is_launched
-from ocnn.train._data import input_channels
+from ocnn.train._config import describe_failure, find_processes, is_import_path
+from ocnn.train._data import input_channels, takes_normals
 from ocnn.train._tasks.classification import Classification
+from ocnn.train._tasks.divergence import NotFiniteError
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.models import in_eval_mode
 from ocnn.train._tasks.network import ContractError
-from ocnn.train._tasks.optimizer import NotFiniteError
 from ocnn.train._tasks.segmentation import Segmentation
 from ocnn.train._tasks.task import Task
 
@@ -50,9 +49,7 @@ def check_network(task: Task) -> None:
     settings, path = task.config.train, task.config.model.name
     if not (isinstance(task, Classification | Segmentation) and is_import_path(path)):
         return
-    device = choose_device(settings.device)
-    if device.type == "cuda" and is_launched():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    device = find_processes(settings).device
     cloud = invented_cloud(task)
     if cloud.features is not None:
         cloud.features = cloud.features.where(cloud.features != _NO_DATA, 0)
@@ -86,7 +83,7 @@ def invented_cloud(task: LabellingTask) -> Points:
     xyz = torch.stack([x, y, z], 1) * width + torch.tensor(_MAP_ORIGIN, dtype=torch.float64)
 
     normals = features = None
-    if set(config.octree.features) & set("ND"):
+    if takes_normals(config):
         normals = torch.nn.functional.normalize(torch.randn(_POINTS, 3, generator=generator))
     if count := len(config.data.fields):
         noise = torch.randn(_POINTS, count, generator=generator)

@@ -15,7 +15,8 @@ from ocnn.octree._cells import max_batch_size
 from ocnn.train._config import Config, check_config, find_processes, shareable
 from ocnn.train._data import derive_seed
 from ocnn.train._tasks.checkpoint import CHECKPOINT_VERSION, describe_class
-from ocnn.train._tasks.optimizer import build_optimizer, build_schedule, diverged, freeze
+from ocnn.train._tasks.divergence import diverged
+from ocnn.train._tasks.optimizer import build_optimizer, build_schedule, freeze
 
 
 class Task(lightning.LightningModule, abc.ABC):

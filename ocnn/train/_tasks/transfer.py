@@ -10,11 +10,11 @@ from torch import Tensor
 from ocnn._support import override
 from ocnn.train._config import Config, config_from_dict, is_import_path
 from ocnn.train._data import feature_names, input_names
+from ocnn.train._tasks.divergence import has_finite_weights
 from ocnn.train._tasks.labelling import LabellingTask
 from ocnn.train._tasks.likeness import FieldRange
 from ocnn.train._tasks.models import is_stock_model
 from ocnn.train._tasks.network import Network, head_input_names
-from ocnn.train._tasks.optimizer import has_finite_weights
 from ocnn.train._tasks.task import Task
 
 # A field whose mean has moved by this many standard deviations, or whose spread has changed by
