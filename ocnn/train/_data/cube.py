@@ -56,7 +56,8 @@ def to_cube(cloud: Points, config: Config, slab: torch.Tensor | None = None) -> 
         return values if slab is None else values[slab]
 
     xyz = cloud.points.double()
-    low, high = chosen(xyz).amin(0), chosen(xyz).amax(0)
+    axes = chosen(xyz).T.contiguous()  # A CPU takes several times longer over rows of three.
+    low, high = axes.amin(1), axes.amax(1)
     xyz = (xyz - (low + high) / 2).float()
     columns = [cloud.features.float()] if config.data.fields and cloud.features is not None else []
     robust = config.data.robust_heights is not False
@@ -93,7 +94,7 @@ def augment(cloud: Points, config: Config) -> Points:
     cloud = cloud[kept]
     if cloud.features is not None and set(RGB) <= set(config.data.fields):
         columns = [config.data.fields.index(name) for name in RGB]
-        cloud.features[:, columns] = _recolor(cloud.features[:, columns], settings)
+        cloud.features.T[columns] = _recolor(cloud.features.T[columns].T, settings).T
     if settings.elastic and torch.rand(()) < _PROBABILITY:
         for spacing, magnitude in settings.elastic:
             cloud.points = cloud.points + magnitude * _smooth_noise(cloud.points, spacing)

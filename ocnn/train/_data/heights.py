@@ -32,8 +32,9 @@ def height_features(xyz: Tensor, windows: list[float], robust: bool) -> list[Ten
     """An (N, 1) column for each window. With `robust`, low outliers are not taken for ground."""
     if not windows:
         return []
-    plan, z = xyz[:, :2] - xyz[:, :2].amin(0), xyz[:, 2]
-    spans = plan.amax(0).cpu().double()
+    axes = xyz.T.contiguous()  # A CPU takes several times longer over rows of three.
+    plan, z = axes[:2] - axes[:2].amin(1, keepdim=True), axes[2]
+    spans = plan.amax(1).cpu().double()
     extent = spans.amax(0)
     candidates = z.masked_fill(_low_outliers(plan, spans, z), torch.inf) if robust else z
     columns = []
@@ -41,7 +42,7 @@ def height_features(xyz: Tensor, windows: list[float], robust: bool) -> list[Ten
         cell_size = extent.new_tensor(window / _CELLS_PER_WINDOW).maximum(extent / _MAX_CELLS)
         cell, side = _cells(plan, extent, cell_size)
         floor = _lowest_in_window(_lowest(cell, side, candidates))
-        height = (z - floor.view(-1)[cell]).clamp(min=0)
+        height = (z - floor.view(-1).index_select(0, cell)).clamp(min=0)
         columns.append(torch.log1p(height / (_KNEE * window))[:, None])
     return columns
 
@@ -70,8 +71,8 @@ def _low_outliers(plan: Tensor, spans: Tensor, z: Tensor) -> Tensor:
     allowed = (_OUTLIER_SHARE * per_block(torch.ones_like(cell))).clamp(min=_OUTLIER_COUNT)
     outliers = torch.zeros_like(z, dtype=torch.bool)
     for limit in limits:
-        below = z < limit[cell]
-        outliers |= below & (per_block(below) <= allowed)[cell]
+        below = z < limit.index_select(0, cell)
+        outliers |= below & (per_block(below) <= allowed).index_select(0, cell)
     return outliers
 
 
@@ -79,7 +80,7 @@ def _cells(plan: Tensor, extent: Tensor, cell_size: Tensor) -> tuple[Tensor, int
     """Each point's cell in a square grid, and the number of cells along its side."""
     side: Any = ((extent / cell_size).long() + 1).item()
     private.check(side >= 1)
-    x, y = (plan / cell_size.to(plan.dtype)).long().clamp_(max=side - 1).unbind(1)
+    x, y = (plan / cell_size.to(plan.dtype)).long().clamp_(max=side - 1).unbind(0)
     return x * side + y, side
 
 
