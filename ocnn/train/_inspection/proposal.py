@@ -160,7 +160,8 @@ def _segmentation(data: Dataset, train: list[Summary], val: list[Summary]) -> It
     batch_size = next((n for n in (8, 4) if n * lengths.crop_points <= _BATCH_POINTS), 2)
     crops = math.ceil(sum(file.points for file in train) / lengths.crop_points)
     yield from _duration(crops, batch_size, f"About {crops:,} crops cover the training files.")
-    yield Setting("train.class_balance", 0.5, "Rare classes weigh more in the loss.")
+    reason = "Rare classes weigh only a little more in the loss, since they also get more crops."
+    yield Setting("train.class_balance", 0.25, reason)
     yield Setting("train.label_smoothing", 0.02)
     yield Setting("train.lovasz_weight", 1, "A loss that aims at the mean IoU.")
 
