@@ -46,6 +46,12 @@ def test_low_outliers_leave_the_other_heights_alone(slope, places, clump, device
     assert heights(noisy).isfinite().all()
 
 
+@pytest.mark.gpu
+def test_points_on_the_sides_of_cells_have_the_same_heights_on_a_gpu():
+    xyz = (terrain().double() * 100).round() / 100
+    torch.testing.assert_close(heights(xyz.cuda()).cpu(), heights(xyz), rtol=0, atol=1e-4)
+
+
 def test_a_forest_floor_and_a_courtyard_are_ground():
     xyz = terrain()
     xyz[((xyz[:, :2] - 5).abs() < 1.5).all(1), 2] -= 8

@@ -59,6 +59,22 @@ def test_the_exported_head_gives_the_same_probabilities(layered, tmp_path):
     assert_close(torch.from_numpy(got), task.probabilities(cloud), ("layers", torch.float32))
 
 
+@pytest.mark.gpu
+def test_a_gpu_labels_in_float16_unless_that_overflows(layered):
+    on_cpu, task = (load_task(layered / "run", device) for device in ("cpu", "cuda"))
+    cloud, dtypes = task.read_points(layered / "val/3.las"), []
+    scores = task.model.point_head.scores
+    scores.register_forward_hook(lambda layer, inputs, result: dtypes.append(result.dtype))
+    expected = on_cpu.predict(cloud)
+    assert (task.predict(cloud) == expected).float().mean() >= 0.999
+    assert set(dtypes) == {torch.float16}
+    for weights in scores.parameters():
+        weights.data *= 2**24
+    with torch.autocast("cuda", torch.bfloat16):  # As in a validation.
+        assert (task.predict(cloud) == expected).float().mean() > 0.99
+    assert dtypes[-1] == torch.bfloat16
+
+
 def test_a_point_has_its_own_inputs_and_their_difference_from_its_voxel(scenes):
     task = Segmentation(configure(scenes, "unused", "model.head=point", "octree.features=NLF"))
     position = torch.tensor([[3.1, 4.2, 5.3], [3.5, 4.4, 5.9], [32.0, 0.0, 9.5]])

@@ -80,7 +80,10 @@ def _cells(plan: Tensor, extent: Tensor, cell_size: Tensor) -> tuple[Tensor, int
     """Each point's cell in a square grid, and the number of cells along its side."""
     side: Any = ((extent / cell_size).long() + 1).item()
     private.check(side >= 1)
-    x, y = (plan / cell_size.to(plan.dtype)).long().clamp_(max=side - 1).unbind(0)
+    # Given a divisor on the CPU, a GPU multiplies by its inverse. That puts points on the side of a
+    # cell, which are common in files of whole centimetres, into another cell than training does.
+    divisor = cell_size.to(plan.dtype).to(plan.device, non_blocking=plan.is_cuda)
+    x, y = (plan / divisor).long().clamp_(max=side - 1).unbind(0)
     return x * side + y, side
 
 

@@ -331,19 +331,18 @@ def _quiet_lightning() -> Iterator[None]:
 def trial_steps(config: Config, device: torch.device) -> Iterator[Callable[[], None]]:
     """Yields a function that runs the network in training and in evaluation. Nothing is saved."""
     task, (train_set, _), _ = set_up(find_task(None, config.task), config, None)
+    assert isinstance(task, LabellingTask)
     settings = task.config.train
     processes = dataclasses.replace(find_processes(settings), workers=0)
     batch = move_data_to_device(next(iter(train_loader(train_set, settings, processes, 0))), device)
     clouds = batch[0] if isinstance(batch, tuple) else batch  # A classifier's has labels too.
     task.to(device)
-    is_mixed = settings.precision != "float32" and device.type == "cuda"
-    dtype = getattr(torch, settings.precision) if is_mixed else None
 
     def steps() -> None:
-        with torch.autocast(device.type, dtype, is_mixed):
+        with task._autocast(settings.precision):
             loss = task.train().loss(batch)
         loss.backward()
-        with torch.autocast(device.type, dtype, is_mixed), torch.no_grad():
+        with task._autocast(task._labelling_precision()), torch.no_grad():
             task.eval()(clouds)
 
     with graphed_network(task, settings.cuda_graphs, settings.deterministic):

@@ -1,5 +1,6 @@
 """What classification and segmentation share: inputs, loss, scores and voting."""
 
+import contextlib
 import copy
 import os
 import warnings
@@ -33,7 +34,7 @@ from ocnn.train._data import (
 )
 from ocnn.train._reports import Confusion
 from ocnn.train._tasks.checkpoint import upgrade
-from ocnn.train._tasks.divergence import check_scores
+from ocnn.train._tasks.divergence import NotFiniteError, check_scores
 from ocnn.train._tasks.likeness import (
     FieldRange,
     FieldRanges,
@@ -42,6 +43,7 @@ from ocnn.train._tasks.likeness import (
     measure_spacing,
     spacing_fault,
 )
+from ocnn.train._tasks.models import is_stock_model
 from ocnn.train._tasks.task import Task
 
 
@@ -260,17 +262,35 @@ class LabellingTask(Task):
 
         The first view is the cloud as it is; the others are transformed as in training.
         """
-        kind, precision = self.device.type, self.config.train.precision
-        mixed = kind == "cuda" and precision != "float32"
         cloud = to_cube(cloud.to(self.device), self.config, slab)
         for vote in range(votes):
-            with torch.autocast(kind, enabled=False), torch.random.fork_rng(devices=[]):
+            with self._autocast("float32"), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(vote)
                 view = random_transform(cloud, self.config.augment) if vote else cloud
                 view, inside = clip_to_cube(view, self.config)
-            with torch.autocast(kind, getattr(torch, precision) if mixed else None, mixed):
-                logits = self(merge_points([view]))
-            yield check_scores(logits.float()).softmax(1), inside
+            yield self._labelling_scores(merge_points([view])).softmax(1), inside
+
+    def _labelling_scores(self, batch: Points) -> torch.Tensor:
+        """The float32 logits that labels are taken from."""
+        trained, preferred = self.config.train.precision, self._labelling_precision()
+        if preferred != trained:
+            with contextlib.suppress(NotFiniteError), self._autocast(preferred):
+                return check_scores(self(batch).float())
+        with self._autocast(trained):
+            return check_scores(self(batch).float())
+
+    def _labelling_precision(self) -> str:
+        # bfloat16 would change over one point's label in a thousand, and float16 changes far fewer.
+        # But a user's network may have been written for the range of bfloat16.
+        is_per_point = self.config.model.head == "point" and is_stock_model(self.model)
+        is_coarse = self.config.train.precision == "bfloat16" and self.device.type == "cuda"
+        return "float16" if is_per_point and is_coarse else self.config.train.precision
+
+    def _autocast(self, precision: str) -> torch.autocast:
+        is_mixed = self.device.type == "cuda" and precision != "float32"
+        dtype = getattr(torch, precision) if is_mixed else None
+        # Within Lightning's own autocast, the cache would keep weights of the other precision.
+        return torch.autocast(self.device.type, dtype, is_mixed, cache_enabled=False)
 
 
 # Neither loss waits for the GPU, and in both some class indices may be IGNORED.
