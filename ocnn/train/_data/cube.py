@@ -94,7 +94,7 @@ def augment(cloud: Points, config: Config) -> Points:
     cloud = cloud[kept]
     if cloud.features is not None and set(RGB) <= set(config.data.fields):
         columns = [config.data.fields.index(name) for name in RGB]
-        cloud.features.T[columns] = _recolor(cloud.features.T[columns].T, settings).T
+        cloud.features[:, columns] = _recolor(cloud.features[:, columns], settings)
     if settings.elastic and torch.rand(()) < _PROBABILITY:
         for spacing, magnitude in settings.elastic:
             cloud.points = cloud.points + magnitude * _smooth_noise(cloud.points, spacing)

@@ -99,10 +99,12 @@ class SizedUNet(models.UNet):
         self.encoder_blocks = self.decoder_blocks = [self._blocks] * (len(self._widths) - 1)
 
 
+_STOCK = (SizedUNet, *(getattr(models, name) for name in models.__all__))
+
+
 def is_stock_model(model: object) -> bool:
     """Whether it is one of `ocnn.models`, whose layers and behaviour are known."""
-    stock = {SizedUNet, *(getattr(models, name) for name in models.__all__)}
-    return type(model.body) in stock if isinstance(model, Network) else isinstance(model, (*stock,))
+    return type(model.body) in _STOCK if isinstance(model, Network) else isinstance(model, _STOCK)
 
 
 def coarsest_depth(config: Config) -> int:
