@@ -116,15 +116,14 @@ class Bench:
         from benchmarks.libraries.octrees import build_octree
         from ocnn._designs import pair_plan
         from ocnn._kernels import tile_plan
-        from ocnn._operands import MapSpec
-        from ocnn.octree._levels import neighbor_table
+        from ocnn.nn import OctreeConv
 
         octree = build_octree(self.batch(case))
-        table = neighbor_table(octree, octree.depth - case.level, nempty=True)
-        spec = MapSpec(len(table), *table.shape)
+        layer = OctreeConv(1, 1, nempty=True)
+        rows: Any = layer._map(octree, octree.depth - case.level, pad_parents=False).built()
         return {
-            "tiles_ms": lambda: tile_plan(table, spec),
-            "pairs_ms": lambda: pair_plan(table, spec),
+            "tiles_ms": lambda: tile_plan(rows.table, rows.spec),
+            "pairs_ms": lambda: pair_plan(rows.table, rows.spec),
         }
 
     def _measure_step(self, case: Case) -> Figures:

@@ -5,6 +5,5 @@ graph. `docs/onnx.md` has the design. Importing this package does not import ONN
 """
 
 from ocnn._export.exporting import argument_count, export_onnx, require_onnx, write_onnx
-from ocnn._export.octree import SymbolicOctree
+from ocnn._export.octree import SymbolicOctree, in_box
 from ocnn._export.pipeline import Pipeline
-from ocnn._export.placement import in_box

@@ -23,7 +23,7 @@ class Pipeline(nn.Module, abc.ABC):
         model: The network. Errors name its layers.
         softmax: Whether the file gives the softmax of the result.
         takes_slab: Whether the file has the optional input "slab", the least and the greatest z of
-            the points that are to be labelled. `traced_in` then gets all of the points.
+            the points that are to be labelled. `traced` then gets all of the points.
     """
 
     model: nn.Module
@@ -31,16 +31,15 @@ class Pipeline(nn.Module, abc.ABC):
     takes_slab = False
 
     @abc.abstractmethod
-    def traced(self, cloud: Points) -> Tensor:
-        """The network's result for one or more finite points: a row for each, or one for all."""
+    def traced(self, cloud: Points, slab: Tensor | None = None) -> Tensor:
+        """The network's result for one or more finite points: a row for each, or one for all.
+
+        With `takes_slab`, it may be for the rows `slab` alone, of which there is at least one.
+        """
 
     @abc.abstractmethod
     def expected(self, cloud: Points) -> Tensor:
         """The same result from the library's usual code, which the file is checked against."""
-
-    def traced_in(self, cloud: Points, slab: Tensor) -> Tensor:
-        """What `traced` gives for those rows, of which there is at least one."""
-        return self.traced(cloud[slab])
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         inputs = dict(inputs)
@@ -62,7 +61,7 @@ class Pipeline(nn.Module, abc.ABC):
             is_empty = ~is_inside.any()
             slab = torch.cat([is_inside[:1] | is_empty, is_inside[1:]]).nonzero()[:, 0]
             private.check(slab.shape[0] >= 1)
-            result = self.traced_in(cloud, slab)
+            result = self.traced(cloud, slab)
             rows = rows.index_select(0, slab).where(~is_empty, usable.shape[0] - 1)
         result = result.softmax(1) if self.softmax else result
 

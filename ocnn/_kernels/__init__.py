@@ -16,17 +16,17 @@ from ocnn._kernels.rows import (
     gather_rows,
     max_pool,
     max_unpool,
+    run_means,
     scatter_add_rows,
 )
-from ocnn._kernels.segments import run_means
-from ocnn._kernels.tiles.partition_plan import partition_kernels
-from ocnn._kernels.tiles.plan import (
+from ocnn._kernels.tiles import (
     LANES,
     MASKS,
     TILE,
+    TilePlanner,
     any_table_kernels,
     gathering_map,
     load_rows,
+    partition_kernels,
     tile_plan,
 )
-from ocnn._kernels.tiles.planner import TilePlanner

@@ -1,4 +1,4 @@
-"""Kernels that move rows: gather, scatter-add, their counts, and max pooling over a table.
+"""Kernels that move rows: gather, scatter-add, their counts, max pooling, and means of runs.
 
 Channel counts are run-time arguments, so one compilation serves a whole network.
 """
@@ -17,6 +17,7 @@ from ocnn._runtime import Kernel, aligned_contiguous, ceil_div, specialize, unal
 GATHER_ROWS, POOL_ROWS = tl.constexpr(128), tl.constexpr(32)
 BLOCK_CHANNELS = tl.constexpr(32)
 _COUNTED_ENTRIES = tl.constexpr(512)
+_RUN_ROWS = tl.constexpr(128)
 
 
 @triton.jit
@@ -248,4 +249,69 @@ def max_unpool(data: Tensor, slots: Tensor, table: Tensor, rows: int, is_padded:
     out = (data.new_zeros if is_padded else data.new_empty)(rows, data.shape[1])
     kernel = max_pool_kernel(data.dtype, _multiple(data), True)
     _launch_over(kernel, POOL_ROWS, aligned_contiguous(data), (out, slots, table), table.dim() == 1)
+    return out
+
+
+@triton.jit
+def _start_of(keys_ptr: tl.tensor, rows: tl.tensor, shift: tl.tensor, run: tl.tensor) -> tl.tensor:
+    """The first row that is in `run` or a later one."""
+    first, span = 0, rows
+    while span > 0:
+        half = span >> 1
+        is_before = tl.load(keys_ptr + first + half) >> shift < run
+        first = tl.where(is_before, first + half + 1, first)
+        span = tl.where(is_before, span - half - 1, half)
+    return first
+
+
+@triton.jit
+def _mean_kernel(
+    rows_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    shift: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    channel_blocks = tl.cdiv(channels, BLOCK_CHANNELS)
+    run = tl.program_id(0) // channel_blocks
+    channel = tl.program_id(0) % channel_blocks * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    start, end = _start_of(keys_ptr, rows, shift, run), _start_of(keys_ptr, rows, shift, run + 1)
+    mean_ptrs = means_ptr + run.to(tl.int64) * channels + channel
+    size = tl.maximum(end - start, 1)
+
+    values = tl.zeros((_RUN_ROWS, BLOCK_CHANNELS), tl.float32)
+    if TRANSPOSED:
+        values += (tl.load(mean_ptrs, channel < channels).to(tl.float32) / size)[None, :]
+    for first in range(start, end, _RUN_ROWS):
+        row = (first + tl.arange(0, _RUN_ROWS))[:, None]
+        pointers = rows_ptr + row.to(tl.int64) * channels + channel[None, :]
+        mask = (row < end) & (channel < channels)[None, :]
+        if TRANSPOSED:
+            tl.store(pointers, values, mask)
+        else:
+            values += tl.load(pointers, mask, 0.0)
+    if not TRANSPOSED:
+        tl.store(mean_ptrs, tl.sum(values, 0) / size, channel < channels)
+
+
+@functools.cache
+def mean_kernel(dtype: torch.dtype, transposed: bool) -> Kernel:
+    return specialize(_mean_kernel, (dtype, dtype, unaligned(torch.int64)), TRANSPOSED=transposed)
+
+
+def run_means(data: Tensor, keys: Tensor, shift: int, runs: int, transposed: bool) -> Tensor:
+    """Averages (rows, C) to (runs, C), or with `transposed` maps a gradient the other way.
+
+    Row i belongs to run `keys[i] >> shift`, and the keys must be sorted. An empty run's mean is 0.
+    One program loops over a whole run, so the kernel suits short runs.
+    """
+    rows, channels = keys.shape[0], data.shape[1]
+    out = data.new_empty(rows if transposed else runs, channels)
+    per_row, means = (
+        (out, aligned_contiguous(data)) if transposed else (aligned_contiguous(data), out)
+    )
+    programs = runs * ceil_div(channels, BLOCK_CHANNELS.value)
+    mean_kernel(data.dtype, transposed)(programs, per_row, means, keys, rows, channels, shift)
     return out

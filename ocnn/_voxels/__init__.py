@@ -11,6 +11,15 @@ from ocnn._voxels.coordinates import (
     whole,
     whole_samples,
 )
-from ocnn._voxels.reach import Reach, padded_reach, padded_set, reached, reached_by_cross
-from ocnn._voxels.tables import VoxelMap, cross_map, kernel_map, rows_at
+from ocnn._voxels.maps import (
+    Reach,
+    VoxelMap,
+    cross_map,
+    kernel_map,
+    padded_reach,
+    padded_set,
+    reached,
+    reached_by_cross,
+    rows_at,
+)
 from ocnn._voxels.voxel_set import Repeats, VoxelSet

@@ -9,7 +9,7 @@ from ocnn._geometry import Geometry
 from ocnn._runtime import outside_compiled_graphs, outside_inference_mode
 from ocnn._support import upload
 from ocnn._voxels.box import Box
-from ocnn._voxels.tables import rows_at, search_table
+from ocnn._voxels.maps import rows_at, search_table
 from ocnn._voxels.voxel_set import Repeats, VoxelSet
 
 

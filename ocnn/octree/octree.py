@@ -25,7 +25,6 @@ from ocnn.octree._cells import (
 )
 from ocnn.octree._levels import (
     build,
-    merge,
     neighbors,
     placement,
     reading,
@@ -257,13 +256,13 @@ class Octree(store.LevelStore):
             This octree.
         """
         samples = _as_octrees(octrees)
-        merge.check_mergeable(samples)
+        build.check_mergeable(samples)
         first = samples[0]
         depths = [depth for depth in store.built_depths(first) if depth <= first.depth]
-        new_levels = {depth: merge.merged_level(samples, depth) for depth in depths}
-        new_signals = {depth: merge.merged_signals(samples, depth) for depth in depths}
+        new_levels = {depth: build.merged_level(samples, depth) for depth in depths}
+        new_signals = {depth: build.merged_signals(samples, depth) for depth in depths}
         boxes = [(sample._boxes or [UNIT_BOX])[0] for sample in samples]
-        leaf_of_point, query_points = merge.merged_point_lookups(samples)
+        leaf_of_point, query_points = build.merged_point_lookups(samples)
         self.depth, self.full_depth = first.depth, first.full_depth
         self.start_depth, self.batch_size = first.start_depth, len(samples)
         self._replace_levels(new_levels, new_signals, boxes)

@@ -83,10 +83,7 @@ class _TaskPipeline(Pipeline):
         self.task, self.model, self.config = task, task.model, task.config
         self.takes_slab = isinstance(task, Segmentation) and bool(self.config.octree.voxel_size)
 
-    def traced(self, cloud: Points) -> Tensor:
-        return self.traced_in(cloud, None)
-
-    def traced_in(self, cloud: Points, slab: Tensor | None) -> Tensor:
+    def traced(self, cloud: Points, slab: Tensor | None = None) -> Tensor:
         cloud = to_cube(cloud, self.config, slab)
         if self.config.octree.orient_normals:
             cloud.orient_normal(self.config.octree.orient_normals)

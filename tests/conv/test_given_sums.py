@@ -117,7 +117,7 @@ def test_padding_enters_no_sum(has_ring, finished, triton_device, monkeypatch):
 def test_the_ring_serves_every_route(route, has_ring, finished, monkeypatch):
     if not has_ring:
         pytest.skip("needs an H100 or H200")
-    from ocnn._designs.ring._triton.launcher import RingLauncher
+    from ocnn._designs.ring._triton.kernel import RingLauncher
 
     def launch(*args, launch=RingLauncher._launch):
         launches.append(route)

@@ -5,8 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ocnn._export import placement
-from ocnn._export.octree import SymbolicOctree
+from ocnn._export.octree import (
+    SymbolicOctree,
+    below,
+    filling_cube,
+    in_box,
+    on_lattice,
+    query_points,
+)
 from ocnn.octree import Octree
 from tests.export.support import scene
 from tests.tolerances import assert_close
@@ -28,12 +34,12 @@ def test_levels_tables_and_signals_are_those_of_from_points(
     size = 0.2 if on_lattice else None
     want = Octree.from_points(cloud, voxel_size=size, depth=depth, full_depth=full_depth)
     if on_lattice:
-        placed = placement.on_lattice(cloud.points, depth, size)
+        placed = on_lattice(cloud.points, depth, size)
     else:
-        placed = placement.filling_cube(cloud.points, depth)
+        placed = filling_cube(cloud.points, depth)
     got = SymbolicOctree(cloud, placed, depth, full_depth, torch.float64)
 
-    assert torch.equal(placement.query_points(placed.position, depth), want.query_points)
+    assert torch.equal(query_points(placed.position, depth), want.query_points)
     for name in ("leaf_of_point", "nnum", "nnum_nempty", "batch_nnum", "batch_nnum_nempty"):
         assert torch.equal(getattr(got, name), getattr(want, name)), name
     for nempty in (False, True):
@@ -47,16 +53,16 @@ def test_levels_tables_and_signals_are_those_of_from_points(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_position_on_any_face_steps_back_to_the_number_before_it(dtype):
     faces = torch.arange(1, 2**16 + 1, dtype=dtype)
-    assert torch.equal(placement.below(faces, faces), faces.nextafter(faces - 1))
+    assert torch.equal(below(faces, faces), faces.nextafter(faces - 1))
 
 
 def test_the_cube_holds_its_last_cell_and_no_more():
     xyz = torch.tensor([[0.4, 0, 0], [3.9, 0, 0], [4, 0, 0]], dtype=torch.float64)
-    assert placement.on_lattice(xyz[:2], 3, 0.5).position[1, 0] == 7.8
+    assert on_lattice(xyz[:2], 3, 0.5).position[1, 0] == 7.8
     with pytest.raises(ValueError, match=r"spans more than 8 cells of 0\.5"):
-        placement.on_lattice(xyz, 3, 0.5)
+        on_lattice(xyz, 3, 0.5)
 
-    assert placement.in_box(xyz + 1e-6, 3, (0, 0, 0, 4), "outside").position[2, 0] == 8
+    assert in_box(xyz + 1e-6, 3, (0, 0, 0, 4), "outside").position[2, 0] == 8
     for shift in (1e-3, -1e-3):
         with pytest.raises(ValueError, match="outside"):
-            placement.in_box(xyz + shift, 3, (0, 0, 0, 4), "outside")
+            in_box(xyz + shift, 3, (0, 0, 0, 4), "outside")

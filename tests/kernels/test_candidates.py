@@ -55,20 +55,19 @@ def test_quick_candidates_compile_within_shared_memory(architecture, precision, 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture):
     launchers = pytest.importorskip("ocnn._designs.plain._triton.launchers")
-    from ocnn._kernels import rows, segments
+    from ocnn._kernels import rows, tiles
     from ocnn._kernels.norm import NormLauncher
-    from ocnn._kernels.tiles import plan
     from ocnn._runtime.probe import probe_kernel
 
     gpu = GPUS[architecture]
     kernels = set(NormLauncher(torch.bfloat16, torch.float32, 96, gpu.multiprocessors).kernels)
     kernels.update(NormLauncher(torch.float16, torch.float32, 64, 132, is_weighted=True).kernels)
-    kernels.update([plan.invert_kernel(), probe_kernel(), rows.count_kernel(torch.float32)])
+    kernels.update([tiles.invert_kernel(), probe_kernel(), rows.count_kernel(torch.float32)])
     for adjoint in (False, True):
         kernels.add(rows.gather_kernel(torch.bfloat16, torch.int64, 8, adjoint))
         kernels.add(rows.gather_kernel(torch.float16, torch.int64, 4, adjoint, 16))
         kernels.add(rows.max_pool_kernel(torch.bfloat16, 8, adjoint))
-        kernels.add(segments.mean_kernel(torch.bfloat16, adjoint))
+        kernels.add(rows.mean_kernel(torch.bfloat16, adjoint))
     for problem in [
         Problem("forward", "float16", 8, 7, 96),
         Problem("adjoint", "float32", 8, 96, 7),

@@ -19,7 +19,7 @@ from tests.kernels.test_candidates import HOPPER
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at /proc")
 
-from ocnn._designs.plain._triton.transpose import _transpose_kernel
+from ocnn._designs.plain._triton.implicit_gemm import _transpose_kernel
 
 OWNER = """
 import os, signal, sys, time

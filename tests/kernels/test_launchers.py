@@ -20,8 +20,8 @@ pytestmark = pytest.mark.triton
 from ocnn._backends import GroupedBackend, TritonBackend, tap_groups
 from ocnn._designs.plain._triton import implicit_gemm, weight_grad
 from ocnn._designs.plain._triton.launchers import launcher_for
-from ocnn._designs.plain._triton.pair_plan import pair_plan
-from ocnn._kernels.tiles import partition_plan, plan, planner
+from ocnn._designs.plain._triton.weight_grad import pair_plan
+from ocnn._kernels import tiles as plan
 
 TILE = plan.TILE.value
 DENSE = TritonBackend(depthwise=False)
@@ -188,7 +188,7 @@ def test_a_partition_plan_holds_each_row_once_with_its_parent(parents, density, 
     table = torch.where(present, present.cumsum(0) - 1, -1).int().view(-1, 8)
     kernel_map = map_of(table.to(triton_device), int(present.sum()), partition=True)
     rebuilt, seen = torch.full_like(table, -1), 0
-    for tile in kernel_map.plan(partition_plan.partition_plan).cpu():
+    for tile in kernel_map.plan(plan.partition_plan).cpu():
         rows, (tap, *_, count), parent = tile.split([TILE, plan.LANES.value, TILE])
         assert count == (rows >= 0).any() and torch.equal(rows >= 0, parent >= 0)
         rebuilt[parent[rows >= 0], tap] = rows[rows >= 0]
@@ -248,8 +248,8 @@ def test_each_group_of_taps_is_sorted_by_its_own_masks(triton_device):
 
 @pytest.mark.parametrize("split_k", [1, 64])
 def test_a_sum_over_groups_of_taps(split_k, triton_device, monkeypatch):
-    monkeypatch.setattr(planner, "_MIN_ROWS_TO_SORT", 0)
-    monkeypatch.setattr(planner, "_WORK_TO_REPAY_SORT", 0)
+    monkeypatch.setattr(plan, "_MIN_ROWS_TO_SORT", 0)
+    monkeypatch.setattr(plan, "_WORK_TO_REPAY_SORT", 0)
     monkeypatch.setattr(implicit_gemm, "_grouped_rows", lambda problem: range(200))
     kernel_map, x, w, grad = operands(triton_device, torch.float16, 140, 150, 27, 16, 16)
     bias = torch.randn(16, device=triton_device)

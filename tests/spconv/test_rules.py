@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ocnn import spconv
-from ocnn._voxels import tables
+from ocnn._voxels import maps
 from ocnn.spconv import SparseConv3d, SparseConvTensor, SparseInverseConv3d, SubMConv3d
 from tests.spconv.oracle import check_layer, random_tensor
 from tests.tolerances import assert_close
@@ -55,8 +55,8 @@ def test_an_inverse_layer_gives_the_indices_as_they_were():
 
 
 def test_a_table_is_built_once_also_for_a_tensor_that_was_made_anew(monkeypatch):
-    built, build = [], tables._build_map
-    monkeypatch.setattr(tables, "_build_map", lambda *args: built.append(args) or build(*args))
+    built, build = [], maps._build_map
+    monkeypatch.setattr(maps, "_build_map", lambda *args: built.append(args) or build(*args))
     x = tensor()
     out = SubMConv3d(3, 3, 3)(SubMConv3d(3, 3, 3, padding=1, indice_key="a")(x))
     anew = SparseConvTensor(out.features, out.indices, [6, 6, 6], 2, None, None, out.indice_dict)

@@ -152,8 +152,8 @@ def test_a_second_stream_waits_for_what_the_first_builds(built):
 )
 def test_the_kernels_compile(vendor, architecture, warp, axes, keys):
     pytest.importorskip("triton")
-    from ocnn._voxels._triton import reach, table
+    from ocnn._voxels._triton import cells_kernel, reach_kernel, table_kernel
 
     gpu = Gpu("any", vendor, architecture, 64 * 1024, 100, warp)
-    for kernel in table.table_kernel, reach.reach_kernel, reach.cells_kernel:
+    for kernel in table_kernel, reach_kernel, cells_kernel:
         assert kernel(axes, keys).compile(gpu).metadata.shared <= gpu.shared_memory

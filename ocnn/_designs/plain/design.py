@@ -78,7 +78,7 @@ class Plain(Design):
 
 def pair_plan(table: torch.Tensor, spec: MapSpec) -> tuple[torch.Tensor, torch.Tensor]:
     """The weight gradient's plan, for those who time it alone."""
-    from ocnn._designs.plain._triton.pair_plan import pair_plan
+    from ocnn._designs.plain._triton.weight_grad import pair_plan
 
     return pair_plan(table, spec)
 

@@ -61,7 +61,7 @@ class Ring(Design):
     def launcher(
         self, problem: Problem, config: RingConfig, gpu: Gpu, norm_dtype: torch.dtype | None
     ) -> Launcher:
-        from ocnn._designs.ring._triton.launcher import RingLauncher
+        from ocnn._designs.ring._triton.kernel import RingLauncher
 
         return RingLauncher(problem, config, gpu, norm_dtype)
 

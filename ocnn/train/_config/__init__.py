@@ -24,6 +24,7 @@ from ocnn.train._config.schema import (
     OptimizerConfig,
     TilesConfig,
     TrainConfig,
+    choice_fault,
 )
 from ocnn.train._config.sharing import (
     is_stored_form,
@@ -32,4 +33,3 @@ from ocnn.train._config.sharing import (
     shareable_name,
     with_paths_restored,
 )
-from ocnn.train._config.values import choice_fault

@@ -5,8 +5,7 @@ from collections import Counter
 
 from ocnn._conventions import RGB, parse_unit, parse_units
 from ocnn.train._config.imports import is_import_path
-from ocnn.train._config.schema import Config
-from ocnn.train._config.values import validated
+from ocnn.train._config.schema import Config, validated
 
 
 def check_config(config: Config) -> None:

@@ -16,8 +16,7 @@ import yaml
 from ocnn._conventions import is_point_suffix
 from ocnn._support import override, suggest
 from ocnn.train._config.checks import check_config
-from ocnn.train._config.schema import CONFIG_VERSION, Config
-from ocnn.train._config.values import validated
+from ocnn.train._config.schema import CONFIG_VERSION, Config, validated
 
 
 def load_config(

@@ -10,12 +10,16 @@ from ocnn.train._data.cube import (
     to_cube,
 )
 from ocnn.train._data.datasets import (
+    Census,
     Clouds,
     Crops,
     Objects,
     SampledFiles,
+    Specimen,
+    TrainingFiles,
     choose_scales,
     prepare,
+    sample_indices,
     training_sample,
 )
 from ocnn.train._data.labels import (
@@ -68,7 +72,6 @@ from ocnn.train._data.splits import (
     name_in_root,
     point_files,
 )
-from ocnn.train._data.statistics import Census, Specimen, TrainingFiles, sample_indices
 from ocnn.train._data.tiling import (
     Grid,
     Tile,

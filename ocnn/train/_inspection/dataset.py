@@ -1,9 +1,11 @@
-"""The summaries of all files, and what follows from them together: columns, task and labels."""
+"""What follows from all files together: their splits and classes, columns, task and labels."""
 
 import contextlib
+import os
+import re
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +18,7 @@ import ocnn.io
 from ocnn._conventions import RGB, canonical, is_las, takes_columns, unit_name, usual_label_field
 from ocnn._support import suggest
 from ocnn.train._config import DataConfig
-from ocnn.train._data import common_unit, identity
+from ocnn.train._data import common_unit, e57_among_others, identity, point_files
 from ocnn.train._inspection.classes import (
     Convention,
     choose_label_field,
@@ -25,7 +27,6 @@ from ocnn.train._inspection.classes import (
     labels_of,
 )
 from ocnn.train._inspection.cloud import spread
-from ocnn.train._inspection.layout import Layout
 from ocnn.train._inspection.summary import (
     MOST_GUESSED_LABELS,
     Summary,
@@ -34,11 +35,111 @@ from ocnn.train._inspection.summary import (
     summarise,
 )
 
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
 SPLITS = ("train", "val", "test", "other")
 
 _FILES, _ENOUGH_POINTS = 16, 200_000
 # Return numbers and flags also lie within 0 and 255, but stay below this.
 _DARKEST_PEAK = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The point files that were named, and the folder that holds them all."""
+
+    root: Path
+    places: list[Path]
+    """The files and folders that were named."""
+    splits: dict[Path, str]
+    """For each file: "train", "val", "test", or "other" beside a folder of training files."""
+    levels: dict[Path, int]
+    """For each file whose path names a split, which part of the path below `root` does."""
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def class_folder(self, path: Path) -> tuple[str, str] | None:
+        """An object's class and its entry in `data.train` or `data.val`, if it has a class."""
+        folders, level = path.relative_to(self.root).parts[:-1], self.levels.get(path)
+        if level is None or level >= len(folders):
+            return (folders[0], ".") if folders else None
+        return (folders[1 - level], folders[level]) if level < 2 <= len(folders) else None
+
+    def entries(self, files: Collection[Path]) -> list[str]:
+        """The fewest folders and files under `root` that stand for exactly `files`."""
+        mixed = {folder for path in self.splits.keys() - set(files) for folder in path.parents}
+        # Above the places that were named, there may be files that were never looked at.
+        places = set(self.places)
+        found: dict[str, None] = {}
+        for path in files:
+            inside = False
+            for place in (*reversed(path.parents), path):
+                inside |= place in places
+                if place == path or (inside and place not in mixed):
+                    found[self.name(place)] = None
+                    break
+        # A folder with files of other formats does not stand for its E57 files.
+        return list(found | dict.fromkeys(map(self.name, sorted(e57_among_others(files)))))
+
+
+def find_layout(paths: Sequence[str | os.PathLike[str]]) -> Layout:
+    # Links are not resolved, since their own names may be those of the splits.
+    places = [Path(os.path.abspath(Path(path).expanduser())) for path in paths]  # noqa: PTH100
+    if not places:
+        raise ValueError("Name at least one point file or folder.")
+    files = list(dict.fromkeys(_files_in(places)))
+    root = Path(os.path.commonpath([p.parent if _is_cloud(p) else p for p in places]))
+    found = _find_splits({p: (*p.relative_to(root).parts[:-1], p.stem) for p in files})
+    named = {path: found[path][1] if path in found else None for path in files}
+    present = set(named.values())
+    roles = {None: "other" if "train" in present else "train", "train": "train", "val": "val"}
+    roles["test"] = "test" if "val" in present else "val"
+    splits = {path: roles[split] for path, split in named.items()}
+    return Layout(root, places, splits, {path: level for path, (level, _) in found.items()})
+
+
+def _files_in(places: Iterable[Path]) -> Iterator[Path]:
+    for place in places:
+        if not place.exists():
+            raise FileNotFoundError(f"{place} does not exist. Name a point file or a folder.")
+        if not (found := point_files(place)):
+            raise FileNotFoundError(
+                f"{place} holds no point files ({', '.join(sorted(ocnn.io.SUFFIXES))})."
+            )
+        yield from found
+
+
+def _is_cloud(place: Path) -> bool:
+    return not place.is_dir() or ocnn.io.is_point_source(place)
+
+
+def _find_splits(parts: dict[Path, tuple[str, ...]]) -> dict[Path, tuple[int, str]]:
+    """For each file whose path names a split: the position of that name, and the split."""
+    exact = {path: _split_names(names, within=False) for path, names in parts.items()}
+    # A level where every path names a split comes first, since a class may be called "train".
+    if shared := set.intersection(*map(set, exact.values())):
+        return {path: (min(shared), found[min(shared)]) for path, found in exact.items()}
+    if any(exact.values()):
+        return {path: min(found.items()) for path, found in exact.items() if found}
+    # A word such as "test" within a name may mean anything, unless others have "train".
+    loose = {path: _split_names(names, within=True) for path, names in parts.items()}
+    first = {path: min(found.items()) for path, found in loose.items() if found}
+    return first if {split for _, split in first.values()} > {"train"} else {}
+
+
+def _split_names(names: Sequence[str], *, within: bool) -> dict[int, str]:
+    """By position, the split that a name is, or with `within` the first that it has as a word."""
+    return {
+        level: _SPLITS[word]
+        for level, name in enumerate(map(str.lower, names))
+        for word in (re.findall("[a-z]+", name)[::-1] if within else [name])
+        if word in _SPLITS
+    }
 
 
 @dataclass(frozen=True)

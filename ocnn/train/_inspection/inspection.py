@@ -11,9 +11,8 @@ import numpy as np
 
 from ocnn._conventions import parse_units, usual_label_field
 from ocnn._support import printable, replacing, suggest, table
-from ocnn.train._inspection.dataset import SPLITS, Dataset, read_dataset
+from ocnn.train._inspection.dataset import SPLITS, Dataset, find_layout, read_dataset
 from ocnn.train._inspection.findings import find_suspicious
-from ocnn.train._inspection.layout import find_layout
 from ocnn.train._inspection.proposal import config_text, propose
 from ocnn.train._inspection.summary import Summary, joint_range
 

@@ -1,12 +1,16 @@
-"""The rules that turn what was measured into settings, and those as the text of a YAML file."""
+"""The rules that turn what was measured into settings, and those as the text of a YAML file.
+
+The lengths of a segmentation config follow from lengths in the data, so that any unit will do.
+"""
 
 import itertools
 import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +19,10 @@ import yaml
 import ocnn.io
 from ocnn._conventions import RGB, is_mesh_format
 from ocnn._support import printable
-from ocnn.train._config import CONFIG_VERSION, DataConfig
+from ocnn.train._config import CONFIG_VERSION, DataConfig, TilesConfig
 from ocnn.train._data import find_files
 from ocnn.train._inspection.classes import choose_classes
-from ocnn.train._inspection.cloud import spread
+from ocnn.train._inspection.cloud import Cloud, crops, height_of_things, spread
 from ocnn.train._inspection.dataset import Dataset
 from ocnn.train._inspection.findings import (
     PROJECT,
@@ -27,12 +31,28 @@ from ocnn.train._inspection.findings import (
     have_normals,
     some,
 )
-from ocnn.train._inspection.lengths import Lengths, choose_lengths, rounded
 from ocnn.train._inspection.summary import MOST_LABELS, Summary
+
+_MEASURED_FILES = 6
+_ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
+# Rounding changes a length by less than this factor.
+_ROUNDING = 1.16
+# Lengths are counted in the voxels of the network's second level. In those, somewhat smaller than
+# the spacing, most points have their own and still have neighbours. The leaves are half as wide,
+# and resolve what is thin or densely scanned.
+_VOXELS_PER_SPACING = 1.5
+# The network sees about this far, so finer voxels would hide the shape of a whole thing.
+_VOXELS_PER_HEIGHT = 150
+# A crop has the first of these widths, in voxels, that holds this many occupied voxels and is
+# wider than things are tall.
+_CROP_WIDTHS, _CROP_VOXELS = range(128, 513, 32), 12_000
+# The widest window must reach past a roof. It is this many voxels, unless things are taller.
+_WIDEST_WINDOW, _WINDOW_SHARES = 80, (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1)
+_DEPTHS = range(6, 16)
 
 _WIDTH = 100
 
-_EPOCHS, _SHORT_EPOCHS = 20, 4
+_EPOCHS, _EPOCHS_BETWEEN_SCORES = 20, 4
 # An epoch goes over the data once. Little data is repeated until it makes the usual number of
 # steps, but no more often than `_MOST_REPEATS` unless that makes fewer than the fewest.
 _FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS, _MOST_REPEATS = 20, 100, 2000, 50
@@ -47,6 +67,76 @@ _MESH_SAMPLES = 8000
 VAL_SHARE = 0.2
 _FEWEST_POINTS_TO_DIVIDE = 100
 _SEMANTIC_KITTI_VAL = "08"
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The settings, and the measurements that they come from."""
+
+    spacing: float
+    height: float
+    voxel_size: float
+    is_limited_by_height: bool
+    windows: list[float]
+    depth: int
+    crop: float
+    crop_points: int
+    tile: float
+    margin: float
+
+
+def rounded(length: float) -> float:
+    """The nearest number that is easy to read."""
+    power = math.floor(math.log10(length))
+    nearest = min(_ROUND, key=lambda digits: abs(math.log(digits * 10.0**power / length)))
+    return float(f"{nearest}e{power}")
+
+
+def choose_lengths(train: Sequence[Summary], reading: DataConfig) -> Lengths:
+    spaced = [(file, file.spacing) for file in train if file.spacing]
+    if not spaced:
+        raise ValueError("The training files have too few distinct points to choose a voxel size.")
+    spacing = median(spacing for _, spacing in spaced)
+    spaced = list(spread(spaced, _MEASURED_FILES))
+    # The files are read again for each measurement, so that only one is in memory at a time.
+    height = median(
+        height_of_things(patch.xyz, own)
+        for file, own in spaced
+        for patch in Cloud(file.path, reading).patches(file.squares)
+    )
+    by_spacing, by_height = spacing / _VOXELS_PER_SPACING, height / _VOXELS_PER_HEIGHT
+    voxel_size = rounded(max(by_spacing, by_height))
+    widths = _CROP_WIDTHS[sum(width * voxel_size < height for width in _CROP_WIDTHS) :]
+    reach = voxel_size * _CROP_WIDTHS.stop
+    found = [
+        replace(crop, points=round(crop.points / patch.share))
+        for file, _ in spaced
+        for patch in Cloud(file.path, reading).patches(file.squares, least_reach=reach)
+        for crop in crops(patch.xyz, voxel_size, _CROP_VOXELS, widths)
+    ]
+    widest = max(float((file.high - file.low)[:2].max()) for file in train)
+    crop = rounded(max(min(median(crop.width for crop in found), widest), 16 * voxel_size))
+    points = round(fmean(crop.points for crop in found))
+    # The cube holds a crop however it is turned and stretched, and a tile of twice its width.
+    side = max(3 * crop, 1.5 * max(crop.height for crop in found))
+    depth = next((depth for depth in _DEPTHS if voxel_size * 2**depth >= side), _DEPTHS[-1])
+    margin = rounded(crop / 3)
+    # A tile with more points than this would be thinned, and so look unlike the crops.
+    fullest = crop * math.sqrt(TilesConfig().max_points / points)
+    tile = max(min(voxel_size * 2**depth, fullest) - 2 * margin, crop)
+    window = max(_WIDEST_WINDOW * voxel_size, height)
+    return Lengths(
+        spacing=spacing,
+        height=height,
+        voxel_size=voxel_size / 2,
+        is_limited_by_height=by_height > by_spacing,
+        windows=[rounded(share * window) for share in _WINDOW_SHARES],
+        depth=depth + 1,
+        crop=crop,
+        crop_points=points,
+        tile=rounded(tile / _ROUNDING),
+        margin=margin,
+    )
 
 
 class Setting(NamedTuple):
@@ -328,8 +418,8 @@ def _duration(samples: int, batch_size: int, reason: str) -> Iterator[Setting]:
     yield Setting("train.batch_size", batch_size)
     if steps <= _USUAL_STEPS:
         reason = "These epochs are short, so only some are scored and saved."
-        yield Setting("train.validate_every", _SHORT_EPOCHS, reason)
-        yield Setting("train.checkpoint_every", _SHORT_EPOCHS)
+        yield Setting("train.validate_every", _EPOCHS_BETWEEN_SCORES, reason)
+        yield Setting("train.checkpoint_every", _EPOCHS_BETWEEN_SCORES)
     decay = 1 - 1 / rounded(_AVERAGED_SHARE * _EPOCHS * steps)
     yield Setting("train.ema_decay", round(decay, 4), "The model is an average of the last steps.")
 

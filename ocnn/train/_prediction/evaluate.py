@@ -24,8 +24,8 @@ from ocnn.train._data import (
     name_in_root,
 )
 from ocnn.train._prediction.batch import Outcome, Progress, Work, merged, work_through
+from ocnn.train._prediction.jobs import Places, as_paths, find_sources
 from ocnn.train._prediction.labeller import Keep, Labeller
-from ocnn.train._prediction.places import Places, as_paths, find_sources
 from ocnn.train._prediction.scenes import Segmenter
 from ocnn.train._prediction.team import joined
 from ocnn.train._reports import Evaluation, report_files, save_error_map, save_evaluation, summarise

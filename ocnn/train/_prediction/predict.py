@@ -14,15 +14,17 @@ import torch
 from ocnn._support import writing
 from ocnn.train._prediction.batch import Outcome, Progress, Work, merged, work_through
 from ocnn.train._prediction.copies import Copier
-from ocnn.train._prediction.jobs import Classifying, Job, Segmenting
-from ocnn.train._prediction.journal import Journal
-from ocnn.train._prediction.labeller import Keep, Labeller
-from ocnn.train._prediction.places import (
+from ocnn.train._prediction.jobs import (
+    Classifying,
+    Job,
     Places,
+    Segmenting,
     as_paths,
     find_sources,
     writable_suffix,
 )
+from ocnn.train._prediction.journal import Journal
+from ocnn.train._prediction.labeller import Keep, Labeller
 from ocnn.train._prediction.team import Team, joined
 from ocnn.train._reports import confusion_matrix, summary_scores
 from ocnn.train._survey import Neighbours

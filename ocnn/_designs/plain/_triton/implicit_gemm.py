@@ -1,5 +1,6 @@
 """The convolution `y[i] = bias + sum_k x[table[i, k]] @ w[k]`, and the transposed convolution."""
 
+import functools
 import math
 
 import torch
@@ -16,7 +17,6 @@ from ocnn._designs.plain._triton.indexing import (
     within,
 )
 from ocnn._designs.plain._triton.split_k import SumPartials
-from ocnn._designs.plain._triton.transpose import transpose_kernel, transpose_weights
 from ocnn._designs.plain.config import PlainConfig
 from ocnn._kernels import (
     LANES,
@@ -26,7 +26,9 @@ from ocnn._kernels import (
     specialize_with_epilogue,
 )
 from ocnn._operands import Epilogue, KernelMap, Problem
-from ocnn._runtime import Gpu, Kernel, allocate, ceil_div
+from ocnn._runtime import Gpu, Kernel, allocate, ceil_div, specialize
+
+_TRANSPOSE_BLOCK = 32
 
 # Split-K gives each program at least this many loop steps. Fewer would not fill the software
 # pipeline, and would save less time than writing the partial result costs.
@@ -46,6 +48,35 @@ _FLOAT32_WORK_TO_GROUP, _MAX_GROUPED_ELEMENTS = 10**8, 2**23
 # Transposing TF32 weights inside the kernel doubles its time. Below this many multiplications, that
 # still costs less than launching another kernel to make a transposed copy.
 _WORK_TO_TRANSPOSE = 5 * 10**8
+
+
+@triton.jit
+def _transpose_kernel(
+    w_ptr: tl.tensor, out_ptr: tl.tensor, height: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    program, down, across = tl.program_id(0), tl.cdiv(height, BLOCK), tl.cdiv(width, BLOCK)
+    start = (program // (down * across)).to(tl.int64) * height * width
+    row = (program // across % down * BLOCK + tl.arange(0, BLOCK))[:, None]
+    column = (program % across * BLOCK + tl.arange(0, BLOCK))[None, :]
+    mask = (row < height) & (column < width)
+    values = tl.load(w_ptr + start + row * width + column, mask)
+    tl.store(out_ptr + start + column * height + row, values, mask)
+
+
+@functools.cache
+def transpose_kernel() -> Kernel:
+    return specialize(_transpose_kernel, (torch.float32,) * 2, BLOCK=_TRANSPOSE_BLOCK)
+
+
+def transpose_weights(weights: Tensor, taps: int, height: int, width: int) -> Tensor:
+    """Transposes contiguous, aligned float32 (taps, height, width) to (taps, width, height).
+
+    It takes less host time and less GPU time than `weights.mT.contiguous()`.
+    """
+    out = weights.new_empty(taps, width, height)
+    programs = taps * ceil_div(height, _TRANSPOSE_BLOCK) * ceil_div(width, _TRANSPOSE_BLOCK)
+    transpose_kernel()(programs, weights, out, height, width)
+    return out
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """LAS and LAZ, through laspy."""
 
 from ocnn.io._formats.las.copying import relabel
-from ocnn.io._formats.las.metadata import read_metadata
-from ocnn.io._formats.las.reading import open_stream
+from ocnn.io._formats.las.reading import open_stream, read_metadata
 from ocnn.io._formats.las.writing import write

@@ -21,8 +21,9 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ocnn._operands import KernelMap, MapSpec
+from ocnn._operands import KernelMap, MapSpec, Problem
 from ocnn._runtime import Kernel, ceil_div, specialize, unaligned
 
 TILE = tl.constexpr(128)
@@ -36,6 +37,22 @@ MASKS = tl.constexpr(LANES.value - 3)
 _WINDOW_BITS = 18
 
 _TABLE = unaligned(torch.int32)  # It may be some columns of a wider one.
+
+PARTITION_TAPS = tl.constexpr(8)
+_GROUP_WINDOW = tl.constexpr(8192)
+_GROUP_BLOCK = tl.constexpr(1024)
+_ONE_TAP_TILE = tl.constexpr(2 * TILE.value + LANES.value)
+
+# With fewer rows there are too few tiles for sorting to group rows that have the same taps.
+_MIN_ROWS_TO_SORT = 8 * TILE.value
+# Sorting the rows takes about 50 microseconds on an H200, and four times as long on the host. It
+# pays off once a layer does this many multiplications per tap (rows * c_in * c_out).
+_WORK_TO_REPAY_SORT = 3 * 10**9
+# Up to 8 taps, a key is one byte, and the sort takes a third of that time.
+_TAPS_IN_A_BYTE, _BYTE_SORT_GAIN = 8, 3
+# For a kernel with more than 9 taps, that threshold is divided by 48. A 3x3x3 kernel has about four
+# times as many taps to skip, and about twelve convolutions of a level share one sorted plan.
+_MAX_TAPS_OF_SMALL_KERNEL, _LARGE_KERNEL_SORT_GAIN = 9, 48
 
 
 @triton.jit
@@ -238,3 +255,135 @@ def tile_plan(
     tiles = table.new_empty(count, (1 + ceil_div(taps, groups)) * TILE.value + LANES.value)
     make_tiles(count, table, order, tiles, rows, int(is_sorted), *shape)
     return tiles
+
+
+@triton.jit
+def _position_kernel(table_ptr: tl.tensor, positions_ptr: tl.tensor, size: tl.tensor) -> None:
+    """Stores, for each row, the position at which it appears in the flattened table."""
+    position = tl.program_id(0) * _GROUP_BLOCK + tl.arange(0, _GROUP_BLOCK)
+    row = tl.load(table_ptr + position, mask=position < size, other=-1)
+    tl.store(positions_ptr + row, position, mask=row >= 0)
+
+
+@triton.jit
+def _store_slots(
+    tiles_ptr: tl.tensor, slot: tl.tensor, row: tl.tensor, source: tl.tensor, mask: tl.tensor
+) -> None:
+    slot_ptr = tiles_ptr + slot // TILE * _ONE_TAP_TILE + slot % TILE
+    tl.store(slot_ptr, row, mask=mask)
+    tl.store(slot_ptr + TILE + LANES, source, mask=mask)
+
+
+@triton.jit
+def _field(tap: tl.tensor) -> tl.tensor:
+    return (tap % 4 * 16).to(tl.int64)
+
+
+@triton.jit
+def _counter(low: tl.tensor, high: tl.tensor, tap: tl.tensor) -> tl.tensor:
+    return (tl.where(tap < 4, low, high) >> _field(tap)).to(tl.int32) & 0xFFFF
+
+
+@triton.jit
+def _group_kernel(positions_ptr: tl.tensor, tiles_ptr: tl.tensor, rows: tl.tensor) -> None:
+    """Groups one window's rows by tap. Each tap starts a new tile, and unused tiles get no tap."""
+    first = tl.program_id(0) * _GROUP_WINDOW
+    tiles_ptr += tl.program_id(0).to(tl.int64) * (
+        (_GROUP_WINDOW // TILE + PARTITION_TAPS) * _ONE_TAP_TILE
+    )
+    tiles = tl.cdiv(tl.minimum(rows - first, _GROUP_WINDOW), TILE) + PARTITION_TAPS
+    row, index = first + tl.arange(0, _GROUP_WINDOW), tl.arange(0, TILE)
+    valid = tl.arange(0, _GROUP_WINDOW) < rows - first
+    position = tl.load(positions_ptr + row, mask=valid, other=0)
+
+    # Each of two words holds the counters of four taps, so two scans rank the rows of all eight.
+    tap, each = position % PARTITION_TAPS, tl.arange(0, PARTITION_TAPS)
+    one = valid.to(tl.int64) << _field(tap)
+    low, high = tl.where(tap < 4, one, 0), tl.where(tap < 4, 0, one)
+    counts = _counter(tl.sum(low), tl.sum(high), each)
+    padded = tl.cdiv(counts, TILE) * TILE
+    starts, start = tl.cumsum(padded, 0) - padded, tl.sum(padded)
+    packed = starts.to(tl.int64) << _field(each)
+    low = tl.cumsum(low, 0) + tl.sum(tl.where(each < 4, packed, 0))
+    high = tl.cumsum(high, 0) + tl.sum(tl.where(each < 4, 0, packed))
+    slot = _counter(low, high, tap) - 1
+
+    tap_of_tile = tl.sum((index[None, :] * TILE >= starts[:, None]).to(tl.int32), 0) - 1
+    after = (starts + counts)[:, None] + index[None, :]
+    _store_slots(tiles_ptr, after, -1, -1, after < (starts + padded)[:, None])
+    _store_slots(tiles_ptr, slot, row, position // PARTITION_TAPS, valid)
+    spare = start + tl.arange(0, PARTITION_TAPS * TILE)
+    _store_slots(tiles_ptr, spare, -1, -1, spare < tiles * TILE)
+
+    header_ptr = tiles_ptr + index * _ONE_TAP_TILE + TILE
+    tl.store(header_ptr, tap_of_tile, mask=index < tiles)
+    tl.store(header_ptr + LANES - 1, (index * TILE < start).to(tl.int32), mask=index < tiles)
+
+
+@functools.cache
+def partition_kernels() -> tuple[Kernel, Kernel]:
+    types = (torch.int32,) * 2
+    return specialize(_position_kernel, types), specialize(
+        _group_kernel, types, (("num_warps", 16),)
+    )
+
+
+def partition_plan(table: torch.Tensor, spec: MapSpec) -> torch.Tensor:
+    """The tile plan for the transposed convolution of a partition, such as 2x2x2 at stride 2.
+
+    The table of a partition names no row twice, so each output row of the transposed convolution
+    has at most one tap. The rows can then be grouped by tap without a sort or an inverse table, and
+    a tile needs only one column of input rows. Rows are grouped within windows of consecutive rows,
+    so that siblings find their parent's features in the L2 cache.
+    """
+    rows = spec.sources
+    find_positions, group = partition_kernels()
+    # A row that the table does not name, such as padding, keeps this position: tap 0 of parent -1.
+    positions, windows = (
+        table.new_full((rows,), -PARTITION_TAPS.value),
+        ceil_div(rows, _GROUP_WINDOW.value),
+    )
+    find_positions(ceil_div(table.numel(), _GROUP_BLOCK.value), table, positions, table.numel())
+    tiles = table.new_empty(
+        ceil_div(rows, TILE.value) + windows * PARTITION_TAPS.value, _ONE_TAP_TILE.value
+    )
+    group(windows, positions, tiles, rows)
+    return tiles
+
+
+class TilePlanner:
+    """For the ops "forward" and "adjoint". Its `kernels` belong among those of the launcher."""
+
+    def __init__(self, problem: Problem) -> None:
+        work_per_row = max(problem.c_in, 16) * max(problem.c_out, 16)
+        work_to_sort = _WORK_TO_REPAY_SORT // (
+            _LARGE_KERNEL_SORT_GAIN if problem.taps > _MAX_TAPS_OF_SMALL_KERNEL else 1
+        )
+        if problem.taps <= _TAPS_IN_A_BYTE:
+            work_to_sort //= _BYTE_SORT_GAIN
+        self._rows_to_sort = max(_MIN_ROWS_TO_SORT, work_to_sort // work_per_row)
+        self._problem = problem
+
+    def kernels(self) -> tuple[Kernel, ...]:
+        op, _, taps, _, _ = self._problem
+        if not self._problem.has_table:
+            return ()
+        # A table in several windows has longer keys.
+        dtypes = dict.fromkeys(key_dtype(taps, 2**bits) for bits in range(14))
+        may_be_partition = op == "adjoint" and taps == PARTITION_TAPS.value
+        return (
+            *dict.fromkeys(kernel for dtype in dtypes for kernel in tile_kernels(dtype)),
+            *(partition_kernels() if may_be_partition else ()),
+        )
+
+    def sorts(self, rows: int) -> bool:
+        return rows >= self._rows_to_sort
+
+    def plan(self, kernel_map: KernelMap, transposed: bool, rows: int, groups: int = 1) -> Tensor:
+        """The int32 matrix of tiles for a launch that writes `rows` rows."""
+        if transposed and kernel_map.spec.partition:
+            return kernel_map.plan(partition_plan)
+        kernel_map, kind = gathering_map(kernel_map, transposed), (self.sorts(rows), groups)
+        return kernel_map.derived(
+            (tile_plan, kind), tile_plan, kernel_map.table, kernel_map.spec, *kind
+        )

@@ -1,1 +1,0 @@
-"""The tile plans and the inverse map, which all designs share."""
