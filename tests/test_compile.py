@@ -163,6 +163,14 @@ def test_an_edit_in_place_is_never_missed():
     assert_same_step(compiled, layer, data[:-1], octree, depth)
 
 
+def test_a_wrong_row_count_keeps_its_message_under_dynamic_shapes():
+    layer, (data, octree, depth, _) = nn.OctreeConv(3, 2, nempty=True), scene(BATCHES[0], True)
+    compiled = torch.compile(layer.double(), dynamic=True, backend="eager")
+    compiled(data, octree, depth)
+    with pytest.raises(ValueError, match=rf"shape \({len(data)}, channels\).*\({len(data) - 1}, 3"):
+        compiled(data[:-1], octree, depth)
+
+
 def test_a_level_that_was_assigned_is_counted_at_a_graph_break():
     layer, (data, octree, depth, _) = nn.OctreeConv(3, 2, nempty=True), scene(BATCHES[0], True)
     last = int(octree.nnum_nempty[depth]) - 1

@@ -1,20 +1,19 @@
 """Exporting a user's own model, and the steps that every export takes."""
 
-import contextlib
 import copy
 import inspect
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from ocnn._export.octree import SymbolicOctree, filling_cube, in_box, on_lattice, query_points
+from ocnn._export import placement
+from ocnn._export.octree import SymbolicOctree
 from ocnn._export.pipeline import Pipeline, inputs_of, usable_rows
 from ocnn._runtime import private
 from ocnn._support import is_same_size, replacing, require
@@ -28,13 +27,6 @@ _OUTSIDE = "a point lies outside the box of the octree: scale the cloud as in tr
 FORMAT_VERSION = 1
 # A protocol buffer holds 2 GiB, of which the graph takes a few megabytes.
 _MAX_WEIGHT_BYTES = 2 * 10**9
-
-_TOLERANCE = 1e-4
-# The tolerance grows with results above 1, and with logits above this. At logits of 5,000,
-# PyTorch's own probabilities in float32 were 5e-4 from those in float64.
-_LARGE_LOGIT = 100
-_MAX_POINTS = 20_000
-_ONLY_FATAL_MESSAGES = 4
 
 
 def export_onnx(
@@ -125,6 +117,7 @@ def write_onnx(pipeline: Pipeline, path: Path, cloud: Points, metadata: Mapping[
     """
     import onnx_ir
 
+    from ocnn._export.checking import check
     from ocnn._export.conversion import convert
 
     entries = {**metadata, "format_version": FORMAT_VERSION}
@@ -139,7 +132,7 @@ def write_onnx(pipeline: Pipeline, path: Path, cloud: Points, metadata: Mapping[
     model.metadata_props.update(texts)
     content = onnx_ir.to_proto(model).SerializeToString()
     has_ties = any(node.op_type in ("ArgMax", "ArgMin") for node in model.graph)
-    difference = _check_in_onnxruntime(content, pipeline, cloud, has_ties)
+    difference = check(content, pipeline, cloud, has_ties)
     with replacing(path) as file:
         file.write(content)
     return difference
@@ -172,16 +165,16 @@ class _ModelPipeline(Pipeline):
         self.model, self.settings, self.arguments = model, settings, argument_count(model)
         self.softmax = settings.softmax
 
-    def traced(self, cloud: Points, slab: Tensor | None = None) -> Tensor:
+    def traced(self, cloud: Points) -> Tensor:
         settings, xyz, depth = self.settings, cloud.points, self.settings.depth
         if settings.box is not None:
-            placed = in_box(xyz, depth, settings.box, _OUTSIDE)
+            placed = placement.in_box(xyz, depth, settings.box, _OUTSIDE)
         elif settings.voxel_size is not None:
-            placed = on_lattice(xyz, depth, settings.voxel_size)
+            placed = placement.on_lattice(xyz, depth, settings.voxel_size)
         else:
-            placed = filling_cube(xyz, depth)
+            placed = placement.filling_cube(xyz, depth)
         octree = SymbolicOctree(cloud, placed, depth, settings.full_depth, torch.float64)
-        octree.query_points = query_points(placed.position, depth)
+        octree.query_points = placement.query_points(placed.position, depth)
         result = self._call_model(octree)
         for nempty in (True, False):
             if is_same_size(result.shape[0], row_count(octree, depth, nempty)):
@@ -196,10 +189,10 @@ class _ModelPipeline(Pipeline):
             )
         else:
             *corner, side = settings.box
-            position = in_box(cloud.points, depth, settings.box, _OUTSIDE).position
+            position = placement.in_box(cloud.points, depth, settings.box, _OUTSIDE).position
             octree = Octree(depth, settings.full_depth)
             octree.leaf_of_point = octree.build_octree(cloud, corner, [c + side for c in corner])
-            octree.query_points = query_points(position, depth)
+            octree.query_points = placement.query_points(position, depth)
         return self._at_points(self._call_model(octree), octree)
 
     def _call_model(self, octree: Octree) -> Tensor:
@@ -262,73 +255,3 @@ def _usable_part(example: Points | Tensor) -> Points:
     if not (usable := usable_rows(inputs)).any():
         raise ValueError("The example has no point whose values are all finite. Pass a real cloud.")
     return Points(inputs["points"], inputs.get("normals"), inputs.get("features"))[usable]
-
-
-def _check_in_onnxruntime(
-    content: bytes, pipeline: Pipeline, cloud: Points, has_ties: bool
-) -> float:
-    """Returns the largest difference on a finite cloud, on two of its points, and on one.
-
-    Args:
-        has_ties: Whether the model uses the place of a maximum, as unpooling does.
-
-    Raises:
-        ValueError: onnxruntime cannot run the graph, or its results differ.
-    """
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _ONLY_FATAL_MESSAGES
-    options.intra_op_num_threads = torch.get_num_threads()
-    with _running():
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    distances = (cloud.points - cloud.points[0]).norm(dim=1)
-    nearest = cloud[distances.topk(min(cloud.npt, _MAX_POINTS), largest=False).indices]
-    # Where two values nearly tie for a maximum, rounding decides which one wins, and the results
-    # around it differ. Unlike a fault, that does not recur when the cloud is thinned.
-    attempts = [nearest, nearest[::2], nearest[::3]] if has_ties else [nearest]
-    checks = attempts, [nearest[[0, -1]]], [nearest[:1]]
-    return max(_difference(session, pipeline, clouds) for clouds in checks)
-
-
-def _difference(
-    session: onnxruntime.InferenceSession, pipeline: Pipeline, attempts: list[Points]
-) -> float:
-    """On the first cloud that agrees. The next is tried only if most rows of this one did."""
-    for part in attempts:
-        with _running():
-            feed = {name: values.numpy() for name, values in inputs_of(part).items()}
-            result = torch.from_numpy(session.run(None, feed)[0])
-        errors, limit = _errors_of_rows(result, pipeline.expected(part), pipeline.softmax)
-        if (agrees := errors <= limit).all():
-            return float(errors.max())
-        if agrees.float().mean() < 0.5:
-            break
-    raise ValueError(
-        f"Nothing was written, because on {part.npt:,} points the exported model differs from "
-        f"PyTorch by {errors.max():.2g}. Look for a layer that draws random numbers in eval mode, "
-        "keeps state between calls, or gives NaN."
-    )
-
-
-def _errors_of_rows(result: Tensor, expected: Tensor, softmax: bool) -> tuple[Tensor, float]:
-    """The largest error in each row, and how large one may be."""
-    if result.shape != expected.shape:
-        raise ValueError(
-            f"Nothing was written, because the exported model gives the shape "
-            f"{tuple(result.shape)} where PyTorch gives {tuple(expected.shape)}. Look for a layer "
-            "that treats sizes of 1 in its own way, as squeeze() does."
-        )
-    largest = float(expected.abs().nan_to_num(posinf=0).max())  # A masked logit is infinite.
-    scale = largest / (_LARGE_LOGIT if softmax else 1)
-    errors = (result - (expected.softmax(1) if softmax else expected)).abs().flatten(1).amax(1)
-    return errors, _TOLERANCE * max(1.0, scale)
-
-
-@contextlib.contextmanager
-def _running() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The errors of onnxruntime have no base class of their own.
-        raise ValueError(
-            "Nothing was written, because onnxruntime cannot run the exported model. The name of "
-            f"a node starts with that of its layer. {error}"
-        ) from error

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ocnn
-from ocnn._export import exporting
+from ocnn._export import checking
 from ocnn.octree import Octree, merge_points
 from tests.export.support import scene
 
@@ -102,7 +102,7 @@ def test_the_check_forgives_only_a_few_rows_that_differ_on_one_cloud():
 
     def difference(*wrong_rows):
         both = Both(wrong_rows)
-        return exporting._difference(both, both, [scene(100, 1)] * 3)
+        return checking._difference(both, both, [scene(100, 1)] * 3)
 
     assert difference(10, 0) == 0
     for wrong_rows in [(1, 1, 1), (60, 0)]:

@@ -144,9 +144,11 @@ def check_rows(data: Tensor, octree: LevelStore, depth: int, nempty: bool) -> No
     record = level_record(octree, depth)
     rows = record.rows(nempty)
     if data.dim() != 2 or data.shape[0] != rows:
+        # `torch.compile` may break its graph in this call, and cannot do so within an f-string.
+        hint = _row_hint(data, octree, depth)
         raise ShapeError(
             f"expected data of shape ({rows}, channels), one row for each node at depth {depth} "
-            f"with nempty={bool(nempty)}, got {tuple(data.shape)}{_row_hint(data, octree, depth)}"
+            f"with nempty={bool(nempty)}, got {tuple(data.shape)}{hint}"
         )
     if data.device != record.keys.device:
         raise ValueError(
