@@ -154,6 +154,18 @@ def test_a_checkpoint_imports_only_what_the_user_names(scenes, folder):
     assert not Path("imported").exists()
 
 
+def test_fine_tuning_says_what_stands_in_another_order(scenes, capsys):
+    own = "model.name=nets:OnNodes", *ONE_STEP
+    train(configure(scenes, "run", *own, "data.height_windows=[4, 8]"))
+    train(configure(scenes, "same", *own, "data.height_windows=[4, 8]", "train.init=run"))
+    assert "by position" not in capsys.readouterr().out
+    swapped = "data.height_windows=[8, 4]", "data.classes={roof: [6, 7], ground: 2}"
+    train(configure(scenes, "swapped", *own, *swapped, "train.init=run"))
+    printed = capsys.readouterr().out
+    assert "The classes were ground, roof, and are roof, ground" in printed
+    assert "The inputs were" in printed
+
+
 def test_a_network_whose_code_has_changed_is_refused(scenes, checkpoint):
     train(configure(scenes, "run", "model.name=nets:OnNodes", *ONE_STEP))
     Path("moved.py").write_text("from nets import fixed_classes as OnNodes")

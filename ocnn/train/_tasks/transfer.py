@@ -37,6 +37,8 @@ def start_from(task: Task, checkpoint: dict[str, Any]) -> list[str]:
             before, now = input_names(base), input_names(task.config)
             _adapt_inputs(old, new, _end_layers(task)[0], before, now)
             lines.append(_comparison("Inputs", before, now))
+        else:
+            lines += _changes_of_order("inputs", input_names(base), input_names(task.config))
         lines += _adapt_head(old, new, base, task)
         lines += _keep_statistics(task, base, checkpoint)
         lines += _changes_of_scale(base, task.config)
@@ -142,7 +144,7 @@ def _adapt_head(
     elif is_stock_model(task.model):
         head = _end_layers(task)[1]
     else:
-        return []
+        return _changes_of_order("classes", list(base.data.classes), list(task.config.data.classes))
     return _adapt_classes(old, new, head, base, task.config)
 
 
@@ -194,6 +196,16 @@ def _changes_of_scale(base: Config, config: Config) -> list[str]:
         f"octree.{key} was {before}, is {now}: the network has to learn this scale"
         for key, (before, now) in pairs.items()
         if before != now
+    ]
+
+
+def _changes_of_order(what: str, before: list[str], now: list[str]) -> list[str]:
+    """For a user's own network, in which nothing says which weights belong to which name."""
+    if len(before) != len(now) or before == now:
+        return []
+    return [
+        f"The {what} were {_some(before)}, and are {_some(now)}: your network's weights are kept "
+        "by position, and have to learn this"
     ]
 
 
