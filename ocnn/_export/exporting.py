@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ocnn._export import placement
-from ocnn._export.octree import SymbolicOctree
+from ocnn._export.octree import SymbolicOctree, filling_cube, in_box, on_lattice, query_points
 from ocnn._export.pipeline import Pipeline, inputs_of, usable_rows
 from ocnn._runtime import private
 from ocnn._support import is_same_size, replacing, require
@@ -165,16 +164,16 @@ class _ModelPipeline(Pipeline):
         self.model, self.settings, self.arguments = model, settings, argument_count(model)
         self.softmax = settings.softmax
 
-    def traced(self, cloud: Points) -> Tensor:
+    def traced(self, cloud: Points, slab: Tensor | None = None) -> Tensor:
         settings, xyz, depth = self.settings, cloud.points, self.settings.depth
         if settings.box is not None:
-            placed = placement.in_box(xyz, depth, settings.box, _OUTSIDE)
+            placed = in_box(xyz, depth, settings.box, _OUTSIDE)
         elif settings.voxel_size is not None:
-            placed = placement.on_lattice(xyz, depth, settings.voxel_size)
+            placed = on_lattice(xyz, depth, settings.voxel_size)
         else:
-            placed = placement.filling_cube(xyz, depth)
+            placed = filling_cube(xyz, depth)
         octree = SymbolicOctree(cloud, placed, depth, settings.full_depth, torch.float64)
-        octree.query_points = placement.query_points(placed.position, depth)
+        octree.query_points = query_points(placed.position, depth)
         result = self._call_model(octree)
         for nempty in (True, False):
             if is_same_size(result.shape[0], row_count(octree, depth, nempty)):
@@ -189,10 +188,10 @@ class _ModelPipeline(Pipeline):
             )
         else:
             *corner, side = settings.box
-            position = placement.in_box(cloud.points, depth, settings.box, _OUTSIDE).position
+            position = in_box(cloud.points, depth, settings.box, _OUTSIDE).position
             octree = Octree(depth, settings.full_depth)
             octree.leaf_of_point = octree.build_octree(cloud, corner, [c + side for c in corner])
-            octree.query_points = placement.query_points(position, depth)
+            octree.query_points = query_points(position, depth)
         return self._at_points(self._call_model(octree), octree)
 
     def _call_model(self, octree: Octree) -> Tensor:

@@ -12,8 +12,15 @@ from ocnn._ops.conv import (
     releases_context,
     rows_through,
 )
-from ocnn._ops.groups import Groups, blend_repeatably
-from ocnn._ops.pool import TritonMaxPool, TritonRunMeans, window_maxima, window_means, window_sums
+from ocnn._ops.pool import (
+    Groups,
+    TritonMaxPool,
+    TritonRunMeans,
+    blend_repeatably,
+    window_maxima,
+    window_means,
+    window_sums,
+)
 from ocnn._ops.rows import (
     blend_rows,
     dense,

@@ -22,18 +22,18 @@ from tests.tolerances import assert_close
     count=st.integers(1, 300),
     depth=st.sampled_from([0, 1, 2, 3, 6, 16]),
     full_depth=st.integers(0, 3),
-    on_lattice=st.booleans(),
+    has_size=st.booleans(),
     on_faces=st.booleans(),
 )
 def test_levels_tables_and_signals_are_those_of_from_points(
-    count, depth, full_depth, on_lattice, on_faces
+    count, depth, full_depth, has_size, on_faces
 ):
     full_depth, cloud = min(full_depth, depth), scene(count, 0.1 * (2**depth - 1), seed=count)
     if on_faces:
         cloud.points = cloud.points.round(decimals=1)
-    size = 0.2 if on_lattice else None
+    size = 0.2 if has_size else None
     want = Octree.from_points(cloud, voxel_size=size, depth=depth, full_depth=full_depth)
-    if on_lattice:
+    if has_size:
         placed = on_lattice(cloud.points, depth, size)
     else:
         placed = filling_cube(cloud.points, depth)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import pytest
 
+import ocnn
 from ocnn._tuner import cache_file
 from ocnn._tuner.results import UserCache
 from ocnn.cli import _tune, main
@@ -191,7 +192,7 @@ def test_info_shows_backend_settings_and_cache(path, capsys):
     main(["info"])
     out = capsys.readouterr().out
     for words in (
-        "ocnn 3.",
+        f"ocnn {ocnn.__version__}",
         "cpu: PyTorch (",
         "OCNN_ALLOW_TF32 = 1",
         str(path),
