@@ -102,7 +102,10 @@ def test_files_that_were_trained_on_get_a_warning(scenes, checkpoint):
 
 
 def test_a_classifier_lists_its_wrong_files_first(objects, classifier, tmp_path):
-    assert evaluate(classifier.config.output + "/last.ckpt").scores == classifier.last_scores
+    assert (
+        evaluate(classifier.config.output + "/last.ckpt", device="cpu").scores
+        == classifier.last_scores
+    )
     shutil.copytree(objects / "pole" / "val", tmp_path / "pole")
     misfiled = shutil.copy(objects / "slab" / "val" / "0.npy", tmp_path / "pole" / "z.npy")
     loose = shutil.copy(misfiled, tmp_path / "loose.npy")

@@ -102,7 +102,10 @@ def test_validation_leaves_noise_out_as_evaluation_does(scenes, segmenter, check
     source = write_las(tmp_path / "a.laz", xyz, labels)
     _, val = Segmentation(configure(scenes, "unused", f"data.val=['{source}']")).datasets()
     segmenter.evaluate(val[0])
-    assert val[0].npt == 560 and segmenter.scores() == evaluate(checkpoint, [source]).scores
+    assert (
+        val[0].npt == 560
+        and segmenter.scores() == evaluate(checkpoint, [source], device="cpu").scores
+    )
 
 
 def test_a_file_that_was_never_classified_is_no_truth_to_train_on(scenes, tmp_path):

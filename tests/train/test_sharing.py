@@ -31,7 +31,7 @@ def test_a_run_from_absolute_paths_stores_none_and_still_finds_its_files(
     assert len(shared) == 3 and len(json.loads(shared[-1].read_text())["failed"]) == 2
     assert not [path for path in shared if str(tmp_path.parent).encode() in path.read_bytes()]
 
-    assert evaluate(tmp_path / "run").scores == train(config).last_scores == scores
+    assert evaluate(tmp_path / "run", device="cpu").scores == train(config).last_scores == scores
     assert load_task(tmp_path / "run").config.data.root == str(scenes)
     with pytest.raises(FileNotFoundError, match="Name the files"):
         evaluate(shutil.copy(shared[0], tmp_path))
@@ -54,7 +54,7 @@ def test_files_of_one_name_outside_the_root_keep_their_split(scenes, tmp_path, n
         torch.save(stored, last)
     resumed = train(config)
     assert len(set(resumed.held_out)) == 2 and str(tmp_path) not in str(resumed.held_out)
-    assert evaluate(last).scores == resumed.last_scores == scores
+    assert evaluate(last, device="cpu").scores == resumed.last_scores == scores
 
 
 def test_paths_that_end_alike_are_told_apart_on_resuming(scenes, checkpoint, tmp_path, capsys):
@@ -131,6 +131,6 @@ def test_a_subclass_that_changes_only_the_loss_predicts_as_its_base(scenes, tmp_
             return super().loss(batch) / 2
 
     config = configure(scenes, tmp_path, *ONE_STEP)
-    assert train(config, Gentle).last_scores == evaluate(tmp_path).scores
+    assert train(config, Gentle).last_scores == evaluate(tmp_path, device="cpu").scores
     train(config)
     assert "They were trained as Gentle" in capsys.readouterr().out

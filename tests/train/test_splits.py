@@ -59,7 +59,7 @@ def test_a_flat_folder_trains_and_keeps_its_split(scenes, tmp_path, capsys):
     )
     scores, (held_out,) = train(config).last_scores, find_files(config.data, "val")
     assert f"Held out: {held_out.name}\n" in capsys.readouterr().out
-    assert evaluate(config.output).scores == scores != {}
+    assert evaluate(config.output, device="cpu").scores == scores != {}
     for seed in range(2, 8):
         write_las(root / f"{seed}.las", *scene(seed))
     assert len(find_files(config.data, "val")) == 4
