@@ -28,8 +28,9 @@ def test_classification_learns(classifier):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 def test_a_model_trained_on_a_gpu_also_predicts_on_a_cpu(scenes, tmp_path, precision):
-    # After two epochs, rounding alone still moves the score by up to 15 points.
+    # The wrong labels allow 91.8. In a shorter run, rounding decides whether a seed gets there.
     settings = "train.device=cuda", f"train.precision={precision}", "train.epochs=6"
+    settings += "train.batch_size=4", "train.samples_per_epoch=64"
     assert train(configure(scenes, tmp_path, *settings)).last_scores["miou"] > 90
     cloud = Points(torch.from_numpy(scene(9)[0]), features=torch.full((600, 1), 50.0))
     cpu, gpu = (load_task(tmp_path / "last.ckpt", d).predict(cloud, 2) for d in ("cpu", "cuda"))
