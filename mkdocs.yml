@@ -36,6 +36,7 @@ nav:
       - minkowski.md
   - Internals:
       - benchmarks.md
+      - benchmarking.md
       - kernels.md
       - convolution.md
       - glossary.md

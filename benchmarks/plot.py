@@ -19,7 +19,7 @@ def draw(results: Results, path: Path) -> None:
         "Layer, float16 (GPU time)": [case for case in layers if case.precision == "float16"],
         "Layer, TF32 (GPU time)": [case for case in layers if case.precision == "tf32"],
         "Whole step (wall time)": results.cases("step"),
-        "Models written for other libraries (wall time)": results.cases("voxels"),
+        "Other libraries' models (wall time)": results.cases("voxels"),
     }
     panels = {title: list(filter(results.speedup, cases)) for title, cases in panels.items()}
     panels = {title: cases for title, cases in panels.items() if cases}
