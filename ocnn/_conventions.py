@@ -1,4 +1,4 @@
-"""What a point file means beyond its bytes: its suffix, its fields' names and scales, its units."""
+"""What `ocnn.io` and its callers within ocnn must agree on: suffixes, fields and coordinates."""
 
 import math
 import re

@@ -54,7 +54,7 @@ def own_channels() -> gl.tensor:
 
 @gluon.jit
 def pieces_of(matrix: gl.tensor, IS_PRODUCT: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """No value leaves its register. A product's channels are in the order of `weights.py`."""
+    """No value leaves its register. A product's channels are in the order of `arrange_kernel`."""
     HALF: gl.constexpr = matrix.shape[0]
     WIDTH: gl.constexpr = matrix.shape[1]
     if WIDTH > 32:
